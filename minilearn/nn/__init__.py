@@ -1,0 +1,1 @@
+"""Modules, layers, losses and the autograd primitives under them."""
