@@ -1,0 +1,1 @@
+"""Hand-derived gradients, finite differences, and the diagnosis of their disagreements."""

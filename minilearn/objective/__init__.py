@@ -1,0 +1,1 @@
+"""A model, a loss and rows, as one function of the parameters."""

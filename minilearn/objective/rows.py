@@ -1,0 +1,158 @@
+"""Rows that this process can reach, worked through in blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from typing import Any, Protocol
+
+import numpy as np
+
+from minilearn import arrays, threads
+from minilearn.arrays import Array, Matrix
+from minilearn.nn.losses import Loss, as_columns
+from minilearn.nn.module import Module, light_copy, recorded
+
+BlockFunction = Callable[[Matrix, Array, Array], Any]  # of x, y and weights, all in float64
+
+
+class RowSource(Protocol):
+    """All that the rest of the package knows about where rows live."""
+
+    shape: tuple[int, int]
+    total: float  # sums over the rows are divided by this
+
+    @property
+    def head(self) -> Rows:
+        """A few of the first rows."""
+
+    def sum(self, function: BlockFunction) -> Any:
+        """The function's results for every block, added up."""
+
+    def thin(self, size: int) -> Rows:
+        """About `size` rows from all over, weighted so that their sums estimate those of all."""
+
+    def draw(self, chance: BlockFunction) -> Rows:
+        """The same, where `chance` gives each row its own probability. Both are seeded."""
+
+    def gather(self) -> Rows:
+        """The rows in this process: all of them, or a bounded sample if they must travel."""
+
+    def batches(self, size: int, rng: np.random.Generator) -> Iterator[Rows]:
+        """Every row once, in random order."""
+
+
+class Rows:
+    """Arrays, sparse matrices and memory maps. The data is referred to, not copied."""
+
+    def __init__(
+        self, X: Matrix, y: Array, weights: Array | None, total: float, first_row: int = 0
+    ) -> None:
+        self.X, self.y, self.weights, self.total, self.first_row = X, y, weights, total, first_row
+        self.shape: tuple[int, int] = X.shape
+        # Until X is known to be finite, the check to make on each block. It joins the first pass
+        # over the rows, because reading large data twice would cost more than checking it.
+        self.check: Callable[[Matrix, int], None] | None = None
+
+    @np.errstate(all="ignore")  # callers check the results, and can say what went wrong
+    def _apply(self, function: Callable[..., Any], rows: slice) -> Any:
+        x, y = arrays.block(self.X, rows), self.y[rows].astype(float, copy=False)
+        if self.check:
+            self.check(x, self.first_row + rows.start)
+        return function(rows, x, y, np.ones(len(y)) if self.weights is None else self.weights[rows])
+
+    def _each(self, function: Callable[..., Any]) -> Any:
+        if self.shape[0] * self.shape[1] <= 2**14:  # too small for any BLAS to use threads
+            result = self._apply(function, slice(0, self.shape[0]))
+        else:
+            result = threads.map_and_add(
+                partial(self._apply, function), arrays.block_slices(self.X)
+            )
+        self.check = None
+        return result
+
+    @property
+    def is_sparse(self) -> bool:
+        return arrays.is_sparse(self.X)
+
+    def sum(self, function: BlockFunction) -> Any:
+        return self._each(lambda rows, x, y, weights: function(x, y, weights))
+
+    def finish_checks(self) -> None:
+        if self.check:
+            self._each(lambda *block: None)
+
+    def take(self, rows: slice | Array) -> Rows:
+        """Some rows, scaled by the mean weight of all: a heavy row stays heavy when alone."""
+        y, weights = self.y[rows], None if self.weights is None else self.weights[rows]
+        x = self.X[rows]
+        if self.check:
+            try:
+                self.check(x, 0)
+            except ValueError:
+                self.finish_checks()  # for the row's number in X
+        return Rows(x, y, weights, self.total * len(y) / max(1, self.shape[0]))
+
+    @cached_property
+    def head(self) -> Rows:
+        return self.take(slice(0, 32))
+
+    def thin(self, size: int) -> Rows:
+        return self.take(arrays.spread_rows(self.shape[0], size))
+
+    def draw(self, chance: BlockFunction) -> Rows:
+        def choose(rows: slice, x: Matrix, y: Array, weights: Array) -> tuple[list[Array], ...]:
+            chances = np.minimum(chance(x, y, weights), 1)
+            rng = np.random.default_rng((self.first_row + rows.start, self.shape[0]))
+            chosen = np.flatnonzero(rng.random(len(y)) < chances)
+            return [rows.start + chosen], [weights[chosen] / chances[chosen]]
+
+        chosen, weights = map(np.concatenate, self._each(choose))
+        return Rows(self.X[chosen], self.y[chosen], weights, self.total)
+
+    def gather(self) -> Rows:
+        return self
+
+    def batches(self, size: int, rng: np.random.Generator) -> Iterator[Rows]:
+        self.finish_checks()
+        order = rng.permutation(self.shape[0])
+        return (self.take(order[start : start + size]) for start in range(0, len(order), size))
+
+    def __sizeof__(self) -> int:  # Dask spills by this
+        return (self.X.data if self.is_sparse else self.X).nbytes + 2 * self.y.nbytes
+
+
+def checked_rows(
+    model: Module, loss: Loss, X: Any, y: Any, sample_weight: Any, first_row: int = 0
+) -> Rows:
+    """The user's data, checked against the model and the loss."""
+    x = arrays.as_matrix(X, model.columns)
+    x = x[:, None] if x.ndim == 1 else x
+    if x.ndim != 2:
+        raise ValueError(f"X has shape {x.shape}. It must be (rows, columns).")
+    n = x.shape[0]
+    arrays.check_aligned(X, n, y, "y")
+    weights = arrays.as_weights(sample_weight, X, n, first_row)
+    total = float(n if weights is None else weights.sum())
+    rows = Rows(x, np.zeros((0, 1)), weights, total, first_row)
+    if n:
+        if not isinstance(x, arrays.LazyMatrix):
+            names = model.columns or arrays.column_names(X)
+            rows.check = partial(_check_block, names)
+            rows.check(x[:2], first_row)
+        if model.input_width not in (None, x.shape[1]):
+            raise ValueError(
+                f"X has shape {x.shape}, but the model takes {model.input_width} columns. "
+                f"Pass those columns, or begin the model with Linear({x.shape[1]}, ...)."
+            )
+        with np.errstate(all="ignore"):
+            (z, _), _ = recorded(light_copy(model, {}).logits, arrays.block(x, slice(0, 2)))
+        rows.y = loss.targets(y, as_columns(z, min(n, 2)).shape[1], first_row)
+        if n * x.shape[1] <= 2**23:
+            rows.y = rows.y.astype(float, copy=False)
+            rows.finish_checks()
+    return rows
+
+
+def _check_block(names: list[Any] | None, x: Matrix, first_row: int) -> None:
+    arrays.check_finite(x, "X", first_row, names)
