@@ -1,0 +1,37 @@
+"""Timing and reporting, shared by the benchmarks."""
+
+import time
+import tracemalloc
+from collections.abc import Callable
+
+
+def best_times(contestants: dict[str, Callable[[], object]], rounds: int = 5) -> dict[str, float]:
+    """The least time of each, in seconds. They take turns, so a slow spell hits all alike."""
+    times = dict.fromkeys(contestants, float("inf"))
+    for _ in range(rounds):
+        for name, run in contestants.items():
+            time.sleep(0.1)  # let the threads of the one before stop spinning
+            start = time.perf_counter()
+            run()
+            times[name] = min(times[name], time.perf_counter() - start)
+    return times
+
+
+def peak_memory(run: Callable[[], object]) -> int:
+    """The most bytes that Python and NumPy held at once during `run`, beyond those before it."""
+    tracemalloc.start()
+    try:
+        run()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_header(*names: str) -> None:
+    print()
+    print_row(*names)
+    print_row(*["---"] * len(names))

@@ -1,0 +1,1 @@
+"""The optimizer protocol, and a file for each family of optimizers."""

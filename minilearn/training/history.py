@@ -1,0 +1,62 @@
+"""What a fit measured, as plain rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from minilearn.arrays import listing
+
+
+class History:
+    """One dict for each epoch. `history["loss"]` is a column, and `history[-1]` the last row."""
+
+    def __init__(self) -> None:
+        self.rows: list[dict[str, Any]] = []
+        self.stop_reason: str | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(name for row in self.rows for name in row))
+
+    def __getitem__(self, key: str | int | slice) -> Any:
+        if not isinstance(key, str):
+            return self.rows[key]
+        if self.rows and key not in self:
+            raise KeyError(not_logged(key, self.names))
+        return np.array([row.get(key, np.nan) for row in self.rows])
+
+    def __contains__(self, name: str) -> bool:
+        return any(name in row for row in self.rows)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return iter(self.rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def to_frame(self) -> Any:
+        """The rows as a DataFrame."""
+        import pandas as pd
+
+        return pd.DataFrame(self.rows)
+
+    def __repr__(self) -> str:
+        last = f", {describe(self.rows[-1])}" if self.rows else ""
+        return f"History({len(self)} epochs, stop_reason={self.stop_reason!r}{last})"
+
+
+def describe(row: dict[str, Any]) -> str:
+    """A row's measurements on one line."""
+    return ", ".join(
+        f"{name}={value:.5g}" if isinstance(value, float) else f"{name}={value}"
+        for name, value in row.items()
+        if name != "epoch"
+    )
+
+
+def not_logged(name: str, names: list[str]) -> str:
+    remedy = "pass validation=(X, y) to fit" if name.startswith("val_") else "add it to metrics"
+    return f"{name!r} is not logged. Use one of {listing(names, 30)}, or {remedy}."
