@@ -1,0 +1,111 @@
+"""Second derivatives of an objective, all from autograd."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+
+from minilearn.arrays import Array, Matrix, is_sparse
+from minilearn.nn.autodiff import second_order
+from minilearn.nn.losses import Loss
+from minilearn.nn.primitives import product
+from minilearn.objective.features import Features, Reader
+from minilearn.objective.layout import Layout
+from minilearn.objective.objective import Objective, row_losses
+
+
+def hessian_times(objective: Objective, vector: Array, directions: Array) -> Array:
+    """The Hessian of any model times each column of `directions`, in one pass over the rows."""
+    layout = objective.layout
+    block = partial(_block_products, layout, objective.loss, vector, directions)
+    penalty = objective.l2 * layout.penalty[:, None] * directions
+    return objective.rows.sum(block) / objective.rows.total + penalty
+
+
+def _block_products(
+    layout: Layout, loss: Loss, vector: Array, directions: Array, x: Matrix, y: Array, w: Array
+) -> Array:
+    times = second_order(partial(row_losses, layout, loss, x, y), layout.split(vector), w)
+    return np.column_stack([layout.join(times(direction)) for direction in directions.T])
+
+
+def linear_hessian(
+    objective: Objective, features: Features, vector: Array, centre: Array | None = None
+) -> Array:
+    """The Hessian of a linear model: `X^T diag(h) X`, with h the loss's second derivative.
+
+    Given `centre`, it is the Hessian in the variables where the layer sees `X - centre`.
+    """
+    (reader,) = features.readers
+    layout = objective.layout
+    block = partial(_block_hessian, layout, objective.loss, reader, vector, centre)
+    hessian = objective.rows.sum(block) / objective.rows.total
+    if reader.bias and reader.bias.start == 0:  # the bias comes first in the vector
+        hessian = np.roll(hessian, reader.outputs, axis=(0, 1))
+    hessian.flat[:: len(hessian) + 1] += objective.l2 * layout.penalty
+    return hessian
+
+
+def _block_hessian(
+    layout: Layout,
+    loss: Loss,
+    reader: Reader,
+    vector: Array,
+    centre: Array | None,
+    x: Matrix,
+    y: Array,
+    weights: Array,
+) -> Array:
+    (z, link), calls = layout.run(layout.split(vector), x)
+    inputs, k = calls[reader.call].input, reader.outputs
+    if centre is not None:
+        inputs = inputs - centre
+    times = second_order(lambda boxes: loss.rows(boxes[0], link, y), [z], weights)
+    size = inputs.shape[1] + 1
+    hessian = np.empty((size, k, size, k))
+    for a in range(k):  # rows are independent, so one product gives every row's d²loss / dz dz_a
+        direction = np.zeros_like(z)
+        direction[:, a] = 1
+        (h,) = times(direction)
+        for b in range(a + 1):
+            hessian[:, a, :, b] = hessian[:, b, :, a] = _gram(inputs, h[:, b])
+    size -= not reader.bias
+    return hessian[:size, :, :size].reshape(size * k, size * k)
+
+
+def _gram(x: Matrix, h: Array) -> Array:
+    """`[x 1]^T diag(h) [x 1]`."""
+    gram = np.empty((x.shape[1] + 1,) * 2)
+    if is_sparse(x):
+        gram[:-1, :-1] = (x.T @ x.multiply(h[:, None]).tocsr()).toarray()
+    elif (lowest := h.min()) < 0 < h.max():
+        gram[:-1, :-1] = x.T @ (x * h[:, None])
+    else:  # a matrix times its own transpose costs half as much, and less still if it is cached
+        root, size = np.sqrt(np.abs(h))[:, None], max(512, 2**15 // len(gram))
+        parts = (x[i : i + size] * root[i : i + size] for i in range(0, len(h), size))
+        gram[:-1, :-1] = (-1 if lowest < 0 else 1) * sum(np.dot(part.T, part) for part in parts)
+    gram[-1, :-1] = gram[:-1, -1] = product(x.T, h[:, None])[:, 0]
+    gram[-1, -1] = h.sum()
+    return gram
+
+
+def logit_moves(objective: Objective, vector: Array, step: Array) -> tuple[int, int, int]:
+    """How many rows' logits `step` moves by 0.001; by 0.1; and noticeably away from the label."""
+    return objective.rows.sum(partial(_moves, objective.layout, objective.loss, vector, step))
+
+
+def _moves(
+    layout: Layout, loss: Loss, vector: Array, step: Array, x: Matrix, y: Array, weights: Array
+) -> tuple[int, int, int]:
+    (z, link), _ = layout.run(layout.split(vector), x)
+    (moved, _), _ = layout.run(layout.split(vector + step), x)
+    change = moved - z
+    size = (np.ptp(change, axis=1) if link == "softmax" else np.abs(change).max(axis=1)) * (
+        weights > 0
+    )
+    rows, away = size > 0.01, 0
+    if rows.any():
+        ahead = z[rows] + change[rows] * (50 / size[rows, None])
+        away = np.sum(loss.rows(ahead, link, y[rows]) > loss.rows(z[rows], link, y[rows]) + 1e-3)
+    return np.sum(size > 0.001), np.sum(size > 0.1), away

@@ -1,0 +1,233 @@
+"""`Newton` and `LBFGS`: one loop, which differs only in how often it measures the curvature.
+
+Each step goes along `-B g`, where B is near the inverse Hessian: the last one measured, or a
+diagonal guess, with a BFGS update for each step since. `g B g / 2` then estimates the gap to
+the minimum. As a share of the loss it has no units, and it decides when to stop.
+"""
+
+from __future__ import annotations
+
+import math
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from minilearn.arrays import Array, check_amount, check_count
+from minilearn.objective.curvature import logit_moves
+from minilearn.objective.objective import Objective
+from minilearn.optim import inverse
+from minilearn.optim.base import Optimizer
+from minilearn.optim.line_search import Point, point_at, search
+from minilearn.optim.problem import Problem
+from minilearn.threads import single_threaded_blas
+
+
+class _SecondOrder(Optimizer):
+    most_linear: int  # the most parameters for which the Hessian is formed, for a linear model
+    most_general = 150  # and for any other
+
+    def __init__(self, tol: float | None, memory: int) -> None:
+        self.tol = None if tol is None else check_amount("tol", tol)
+        self.memory = check_count("memory", memory)
+        self._problem: Problem | None = None
+        self.last: tuple[Array, float] | None = None  # where the last step ended, and the loss
+        self._forget()
+
+    def _forget(self) -> None:
+        self.root: Array | None = None  # `root @ root.T` is the last inverse Hessian measured
+        self.pairs: inverse.Pairs = []
+        self.gaps: list[float] = []  # the relative gap at each point since that measurement
+        self.floor = 0.0  # a loss below this is rounding
+
+    def step(self, objective: Objective) -> float:
+        if objective.is_batch:
+            raise ValueError(
+                f"{type(self).__name__} compares the loss from step to step, so it needs all rows "
+                "each time. Leave out batch_size, or use SGD or Adam for minibatches."
+            )
+        problem = self._problem
+        if not (problem and problem.objective is objective and problem.layout is objective.layout):
+            problem = self._problem = Problem(objective)
+        steady = single_threaded_blas() if problem.layout.size > 50 else nullcontext()
+        with steady, np.errstate(all="ignore"):
+            vector, last = objective.vector(), self.last
+            if last and np.array_equal(last[0], vector) and last[1] == objective.value_at(vector):
+                start = Point(vector, *objective.slope_at(vector))
+            else:  # another model, other rows or another penalty
+                self._forget()
+                start = self._start(problem, vector)
+            vector, value, gradient = self._advance(problem, start)
+            if self.stop_reason == "converged" and not problem.is_large:
+                polished = vector - self._guess(problem, gradient)  # more digits, nearly free
+                if (lower := objective.value_at(polished)) <= value:
+                    vector, value = polished, lower
+        objective.move_to(vector)
+        self.last = vector, value
+        return value
+
+    def _start(self, problem: Problem, vector: Array) -> Point:
+        """Where to set out from. It is never higher than `vector`."""
+        objective = problem.objective
+        fresh = problem.unsaturated(vector)
+        point = Point(fresh, *objective.slope_at(fresh))
+        if fresh is vector:
+            return point
+        value = objective.value_at(vector)
+        for _ in range(10):
+            if not point.value > value:
+                return point
+            point = self._advance(problem, point)
+        self._forget()
+        return Point(vector, *objective.slope_at(vector))
+
+    def _advance(self, problem: Problem, start: Point) -> Point:
+        """One step, and the decision whether it was the last."""
+        objective, tol = problem.objective, self._tolerance(problem)
+        self.floor = self.floor or 1e-16 * abs(start.value) or 1e-300
+        end, downward = start, None
+        if not (measured := self._should_measure(problem)):
+            direction = -self._guess(problem, start.gradient)
+            end = search(objective, start, direction)
+        if not end.value < start.value:
+            measured, (direction, downward) = True, self._measure(problem, start)
+            end = search(objective, start, direction, flatten=0.1)  # make the most of it
+        size = max(abs(end.value), self.floor)
+        gap = -start.gradient @ direction / 2 / size
+        if downward is not None and (gap <= tol or not end.value < start.value):  # a saddle
+            end = search(objective, end, -np.copysign(1, end.gradient @ downward) * downward)
+            gap = math.inf
+        stuck = not end.value < start.value
+
+        step, change = end.vector - start.vector, end.gradient - start.gradient
+        if step @ change > 0:
+            self.pairs = [*self.pairs, (step, change)][-self.memory :]
+        ahead = -self._guess(problem, end.gradient)
+        self.gaps = [*(self.gaps or [gap]), -end.gradient @ ahead / 2 / size]
+
+        # An estimate counts only if it rests on a measured Hessian.
+        done = measured and gap <= (max(tol, 1e-9) if stuck else tol)
+        if problem.is_linear and self.root is not None and not stuck:
+            done = self._has_arrived(problem, end.vector, ahead)
+        self.stop_reason = "converged" if done else "stalled" if stuck else None
+        near = done or self.gaps[-1] <= 1e-11
+        if problem.may_separate and (
+            end.value < 1e-10 or (near and _runs_off(problem, end.vector, direction))
+        ):
+            self.stop_reason = "separable"
+        return end
+
+    def _tolerance(self, problem: Problem) -> float:
+        if self.tol is not None:
+            return self.tol
+        return 2e-9 if problem.is_large else 1e-11 if problem.is_small else 1e-13
+
+    def _has_arrived(self, problem: Problem, vector: Array, ahead: Array) -> bool:
+        tol = self._tolerance(problem)
+        if self.gaps[-1] > tol:
+            return False
+        if self.tol is not None or self.gaps[-1] <= 1e-13 or not problem.is_large:
+            return True
+        # A column that is nonzero in few rows hardly shows in the gap, but does in their logits.
+        rows = (problem.sample or problem).objective
+        return logit_moves(rows, vector, ahead)[0] == 0
+
+    def _should_measure(self, problem: Problem) -> bool:
+        raise NotImplementedError
+
+    def _guess(self, problem: Problem, gradient: Array) -> Array:
+        if (root := self.root) is not None:
+            return inverse.with_pairs(lambda g: root @ (g @ root), self.pairs, gradient, False)
+        base = inverse.diagonal_inverse(problem.objective, problem.units)
+        return inverse.with_pairs(base, self.pairs, gradient, True)
+
+    def _measure(self, problem: Problem, at: Point) -> tuple[Array, Array | None]:
+        """Newton's direction, and one of downward curvature if any was seen."""
+        objective, size, downward = problem.objective, len(at.vector), None
+        self.gaps = []
+        if problem.is_linear and size <= self.most_linear:
+            self.root = inverse.linear_root(objective, problem.features, at.vector)
+        elif size <= self.most_general:
+            self.root, downward = inverse.general_root(objective, problem.units, at.vector)
+        else:
+            guess = partial(self._guess, problem)
+            return inverse.conjugate_gradients(objective, at.vector, -at.gradient, guess, 0.3), None
+        self.pairs = []
+        return -self.root @ (at.gradient @ self.root), downward
+
+    def get_state(self) -> dict[str, Any]:
+        return {**super().get_state(), "_problem": None}
+
+    __getstate__ = get_state  # a pickle must not carry the training rows
+
+
+def _runs_off(problem: Problem, vector: Array, step: Array) -> bool:
+    """Beside a true minimum, Newton's step moves no logit. Where some rows can be separated, it
+    moves theirs by about 1, all towards their labels, and so would every step after it."""
+    if not problem.is_linear:
+        return False
+    _, far, away = logit_moves(problem.objective, vector, step)
+    return far > 0 and away == 0
+
+
+class Newton(_SecondOrder):
+    """Newton's method with a line search: `parameters -= t * inverse(Hessian) @ gradient`.
+
+    On many rows it solves a sample first, and keeps the sample's Hessian for as long as that
+    works. With many parameters it uses conjugate gradients and forms no matrix. It stops when the
+    estimated gap to the minimum is below `tol` times the loss: by default 1e-11 or less, but
+    2e-9 once rows times parameters pass 20 million.
+    """
+
+    most_linear = 2000
+
+    def __init__(self, tol: float | None = None) -> None:
+        super().__init__(tol, memory=20)
+
+    def _should_measure(self, problem: Problem) -> bool:
+        if self.root is None or problem.is_small or not problem.is_linear:
+            return True
+        # Keep the old Hessian while the gap falls fourfold a step, over the last two steps.
+        recent = self.gaps[-3:]
+        return len(recent) > 1 and recent[-1] > recent[0] * (0.5 if len(recent) == 2 else 1 / 16)
+
+    def _start(self, problem: Problem, vector: Array) -> Point:
+        if len(vector) > self.most_linear or not (sample := problem.sample):
+            return super()._start(problem, vector)
+        noise = len(vector) / sample.objective.rows.shape[0]  # the sample's own gap, roughly
+        solver = Newton(tol=noise / 8)
+        estimate = solver._start(sample, vector)
+        for _ in range(20):
+            estimate = solver._advance(sample, estimate)
+            if solver.stop_reason:
+                break
+        point = point_at(problem.objective, estimate.vector)
+        self.root = inverse.linear_root(sample.objective, problem.features, estimate.vector)
+        gap = np.sum((point.gradient @ self.root) ** 2) / 2
+        # Only if `vector` is about as good on the sample is it worth a pass over all rows.
+        margin = sample.objective.value_at(vector) - max(point.value, estimate.value)
+        clearly_better = margin > 4 * max(gap, noise * abs(point.value))
+        if clearly_better or point.value <= problem.objective.value_at(vector):
+            return point
+        if point.value - gap > problem.objective.value_at(vector) + 4 * gap:
+            self.root = None  # the sample misled
+        return super()._start(problem, vector)
+
+
+class LBFGS(_SecondOrder):
+    """Limited-memory BFGS with a line search: curvature from the last `memory` gradients.
+
+    Gradients alone can miss a flat valley, so it takes a Newton step before it says "converged".
+    With few parameters it also takes one after `memory` steps. `tol` is as for `Newton`.
+    """
+
+    most_linear = 1000
+
+    def __init__(self, tol: float | None = None, memory: int = 20) -> None:
+        super().__init__(tol, memory)
+
+    def _should_measure(self, problem: Problem) -> bool:
+        most = self.most_linear if problem.is_linear else self.most_general
+        overdue = len(self.gaps) > self.memory and problem.layout.size <= most
+        return overdue or bool(self.gaps and self.gaps[-1] <= self._tolerance(problem))

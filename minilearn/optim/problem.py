@@ -1,0 +1,60 @@
+"""What a second-order solver works out once about an objective, and where it should start."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+
+from minilearn.arrays import Array
+from minilearn.objective import sampling
+from minilearn.objective.features import Features, Units
+from minilearn.objective.objective import Objective
+from minilearn.optim.line_search import point_at
+
+
+class Problem:
+    """An objective, with what is known of its shape. All of it follows from the model and rows."""
+
+    def __init__(self, objective: Objective, features: Features | None = None) -> None:
+        self.objective, self.layout = objective, objective.layout
+        self.features = features or Features(objective)
+        self.is_linear = self.features.is_linear
+        work = objective.rows.shape[0] * self.layout.size
+        self.is_small = work * self.layout.size <= 2e7  # a Hessian costs about what a gradient does
+        self.is_large = work > 2e7  # each pass over the rows is felt
+
+    @cached_property
+    def units(self) -> Units:
+        return Units(self.features, self.objective.rows, self.objective.vector())
+
+    @cached_property
+    def sample(self) -> Problem | None:
+        """A stand-in with far fewer rows, for a linear model that has rows to spare."""
+        size = sampling.sample_size(self.objective) if self.is_linear and not self.is_small else 0
+        return Problem(sampling.sample(self.objective, size), self.features) if size else None
+
+    @property
+    def may_separate(self) -> bool:
+        unpenalised = not (self.objective.l2 and self.layout.penalty.any())
+        return unpenalised and bool(self.objective.loss.links)
+
+    def unsaturated(self, vector: Array) -> Array:
+        """`vector`, or a stand-in if it saturates the model: there is no curvature to go by there.
+
+        Random weights do so on columns in large units.
+        """
+        value_at, zero = self.objective.value_at, np.zeros_like(vector)
+        if self.is_linear:
+            return vector if value_at(vector) <= point_at(self.objective, zero).value else zero
+        # Read the weights as if they had been drawn for standardised columns.
+        spread = self.units.spread
+        scaled = self.units.to_parameters(vector / np.where(spread > 0, spread, 1))
+        if not (np.abs(scaled - vector) * spread > 5 * np.abs(vector).max()).any():
+            scaled = vector
+        too_high = 2 * abs(value_at(zero))
+        for _ in range(30):
+            if not value_at(scaled) > too_high:
+                break
+            scaled = scaled / 10
+        return scaled
