@@ -1,0 +1,107 @@
+"""Finite differences that choose their own step and know their own error."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minilearn.arrays import Array
+
+EPS = float(np.finfo(float).eps)
+RATIO = 4.3  # of each step to the one before: not a power of 2, whose rounding errors repeat
+
+# Uneven places along a line, and the map from values there to what no quartic explains of them.
+_PLACES = np.cumsum(1 + np.sin(np.arange(12.0) ** 2) / 2)
+_SMOOTH = np.linalg.qr(np.vander(_PLACES - _PLACES.mean(), 5))[0]
+_ROUGH = np.eye(len(_PLACES)) - _SMOOTH @ _SMOOTH.T
+
+
+class Slope(NamedTuple):
+    value: float
+    error: float
+    kink: bool = False
+
+
+def jitter(x: Array, share: float, at_zero: float) -> Array:
+    """A seeded move of about `share` of each entry. Zeros all move up: a domain may end there."""
+    rng = np.random.default_rng(0)
+    move = share * np.minimum(np.abs(x), 100) * rng.choice([-1, 1], x.size)
+    return np.where(x == 0, at_zero, move) * rng.uniform(0.5, 1, x.size)
+
+
+def scatter(function: Callable[[Array], Any], x: Array, move: Array) -> tuple[Array, Array]:
+    """The rounding noise of a function near `x`, and how much one `move` changes it."""
+    noise, change = _sample(function, x, move)
+    while np.any((noise > 1e-7 * change) & (change > 0)):
+        move = move / 4  # sharp bends would fall with the fifth power of this, and noise not at all
+        finer = _sample(function, x, move)
+        if not 0 < finer[0].max() < noise.max() / 100:
+            break
+        noise, change = finer
+    return noise, change
+
+
+def _sample(function: Callable[[Array], Any], x: Array, move: Array) -> tuple[Array, Array]:
+    """Each side of `x` is sampled by itself and the calmer one counts, so a kink is not noise."""
+    noise, change = [], []
+    for side in (move, -move):
+        values = np.array([function(x + place * side) for place in _PLACES])
+        noise.append(np.abs(_ROUGH @ (values - values[0])).max(axis=0))
+        change.append(np.median(np.abs(np.diff(values, axis=0)), axis=0))
+    return np.nan_to_num(np.fmin(*noise), posinf=0), np.nan_to_num(np.fmin(*change), posinf=0)
+
+
+def value_noise(function: Callable[[Array], float], x: Array) -> float:
+    """The noise under the least move that the function notices. Even float32 notices 1e-6."""
+    for share, at_zero in (1e-6, 1e-10), (1e-5, 1e-6), (1e-3, 1e-4):
+        noise, change = scatter(function, x, jitter(x, share, at_zero))
+        if change > 0:
+            break
+    return float(noise)
+
+
+def slope(line: Callable[[float], float], centre: float, noise: float, size: float) -> Slope:
+    """The derivative at 0 of `line`, where `line(0) = centre` and 0 stands for a number of `size`.
+
+    Start from a step so short that noise is the only error, and lengthen it while the error falls.
+    With f+ = line(h) and f- = line(-h), Richardson's rule takes the second term out of both of
+        (f+ - f-) / 2h        = slope + c h² + ...
+        (f+ + f- - 2 f0) / h  = (right slope - left slope) + c h + ...
+    and what the results of neighbouring steps differ by bounds the terms that are left.
+    """
+    noise, unit = max(noise, EPS * abs(centre)), max(size, 1)
+
+    def rung(h: float) -> tuple[float, float, float]:
+        up, down = line(h) - centre, line(-h) - centre
+        return (up - down) / (2 * h), (up + down) / h, abs(up) + abs(down)
+
+    step, shortest = 1e-8 * unit, max(1e3 * EPS * size, 1e-30)
+    rungs = [rung(step)]
+    while not rungs[0][2] <= 1e6 * noise and step > shortest:
+        step = max(step / 1000, shortest)
+        rungs = [rung(step)]
+    rungs.append(rung(step * RATIO))
+    if not rungs[0][2] <= 0.4 * rungs[1][2] + 1e3 * noise:  # a jump, a cusp, or the domain's edge
+        return Slope(0, math.inf, kink=True)
+
+    best, gap, cautious = Slope(0, math.inf), 0.0, math.inf
+    while step < 100 * unit and not best.error <= 1e-9 * max(abs(best.value), gap):
+        rungs = [*rungs[-2:], rung(step * RATIO**2)]
+        odd, even, change = zip(*rungs)
+        slopes = [a + (a - b) / (RATIO**2 - 1) for a, b in (odd[:2], odd[1:])]
+        gaps = [a + (a - b) / (RATIO - 1) for a, b in (even[:2], even[1:])]
+        error = abs(slopes[0] - slopes[1]) + abs(gaps[0] - gaps[1])
+        error += 8 * (noise + EPS * change[0]) / step
+        if not error < best.error:
+            break
+        best, gap = Slope(slopes[0], error), abs(gaps[0])
+        cautious = error if step < 1e-3 * unit else cautious
+        step *= RATIO
+    if gap > 4 * best.error:
+        return Slope(best.value, best.error + gap, kink=True)
+    if abs(best.value) < 10 * best.error:  # long steps that saw nothing may have stepped over it
+        return Slope(best.value, cautious)
+    return best

@@ -1,0 +1,90 @@
+"""Name a mistake: try the usual repairs on a wrong gradient, and see which one makes it right."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import product
+
+import numpy as np
+
+from minilearn.arrays import Array
+from minilearn.gradcheck.differences import jitter
+from minilearn.gradcheck.evidence import Claim, Probe, claims
+from minilearn.gradcheck.subject import Subject
+
+
+def likely_slip(
+    subject: Subject, x: Array, name: str, source: str, claim: Claim, probes: list[Probe]
+) -> str:
+    for slip, values, error in _repairs(subject, x, name, source, claim, probes):
+        if all(probe.excess(Claim(values.ravel(), error.ravel())) <= 2 for probe in probes):
+            return slip
+    if any(len(probe.entries) > 1 for probe in probes):
+        return "is wrong in several entries"
+    wrong = np.array([probe.excess(claim) > 1 for probe in probes]).reshape(subject.shapes[name])
+    slip = f"is wrong in {wrong.sum()} of {wrong.size} entries"
+    for axis, places in zip(("row", "column"), np.nonzero(wrong) if wrong.ndim == 2 else ()):
+        if len(set(places)) == 1 and min(wrong.shape) > 1:
+            slip += f", all in {axis} {places[0]}"
+    return slip
+
+
+def _repairs(
+    subject: Subject, x: Array, name: str, source: str, claim: Claim, probes: list[Probe]
+) -> Iterator[tuple[str, Array, Array]]:
+    """Each slip, with the gradient and its error once that is undone. The most specific first."""
+    (g, error, _), w = claim, subject.named(x)[name]
+    shape, w = w.shape, w.ravel()
+    penalty = subject.named(subject.l2 * subject.penalty * x)[name].ravel()
+    probes = [probe for probe in probes if np.isfinite(probe.slope.error)]
+    measured = np.array([probe.slope.value for probe in probes])
+    trust = 1 / np.array([probe.tolerance(claim) + 1e-150 for probe in probes])
+
+    def fit(term: Array, rest: Array) -> float:
+        """The `c` that brings `rest + c * term` nearest to the measurements."""
+        a, b = (np.array([probe.along(v) for probe in probes]) for v in (term, rest))
+        return float(
+            np.nan_to_num((a * trust) @ ((measured - b) * trust) / np.sum((a * trust) ** 2))
+        )
+
+    tiny = jitter(x, 1e-12, 1e-12)
+    for side in tiny, -tiny:
+        if not (beside := claims(subject, source, x + side)[name]).flaw:
+            tie = "is wrong only exactly here: look for a tie in where, maximum, abs or sign"
+            yield tie, beside.values, error
+    yield "has a flipped sign", -g, error
+    yield "has a flipped sign outside the penalty", 2 * penalty - g, error
+    yield "is missing the penalty, l2 times this parameter", g + penalty, error
+    yield "has a penalty that the objective does not have", g - subject.l2 * w, error
+    if len(shape) == 2:
+        slip = "is transposed" if shape[0] == shape[1] else "is a reshaped transpose"
+        yield slip, g.reshape(shape[::-1]).T, error.reshape(shape[::-1]).T
+    parts = (0 * g, ""), (penalty, " outside the penalty")
+    for kept, part in parts:
+        for what, n in subject.rows.items():
+            slip = f"by a factor of {n:.10g}{part}, {what}"
+            yield f"is too large {slip}: a sum for a mean", (g - kept) / n + kept, error
+            yield f"is too small {slip}: divided once too often", (g - kept) * n + kept, error * n
+    if not g.any():
+        yield "is zero: a term is missing, or the chain of derivatives is cut", g, g + np.inf
+
+    worst = max(probes, key=lambda probe: probe.excess(claim) * (len(probe.entries) == 1))
+    if len(g) > 1:
+        patched, wider = g.copy(), error.copy()
+        patched[worst.entries], wider[worst.entries] = worst.slope.value, worst.tolerance(claim)
+        yield "is wrong in a single entry", patched, wider
+    for (kept, part), digits in product(parts, (2, 4, 7)):  # no more digits than were measured
+        if c := fit(g - kept, kept):
+            ratio = float(f"{1 / c:.{digits}g}")
+            slip = f"is {ratio:.7g} times the right value{part}"
+            slip = f"is off by a constant factor: it {slip}" if len(g) > 1 else slip
+            n = max(abs(c), 1 / abs(c))
+            if not subject.rows and n > 4.5 and abs(n - round(n)) < 1e-5 * n:
+                slip += f". If there are {round(n)} rows, a sum and a mean are mixed up"
+            yield slip, kept + (g - kept) / ratio, error * abs(c)
+    if len(g) > 2:
+        c = fit(w, g)
+        slip = "lacks" if c > 0 else "has an extra"
+        yield f"{slip} {abs(c):.5g} times this parameter: look at the penalty", g + c * w, error
+        c = fit(np.ones(len(g)), g)
+        yield f"is off by {-c:.5g} in every entry", g + c, error

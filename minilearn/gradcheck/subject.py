@@ -1,0 +1,195 @@
+"""What is checked: a function of one flat vector, and those who claim to know its gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import autograd.numpy as anp
+import numpy as np
+from autograd.core import VJPNode
+from autograd.tracer import isbox, new_box, notrace_primitives
+
+from minilearn.arrays import Array, as_numbers, listing
+from minilearn.gradcheck.automatic import logistic_reference
+from minilearn.nn.autodiff import INNER, second_order, trace
+from minilearn.objective.curvature import hessian_times
+from minilearn.objective.objective import Objective
+
+AUTOGRAD, REFERENCE, DIFFERENCES = "autograd", "reference", "finite differences"
+MOST_OPERATIONS = 5000
+
+
+@dataclass
+class Subject:
+    shapes: dict[str, tuple[int, ...]]
+    point: Array
+    value: Callable[[Array], float]
+    sources: dict[str, Callable[[Array], Mapping[str, Any]]] = field(default_factory=dict)
+    hessian_times: Callable[[Array, Array], Array] | None = None
+    witness: str | None = None  # a source that is shown, but is not itself on trial
+    rows: dict[str, float] = field(default_factory=dict)  # what a mean may have been taken over
+    l2: float = 0.0
+    penalty: Array | float = 0.0  # what multiplies l2, for each entry
+    notes: list[str] = field(default_factory=list)
+
+    def named(self, vector: Array) -> dict[str, Array]:
+        """Views of the vector, one for each parameter."""
+        ends = np.cumsum([np.prod(shape, dtype=int) for shape in self.shapes.values()])
+        pieces = zip(self.shapes.items(), np.split(vector, ends[:-1]))
+        return {name: piece.reshape(shape) for (name, shape), piece in pieces}
+
+    def derivative(self) -> Subject:
+        """The function `u . gradient` for a seeded `u`, whose own gradient is `H u`."""
+        if (times := self.hessian_times) is None:
+            raise ValueError(
+                "order=2 checks autograd's second derivatives, but autograd cannot trace this "
+                "function. Write it with autograd.numpy, or check a Hessian H of your own with "
+                "check_gradients(lambda x: gradient(x) @ u, lambda x: H(x) @ u, at=x)."
+            )
+        rng = np.random.default_rng(1)
+        u = rng.uniform(0.5, 1, self.point.size) * rng.choice([-1, 1], self.point.size)
+        return Subject(
+            self.shapes,
+            self.point,
+            lambda v: float(u @ _join(self.sources[AUTOGRAD](v).values())),
+            {AUTOGRAD: lambda v: self.named(times(v, u))},
+        )
+
+
+def _join(pieces: Any) -> Array:
+    return np.concatenate([np.ravel(piece) for piece in pieces], dtype=float)
+
+
+def of_objective(given: Objective, reference: Callable[..., Any] | None) -> Subject:
+    objective = given.over(given.rows, is_batch=True)  # one that remembers no results
+    layout = objective.layout
+    if not layout.size:
+        raise ValueError("The model has nothing to check. Add a parameter, or call unfreeze().")
+    subject = Subject(
+        dict(zip(layout.names, layout.shapes)),
+        objective.vector(),
+        objective.value_at,
+        {AUTOGRAD: lambda v: layout.named(objective.slope_at(v)[1])},
+        lambda v, u: hessian_times(objective, v, u[:, None])[:, 0],
+        rows={"the number of rows": given.rows.shape[0], "the total weight": given.rows.total},
+        l2=objective.l2,
+        penalty=layout.penalty,
+    )
+    if reference:
+        subject.sources[REFERENCE] = lambda v: _by_name(
+            reference(objective.model.parameters() | layout.named(v.copy())), layout.names
+        )
+    elif automatic := logistic_reference(objective):
+        subject.sources[REFERENCE] = automatic
+        subject.notes.append("The reference is logistic_gradients, derived by hand.")
+    return subject
+
+
+def _by_name(gradients: Any, names: list[str]) -> Mapping[str, Any]:
+    if not isinstance(gradients, Mapping):
+        raise TypeError(
+            f"The reference returned a {type(gradients).__name__}. "
+            f"Return a dict of gradients with the keys {listing(names)}."
+        )
+    return gradients
+
+
+def of_function(
+    function: Callable[..., Any], gradient: Callable[..., Any] | None, at: Any
+) -> Subject:
+    keys = list(at) if isinstance(at, Mapping) else None
+    if isinstance(at, list) and at and all(isinstance(item, int | float) for item in at):
+        at = np.array(at)  # a list of numbers is one vector
+    several = isinstance(at, tuple | list)
+    given = list(at.values()) if keys is not None else at if several else [at]
+    names = [str(key) for key in keys] if keys is not None else _argument_names(function, given)
+    arrays = [as_numbers(array, f"at ({name})") for name, array in zip(names, given)]
+    if not sum(array.size for array in arrays) or not np.isfinite(_join(arrays)).all():
+        raise ValueError("at must hold at least one number, and no NaN or infinity.")
+
+    def call(f: Callable[..., Any], pieces: list[Any]) -> Any:
+        return f(dict(zip(keys, pieces))) if keys else f(*pieces)
+
+    def pieces(v: Array) -> list[Array]:
+        return list(subject.named(v.copy()).values())  # the function may write into them
+
+    def value(v: Array) -> float:
+        result = as_numbers(call(function, pieces(v)), "The function's result")
+        if result.size != 1:
+            raise ValueError(
+                f"The function returned shape {result.shape}, but a gradient is that of one "
+                "number. Return the sum of the results, or a weighted sum."
+            )
+        return float(result.item())
+
+    def by_autograd(v: Array) -> dict[str, Any]:
+        return dict(zip(names, trace(traced, pieces(v))[1](np.ones(1))))
+
+    def by_hand(f: Callable[..., Any], v: Array) -> Mapping[str, Any]:
+        result: Any = call(f, pieces(v))
+        if keys:
+            return {str(key): item for key, item in _by_name(result, names).items()}
+        is_sequence = isinstance(result, tuple | list)
+        if not several or (len(names) == 1 and not (is_sequence and len(result) == 1)):
+            result = [result]
+        if not hasattr(result, "__len__") or len(result) != len(names):
+            raise TypeError(f"The gradient function must return one array for each of {names}.")
+        return dict(zip(names, result))
+
+    def traced(boxes: list[Any]) -> Any:
+        return anp.reshape(call(function, boxes), (1,))
+
+    subject = Subject(dict(zip(names, (a.shape for a in arrays))), _join(arrays), value)
+    value(subject.point)  # the function's own errors come first
+    # Without a gradient function nothing else could be checked, so tracing may take its time.
+    most = MOST_OPERATIONS if gradient else np.inf
+    if not (obstacle := _obstacle(partial(call, function), pieces(subject.point), most)):
+        subject.sources[AUTOGRAD] = by_autograd
+        subject.hessian_times = lambda v, u: _join(second_order(traced, pieces(v), np.ones(1))(u))
+    elif not gradient:
+        raise ValueError(
+            f"autograd cannot trace this function ({obstacle}), so there is no gradient to check. "
+            "Pass your gradient function too, or write the function with autograd.numpy."
+        )
+    else:
+        subject.notes.append("autograd cannot trace this function, so there are two sources.")
+    if gradient:
+        subject.sources[REFERENCE] = partial(by_hand, gradient)
+        return replace(subject, witness=AUTOGRAD)
+    return subject
+
+
+def _argument_names(function: Any, given: Any) -> list[str]:
+    code = getattr(function, "__code__", None)
+    own = code.co_varnames[hasattr(function, "__self__") : code.co_argcount] if code else ()
+    return [own[i] if i < len(own) else f"argument {i}" for i in range(len(given))]
+
+
+class _Tally:
+    """A node that only counts. Plain NumPy may be traced one number at a time, for hours."""
+
+    most: float
+
+    def __init__(self, *call: Any) -> None:
+        self.root: Any = call[-1][0].root if call else self
+        if call:
+            self.root.most -= 1
+            if self.root.most < 0:
+                raise OverflowError("too many operations")
+
+
+notrace_primitives[_Tally] = notrace_primitives[VJPNode]
+
+
+def _obstacle(function: Callable[[list[Any]], Any], arrays: list[Array], most: float) -> str:
+    """What keeps autograd from tracing the function in `most` operations, if anything."""
+    root = _Tally()
+    root.most = most
+    try:
+        result = function([new_box(array, INNER, root) for array in arrays])
+    except Exception as error:  # code that was not written for autograd fails in every way
+        return f"{type(error).__name__}: {error}"
+    return "" if isbox(result) else "its result is not connected to its input"
