@@ -1,0 +1,1 @@
+"""From a raw DataFrame to a fitted classifier and its coefficient table."""

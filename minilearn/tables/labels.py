@@ -1,0 +1,108 @@
+"""The user's own class labels, and their numbers."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.exceptions import DataConversionWarning
+
+from minilearn import arrays
+from minilearn.arrays import Array, listing
+from minilearn.tables.cells import as_text, is_gap
+from minilearn.tables.levels import Spellings, Tally
+from minilearn.tables.table import map_cells
+
+MOST_CLASSES = 1000
+
+
+class NotClasses(ValueError):
+    """y is not one class for each row."""
+
+
+def as_labels(X: Any, rows: int, y: Any) -> Any:
+    """`y` as one column that belongs to X."""
+    if y is None:
+        raise ValueError("This requires y to be passed, but the target y is None.")
+    if not arrays.is_pandas(y):
+        values = np.asarray(y)  # in a list of text, this would turn NaN into "nan"
+        y = np.array(y, dtype=object) if values.dtype.kind in "US" else values
+    if y.ndim == 2 and y.shape[1] == 1:
+        message = "A column-vector y was passed when a 1d array was expected. Pass its one column."
+        warnings.warn(message, DataConversionWarning, stacklevel=2)
+        y = y.iloc[:, 0] if arrays.is_pandas(y) else y[:, 0]
+    if y.ndim != 1:
+        raise NotClasses(f"y should be a 1d array with a label for each row, not shape {y.shape}.")
+    arrays.check_aligned(X, rows, y, "y")
+    return y
+
+
+def check_present(y: Any, first_row: int) -> None:
+    if y.dtype.kind in "biuf":
+        missing = np.asarray(pd.isna(y))
+    else:
+        missing = map_cells(lambda value: not as_text(value), y, bool)
+    if missing.any():
+        raise NotClasses(
+            f"y is missing (NaN or blank) in row {listing(first_row + np.flatnonzero(missing))}, "
+            "counting from 0. Fill in those labels or drop the rows, as with "
+            "df.dropna(subset=[label]); rows of bare separators in a file count too."
+        )
+
+
+@dataclass
+class Labels:
+    """`classes[k]` is the usual spelling of class k in training, and `shares[k]` its weight."""
+
+    classes: Array
+    shares: Array
+    codes: dict[str, int]
+    exact: bool
+
+    @staticmethod
+    def learn(tally: Tally, dtype: Any) -> Labels:
+        values = list(tally.weights)
+        if fractions := [v for v in values if isinstance(v, float) and not v.is_integer()]:
+            raise NotClasses(
+                f"Unknown label type: continuous. y holds {listing(fractions, 3)}, but a "
+                "classifier needs classes. Cut it into some, as with y > threshold."
+            )
+        exact = isinstance(dtype, pd.CategoricalDtype)
+        groups = tally.groups("y", exact)
+        if len(groups) < 2:
+            raise NotClasses(f"y holds one class, {listing(values[:1])}. It needs two or more.")
+        if len(groups) > MOST_CLASSES:
+            raise NotClasses(
+                f"y holds more than {MOST_CLASSES:,} classes, such as {listing(values, 3)}. "
+                "Check that it is the label column, and merge the rare classes."
+            )
+        # scikit-learn's metrics count on the plain order, which for untidy text means nothing.
+        tidy = len(groups) == len(values) and len({isinstance(v, str) for v in values}) == 1
+        groups.sort(
+            key=lambda cells: next(iter(cells)) if tidy else as_text(next(iter(cells))).lower()
+        )
+        usual = [next(iter(cells)) for cells in groups]
+        if isinstance(dtype, np.dtype) and dtype.kind in "biuf":
+            classes = np.array(usual, dtype)
+        else:
+            plain = len(set(map(type, usual))) == 1 and type(usual[0]) in (bool, int, float)
+            classes = np.fromiter(usual, type(usual[0]) if plain else object)
+        shares = np.array([sum(cells.values()) for cells in groups]) / tally.total
+        codes = {as_text(value, exact): k for k, cells in enumerate(groups) for value in cells}
+        if classes.dtype.kind == "b" or classes.tolist() == [0, 1]:  # to NumPy, True is 1
+            codes |= {"False": 0, "0": 0, "True": 1, "1": 1}
+        return Labels(classes, shares, codes, exact)
+
+    def read(self, y: Any) -> Array:
+        """Each label's class number, or UNSEEN."""
+        return map_cells(Spellings(self.codes, self.exact), y, np.int16)
+
+    def unknown(self, y: Any, unseen: Array) -> ValueError:
+        found = [value for value in pd.unique(np.asarray(y, object)[unseen]) if not is_gap(value)]
+        return ValueError(
+            f"y holds {listing(found)}, but the classes in training were {listing(self.classes)}. "
+            "Spell the labels as they were then, or drop those rows."
+        )

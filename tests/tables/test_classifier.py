@@ -1,0 +1,314 @@
+import copy
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+import statsmodels.api as sm
+from scipy.special import expit
+from sklearn import metrics
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import minilearn as ml
+from tests.conftest import TABLES
+from tests.helpers import (
+    BASE_INTERCEPT,
+    BASE_SLOPE,
+    BASE_WEIGHTS,
+    BASE_X,
+    BASE_Y,
+    newton_by_hand,
+    noisy_rows,
+)
+from tests.tables.frames import mixed
+
+BASE = pd.DataFrame({"x": BASE_X[:, 0]})
+
+
+def fit(X, y, sample_weight=None, **options):
+    return ml.LogisticClassifier(**options).fit(X, y, sample_weight)
+
+
+@parametrize_with_checks([ml.LogisticClassifier()])
+def test_scikit_learn_contract(estimator, check):
+    check(estimator)
+
+
+def test_it_works_inside_scikit_learn():
+    X, y = mixed()
+    pipeline = make_pipeline(FunctionTransformer(), ml.LogisticClassifier())
+    grid = {"logisticclassifier__l2": [100.0, "auto"]}
+    search = GridSearchCV(pipeline, grid, scoring="neg_log_loss", cv=3, n_jobs=2).fit(X, y)
+    assert search.best_params_ == {"logisticclassifier__l2": "auto"}
+    calibrated = CalibratedClassifierCV(ml.LogisticClassifier(), cv=3).fit(X, y)
+    assert metrics.roc_auc_score(y, calibrated.predict_proba(X)[:, 1]) > 0.65
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_public_tables_fit_as_read(table, name):
+    X, y = table(name)
+    test = np.arange(len(y)) % 4 == 0
+    classifier = fit(X[~test], y[~test])
+    scores = classifier.evaluate(X[~test], y[~test]).scores
+    assert scores["model"]["log_loss"] < 0.85 * scores["base_rate"]["log_loss"]
+    assert len(classifier.classes_) == 2
+    treatment = classifier.columns_["treatment"]
+    assert set(treatment.index[treatment == "ignored"]) == {"id", "customerID"} & set(X)
+    assert set(treatment.filter(["TotalCharges", "pcv", "wc", "rc"])) <= {"number"}
+
+
+@pytest.mark.parametrize(
+    "y",
+    [
+        BASE_Y == 1,
+        BASE_Y + 1,
+        2 * BASE_Y - 1,
+        BASE_Y.astype(np.float32),
+        np.where(BASE_Y, "yes", "no"),
+        (BASE_Y == 1).astype(object),
+        pd.Series(BASE_Y, dtype="Int64"),
+        pd.Series(np.where(BASE_Y, "yes", "no"), dtype="category"),
+        pd.Series(np.where(BASE_Y, " yes", " no")),
+    ],
+)
+def test_labels_of_any_kind(y):
+    classifier = fit(BASE, y, l2=0)
+    assert [classifier.intercept_[0], classifier.coef_[0, 0]] == pytest.approx(
+        [BASE_INTERCEPT, BASE_SLOPE]
+    )
+    predicted, own = classifier.predict(BASE)[[0, 7]].tolist(), pd.Series(y)[[0, 7]].tolist()
+    assert (predicted, type(predicted[0])) == (own, type(own[0]))
+    assert f"positive class {own[1]!r}" in repr(classifier.summary())
+
+
+def test_untidy_labels_are_one_class():
+    y = ["no", "No", " yes", "no\t", "Yes", "no", "yes\t", "Yes"]
+    classifier = fit(BASE, y, l2=0)
+    assert classifier.classes_.tolist() == ["no", "Yes"]
+    assert classifier.coef_.item() == pytest.approx(BASE_SLOPE)
+    assert classifier.score(BASE, y) == 0.75
+
+
+@pytest.mark.parametrize("gap", [None, np.nan, " ", "?"])
+def test_a_missing_label_is_named_and_changes_nothing(gap):
+    classifier = fit(BASE, BASE_Y)
+    before = pickle.dumps(classifier.coef_)
+    with pytest.raises(ValueError, match="missing.*row 2, 5"):
+        classifier.fit(BASE, ["a", "b", gap, "a", "b", gap, "a", "b"])
+    assert pickle.dumps(classifier.coef_) == before
+
+
+def test_labels_in_another_order_or_of_other_classes():
+    with pytest.raises(ValueError, match="another order"):
+        fit(BASE, pd.Series(BASE_Y)[::-1])
+    with pytest.raises(
+        ValueError, match="holds 'no', 'yes', but the classes in training were 0, 1"
+    ):
+        fit(BASE, BASE_Y).score(BASE, np.where(BASE_Y, "yes", "no"))
+
+
+def test_base_standard_errors_and_weights():
+    assert fit(BASE, BASE_Y, l2=0).summary()["std_err"].tolist() == pytest.approx(
+        [1.7328661590, 0.4322415796]
+    )
+    row = fit(BASE, BASE_Y, BASE_WEIGHTS, l2=0).summary().loc["x"]
+    assert [row["coef"], row["std_err"]] == pytest.approx([1.23254, 0.72172], abs=1e-5)
+
+
+def test_weights_that_sum_to_one_are_not_one_row():
+    X, y = mixed()
+    assert fit(X, y, np.full(300, 1 / 300)).coef_ == pytest.approx(fit(X, y).coef_)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("n", [300, 60_000])
+def test_the_table_agrees_with_statsmodels(classes, n):
+    X, y = mixed(n, classes=classes)
+    by_hand = pd.DataFrame(
+        {
+            "intercept": 1.0,
+            "age": X["age"],
+            "income": X["income"].fillna(X["income"].mean()),
+            "income=(missing)": X["income"].isna(),
+            "job=nurse": X["job"] == "nurse",
+            "job=pilot": X["job"] == "pilot",
+            "job=(missing)": X["job"].isna(),
+            "member": X["member"],
+            "joined": (X["joined"] - pd.Timestamp(0)).dt.days,
+        }
+    ).astype(float)
+    expected = sm.MNLogit(y, by_hand).fit(disp=0, tol=1e-12)
+    classifier = fit(X, y, l2=0)
+    summary = classifier.summary()
+    assert list(summary.index.get_level_values("term")) == list(by_hand) * (classes - 1)
+    for ours, theirs in (("coef", "params"), ("std_err", "bse"), ("p_value", "pvalues")):
+        values = getattr(expected, theirs).to_numpy().T.ravel()
+        assert summary[ours].to_numpy() == pytest.approx(values, rel=1e-6, abs=1e-30)
+    assert summary[["ci_low", "ci_high"]].to_numpy() == pytest.approx(
+        expected.conf_int().to_numpy()
+    )
+    assert classifier.predict_proba(X) == pytest.approx(expected.predict())
+    z = by_hand.to_numpy()[:, 1:] @ classifier.coef_.T + classifier.intercept_
+    assert classifier.decision_function(X) == pytest.approx(z.squeeze(), abs=1e-9)
+    assert not summary.attrs["approximate"]
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_given_penalty_is_scikit_learns_on_standardised_columns(classes):
+    X, y = noisy_rows(classes=classes)
+    X = X * [1, 1e3, 1e-3] + 5
+    peer = LogisticRegression(C=1 / (0.05 * len(y)), solver="newton-cholesky", tol=1e-12)
+    expected = make_pipeline(StandardScaler(), peer).fit(X, y).predict_proba(X)
+    for data in (X, scipy.sparse.csr_array(X)):
+        classifier = fit(data, y, l2=0.05)
+        assert classifier.predict_proba(data) == pytest.approx(expected, abs=1e-8)
+    assert "approximate" in repr(classifier.summary())
+
+
+def test_auto_maximises_the_marginal_likelihood():
+    X, y = noisy_rows(2000, 30)
+    X = StandardScaler().fit_transform(X)
+    ones = np.column_stack([X, np.ones(2000)])
+
+    def evidence(l2):
+        beta, alpha = newton_by_hand(X, y, l2), l2 * 2000
+        p = expit(ones @ beta)
+        hessian = (ones.T * p * (1 - p)) @ ones + np.diag([alpha] * 30 + [0])
+        fit_term = -metrics.log_loss(y, p, normalize=False) - alpha / 2 * beta[:-1] @ beta[:-1]
+        return fit_term + 15 * np.log(alpha) - np.linalg.slogdet(hessian)[1] / 2
+
+    best = fit(X, y).l2_
+    assert evidence(best) > max(evidence(best * 1.1), evidence(best / 1.1))
+
+
+@pytest.mark.parametrize("curves", [False, True])
+@pytest.mark.parametrize(("unit", "offset"), [(1e-6, 0), (-1e6, 3), (1, 1e9)])
+def test_units_never_change_a_prediction(curves, unit, offset):
+    X, y = mixed()
+    other = X.assign(age=X["age"] * (abs(unit) if curves else unit) + offset)
+    expected = fit(X, y, curves=curves).predict_proba(X)
+    assert fit(other, y, curves=curves).predict_proba(other) == pytest.approx(expected, abs=1e-6)
+
+
+def test_separable_classes_and_noise_get_moderate_probabilities():
+    p = fit(BASE, BASE_X[:, 0] > 3).predict_proba(BASE)[:, 1]
+    assert 0.001 < p[0] < 0.1 and 0.9 < p[7] < 0.999
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(500, 20)), rng.random(500) < 0.3
+    assert fit(X, y).predict_proba(X)[:, 1] == pytest.approx(y.mean(), abs=0.08)
+
+
+@pytest.mark.parametrize("l2", [0, "auto"])
+def test_an_unseen_level_is_neutral(l2):
+    classifier = fit(pd.DataFrame({"g": list("aaaabbbb")}), [0, 0, 0, 1, 0, 1, 1, 1], l2=l2)
+    with pytest.warns(UserWarning, match="2 of 3 rows in 'g'") as caught:
+        p = classifier.predict_proba(pd.DataFrame({"g": list("zzb")}))[:, 1]
+    assert len(caught) == 1
+    assert p[0] == pytest.approx(0.5) and p[2] > 0.55
+
+
+def test_a_redundant_column_is_named():
+    with pytest.warns(UserWarning, match="Redundant.*'cm'"):
+        summary = fit(BASE.assign(cm=2.54 * BASE["x"]), BASE_Y, l2=0).summary()
+    assert summary["note"].tolist() == ["", "", "redundant"]
+    assert summary["coef"].tolist() == pytest.approx([BASE_INTERCEPT, BASE_SLOPE, 0])
+    assert summary["std_err"].tolist() == pytest.approx(
+        [1.7328661590, 0.4322415796, np.nan], nan_ok=True
+    )
+
+
+def test_a_separating_column_is_named():
+    with pytest.warns(UserWarning, match="Separating terms: 'g'"):
+        summary = fit(
+            pd.DataFrame({"g": [0] * 4 + [1] * 4}), [0, 1, 0, 1, 1, 1, 1, 1], l2=0
+        ).summary()
+    assert summary["note"].tolist() == ["", "separating"]
+    assert np.isnan(summary["p_value"]["g"])
+    assert summary["std_err"]["intercept"] == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize("make", [np.array, pd.DataFrame, scipy.sparse.csr_array])
+@pytest.mark.parametrize("l2", [0, "auto"])
+def test_constant_columns_have_no_effect(make, l2):
+    X = np.column_stack([np.full(8, 3.0), BASE_X, np.zeros(8)])
+    classifier = fit(make(X), BASE_Y, l2=l2)
+    expected = fit(BASE_X, BASE_Y, l2=l2).predict_proba(BASE_X)
+    assert classifier.predict_proba(make(X + np.array([5, 0, 5]))) == pytest.approx(expected)
+
+
+def test_with_no_useful_column_it_gives_the_base_rate():
+    X = pd.DataFrame({"name": list("abcdefgh")})
+    classifier = fit(X, BASE_X[:, 0] > 5)
+    assert classifier.predict_proba(X)[:, 1] == pytest.approx(0.25)
+    assert list(classifier.summary().index) == ["intercept"]
+
+
+@pytest.mark.parametrize("optimizer", [ml.SGD(1.0, 0.9), ml.LBFGS()])
+def test_any_optimizer_and_callbacks(optimizer):
+    (X, y), record = mixed(), ml.ParameterHistory()
+    classifier = fit(X, y, optimizer=optimizer, callbacks=[record], metrics=["accuracy"])
+    p = classifier.predict_proba(X)
+    assert p == pytest.approx(fit(X, y).predict_proba(X), abs=1e-6)
+    assert classifier.model_(classifier.encoder_.transform(X))[:, 0] == pytest.approx(p[:, 1])
+    assert len(record.epochs) == len(classifier.history_["accuracy"])
+    assert np.array_equal(classifier.fit(X, y).predict_proba(X), p)
+
+
+def test_an_unfinished_fit_says_so():
+    with pytest.warns(ConvergenceWarning, match="short of the optimum"):
+        fit(*mixed(), optimizer=ml.SGD(0.001), epochs=5)
+
+
+def test_many_terms_need_no_hessian(monkeypatch):
+    X, y = noisy_rows(1500, 300)
+    expected = fit(X, y)
+    monkeypatch.setattr("minilearn.tables.fitting.MOST_PARAMETERS", 100)
+    classifier = fit(scipy.sparse.csr_array(X), y)
+    assert classifier.l2_ == pytest.approx(expected.l2_, rel=0.1)
+    assert classifier.summary()["std_err"].isna().all()
+    assert "not computed" in repr(classifier.summary())
+
+
+def test_large_penalised_fits_have_nearly_exact_errors():
+    X, y = noisy_rows(400_000, 10)
+    ours, exact = fit(X, y).summary(), fit(X, y, l2=0).summary()
+    assert ours["std_err"].to_numpy() == pytest.approx(exact["std_err"], rel=0.015)
+    assert ours["coef"].to_numpy() == pytest.approx(exact["coef"], abs=2e-4)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_evaluate(classes):
+    (X, y), (X_test, y_test) = mixed(classes=classes), mixed(200, 1, classes)
+    classifier = fit(X, y)
+    result = classifier.evaluate(X_test, y_test)
+    base = np.tile(y.value_counts(normalize=True).sort_index(), (200, 1))
+    for column, p in (("model", classifier.predict_proba(X_test)), ("base_rate", base)):
+        expected = [
+            metrics.accuracy_score(y_test, classifier.classes_[p.argmax(axis=1)]),
+            metrics.log_loss(y_test, p),
+            metrics.roc_auc_score(y_test, p[:, 1] if classes == 2 else p, multi_class="ovr"),
+        ]
+        assert result.scores[column].tolist() == pytest.approx(expected)
+    assert np.array_equal(
+        result.confusion, metrics.confusion_matrix(y_test, classifier.predict(X_test))
+    )
+
+
+def test_text_in_html_stays_text():
+    summary = fit(BASE.rename(columns={"x": "<i>"}), np.where(BASE_Y, "<b>", "<a>")).summary()
+    assert not {"<i>", "<b>", "<a>"} & {tag + ">" for tag in summary._repr_html_().split(">")}
+    assert "&lt;b&gt;" in summary._repr_html_()
+
+
+def test_copies_predict_alike():
+    X, y = mixed()
+    classifier = fit(X, y, curves=True)
+    for other in (copy.deepcopy(classifier), pickle.loads(pickle.dumps(classifier))):
+        assert np.array_equal(other.predict_proba(X), classifier.predict_proba(X))
