@@ -37,9 +37,7 @@ def named_metrics(metrics: Metric | Iterable[Metric] | Mapping[str, Metric]) -> 
     named: dict[str, Metric] = {}
     for name, metric in pairs:
         if not callable(metric) and metric not in NAMES:
-            raise ValueError(
-                f"There is no metric {metric!r}. Use {listing(NAMES)}, or a function of (y, output)."
-            )
+            raise ValueError(f"There is no metric {metric!r}. Use {listing(NAMES)} or a function.")
         if name in ("epoch", "loss", *named):
             raise ValueError(f"The name {name!r} is taken. Pass metrics={{'name': function}}.")
         named[name] = metric
@@ -64,7 +62,7 @@ class Scores:
     @cached_property
     def predictions(self) -> tuple[Array, Array, Array]:
         """Labels, outputs and weights, row by row."""
-        parts = self.objective.rows.gather().sum(partial(_predictions, self.objective.layout))
+        parts = self.objective.rows.collect(partial(_predictions, self.objective.layout))
         y, output, weights = map(np.concatenate, parts)
         return y, output, weights
 

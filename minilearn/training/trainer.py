@@ -126,9 +126,9 @@ class Run:
     def train(self, resume: str | PathLike[str] | None = None) -> None:
         checkpoint = None
         if resume is not None:
-            from minilearn.training.checkpoint import read_checkpoint
+            from minilearn.training.checkpoint import Resumption
 
-            checkpoint = read_checkpoint(resume, self)
+            checkpoint = Resumption(resume, self)
         self.history.stop_reason = self.optimizer.stop_reason = None
         started = []
         try:

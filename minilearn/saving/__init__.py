@@ -1,0 +1,1 @@
+"""One file format for modules, classifiers and checkpoints. docs/saving.md describes it."""

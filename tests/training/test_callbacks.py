@@ -1,0 +1,97 @@
+import sys
+
+import numpy as np
+import pytest
+
+import minilearn as ml
+from tests.helpers import logistic, network, noisy_rows
+
+X, y = noisy_rows(30)
+HELD_OUT = noisy_rows(230)[0][30:], noisy_rows(230)[1][30:]
+
+
+def fit(callbacks, epochs=5, optimizer=None, **options):
+    trainer = ml.Trainer(logistic(3), ml.BCELoss(), optimizer or ml.SGD(0.1), callbacks, rng=0)
+    trainer.fit(X, y, epochs, **options)
+    return trainer
+
+
+def test_hooks_are_called_in_order():
+    seen = []
+
+    class Spy(ml.Callback):
+        def on_fit_start(self, run):
+            seen.append("start")
+
+        def on_step_end(self, run):
+            seen.append("step")
+
+        def on_epoch_end(self, run):
+            seen.append(len(run.history))
+            if run.epoch == 2:
+                run.stop("enough")
+
+        def on_fit_end(self, run):
+            seen.append(run.history.stop_reason)
+
+    fit([Spy()], batch_size=15)
+    assert seen == ["start", "step", "step", 1, "step", "step", 2, "enough"]
+
+
+@pytest.mark.parametrize(("patience", "reason"), [(5, "early_stopping"), (500, "epochs")])
+def test_early_stopping_ends_on_the_best_parameters(patience, reason):
+    model, stopper = network(3, 8), ml.EarlyStopping(patience=patience)
+    trainer = ml.Trainer(model, ml.BCELoss(), ml.Adam(0.05), [stopper], rng=0)
+    for _ in range(2):  # a second fit must not end worse than the first
+        history = trainer.fit(X, y, epochs=60, batch_size=10, validation=HELD_OUT)
+        assert history.stop_reason == reason
+        assert history["val_loss"].min() < history["val_loss"][-1]
+        assert ml.Objective(model, ml.BCELoss(), *HELD_OUT).value() == history["val_loss"].min()
+
+
+def test_early_stopping_knows_that_more_accuracy_is_better():
+    stopper = ml.EarlyStopping("accuracy", patience=20)
+    history = ml.Trainer(logistic(3), ml.BCELoss(), ml.SGD(0.3), [stopper], ["accuracy"]).fit(X, y)
+    assert stopper.best_epoch == history["accuracy"].argmax() + 1 == len(history) - 20
+
+
+def test_early_stopping_on_an_unknown_name():
+    trainer = ml.Trainer(logistic(3), ml.BCELoss(), ml.SGD(0.1), [ml.EarlyStopping("val_loss")])
+    with pytest.raises(ValueError, match="'epoch', 'loss'.*validation="):
+        trainer.fit(X, y)
+    assert len(trainer.history) == 1
+
+
+def test_logger(capsys):
+    fit([ml.Logger(every=2)])
+    assert [line[:14] for line in capsys.readouterr().out.splitlines()] == [
+        "epoch 2: loss=",
+        "epoch 4: loss=",
+    ]
+    lines = []
+    logger = ml.Logger(on_improvement=True, write=lines.append)
+    history = fit([logger], 50, ml.RandomPerturbation(rng=0)).history
+    assert len(lines) == len(set(history["loss"])) < 50
+
+
+@pytest.mark.parametrize(
+    ("terminal", "delay", "shown"), [(True, 0, True), (True, 60, False), (False, 0, False)]
+)
+def test_the_progress_bar_needs_a_long_fit_and_a_terminal(
+    capsys, monkeypatch, terminal, delay, shown
+):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    monkeypatch.setattr(ml.ProgressBar.__init__, "__defaults__", (None, delay))
+    fit([])
+    assert ("5/5" in capsys.readouterr().err) == shown
+
+
+def test_parameter_history_holds_what_was_kept_and_tried():
+    record = ml.ParameterHistory()
+    trainer = fit([record], 20, ml.RandomPerturbation(rng=0))
+    assert record.path("0.weight").shape == (20, 3, 1)
+    assert np.array_equal(
+        record.losses[1:], np.minimum(record.losses[:-1], record.tried_losses[1:])
+    )
+    trainer.model.set_parameters(record.tried_parameters[7])
+    assert ml.Objective(trainer.model, ml.BCELoss(), X, y).value() == record.tried_losses[7]
