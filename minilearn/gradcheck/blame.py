@@ -26,15 +26,18 @@ def faulty_parts(objective: Objective, order: int) -> Iterator[str]:
     rows = objective.rows.thin(ROWS)
     x, y = block(rows.X, slice(0, rows.shape[0])), rows.y.astype(float)
     layout = objective.layout
-    layers = {name: item for name, item in objective.model.walk() if isinstance(item, Module)}
+    layers: dict[str, Module] = {"": objective.model}
+    for name, item in objective.model.walk():
+        if isinstance(item, Module) and item not in layers.values():  # a tied one counts once
+            layers[name] = item
     inputs = _inputs(objective.model, layers, x) | {"": [x]}
-    blamed: list[str] = []
-    for name, layer in reversed({"": objective.model, **layers}.items()):  # children first
-        if any(not name or inner.startswith(f"{name}.") for inner in blamed):
+    blamed: list[Module] = []
+    for name, layer in sorted(layers.items(), key=lambda pair: len(list(pair[1].walk()))):
+        if any(inner in blamed for _, inner in layer.walk()):  # those inside it came first
             continue
         for given in inputs.get(name, [])[:3]:
             if fault := _layer_fault(layer, given, order):
-                blamed.append(name)
+                blamed.append(layer)
                 part = f"layer {name}" if name else "the model's own forward"
                 yield f"The wrong derivative is in {part} ({type(layer).__name__}): {fault}"
                 break

@@ -13,7 +13,7 @@ from minilearn.gradcheck.report import Row
 from minilearn.gradcheck.slips import likely_slip
 from minilearn.gradcheck.subject import DIFFERENCES, Subject
 
-COARSEST = 0.01  # a check that would miss a mistake of this share has not told us anything
+COARSEST = 0.03  # a check that would miss a mistake of this share has not told us anything
 NEGLIGIBLE = 1e-3  # of the largest gradient that was measured
 
 
@@ -81,8 +81,9 @@ def _verdict(
         row.sampled = len(entries) < len(probes)
         row.size = max(float(np.abs(claim.values).max()) for claim in shown)
         row.bound = max(abs(p.slope.value) + p.tolerance(shown[0]) for p in entries)
-        tolerance = max(probe.tolerance(shown[0]) for probe in probes)
-        if tolerance < COARSEST * max(abs(probe.slope.value) for probe in probes):
+        sizes = np.array([abs(probe.slope.value) for probe in probes])
+        sharp = np.array([probe.tolerance(shown[0]) for probe in probes]) < COARSEST * sizes
+        if sharp[sizes.argmax()] or sharp.mean() >= 0.5:
             row.verdict = "ok"
 
     findings = []

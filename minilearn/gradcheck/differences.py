@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from minilearn.arrays import Array
 
 EPS = float(np.finfo(float).eps)
-RATIO = 4.3  # of each step to the one before: not a power of 2, whose rounding errors repeat
+RATIO = 3.3  # of each step to the one before: not a power of 2, whose rounding errors repeat
 
 # Uneven places along a line, and the map from values there to what no quartic explains of them.
 _PLACES = np.cumsum(1 + np.sin(np.arange(12.0) ** 2) / 2)
@@ -55,12 +56,28 @@ def _sample(function: Callable[[Array], Any], x: Array, move: Array) -> tuple[Ar
 
 
 def value_noise(function: Callable[[Array], float], x: Array) -> float:
-    """The noise under the least move that the function notices. Even float32 notices 1e-6."""
-    for share, at_zero in (1e-6, 1e-10), (1e-5, 1e-6), (1e-3, 1e-4):
-        noise, change = scatter(function, x, jitter(x, share, at_zero))
-        if change > 0:
-            break
-    return float(noise)
+    """The noise of a function's value, even if it is too coarse to notice a small move."""
+    noise, change = scatter(function, x, jitter(x, 1e-6, 1e-10))
+    move = jitter(x, 0.01, 0.001)
+    stair = _stair(lambda t: function(x + t * move))
+    if change == stair == 0:
+        stair = _stair(lambda t: function(x + 100 * t * move))
+    highest = (1e-6 if change else 1e-2) * abs(function(x))  # above this it is a true jump
+    return max(float(noise), stair if stair < highest else 0)
+
+
+def _stair(line: Callable[[float], float]) -> float:
+    """The height of a jump between 0 and 1, found by closing in on the less straight part."""
+    line, part, cut = cache(line), (0.0, 1.0), 0.382  # off centre, or even stairs look straight
+
+    def bend(part: tuple[float, float]) -> float:
+        a, b = part
+        return abs(line(a + cut * (b - a)) - line(a) - cut * (line(b) - line(a)))
+
+    while part[1] - part[0] > 1e-11:
+        middle = part[0] + cut * (part[1] - part[0])
+        part = max((part[0], middle), (middle, part[1]), key=bend)
+    return float(np.nan_to_num(2 * bend(part), posinf=0))
 
 
 def slope(line: Callable[[float], float], centre: float, noise: float, size: float) -> Slope:
@@ -80,27 +97,27 @@ def slope(line: Callable[[float], float], centre: float, noise: float, size: flo
 
     step, shortest = 1e-8 * unit, max(1e3 * EPS * size, 1e-30)
     rungs = [rung(step)]
-    while not rungs[0][2] <= 1e6 * noise and step > shortest:
+    while not rungs[0][2] <= 1e7 * noise and step > shortest:
         step = max(step / 1000, shortest)
         rungs = [rung(step)]
     rungs.append(rung(step * RATIO))
-    if not rungs[0][2] <= 0.4 * rungs[1][2] + 1e3 * noise:  # a jump, a cusp, or the domain's edge
+    if not rungs[0][2] <= 0.5 * rungs[1][2] + 1e3 * noise:  # a jump, a cusp, or the domain's edge
         return Slope(0, math.inf, kink=True)
 
     best, gap, cautious = Slope(0, math.inf), 0.0, math.inf
-    while step < 100 * unit and not best.error <= 1e-9 * max(abs(best.value), gap):
+    while step < 100 * unit and not best.error <= 1e-8 * max(abs(best.value), gap):
         rungs = [*rungs[-2:], rung(step * RATIO**2)]
         odd, even, change = zip(*rungs)
         slopes = [a + (a - b) / (RATIO**2 - 1) for a, b in (odd[:2], odd[1:])]
         gaps = [a + (a - b) / (RATIO - 1) for a, b in (even[:2], even[1:])]
-        error = abs(slopes[0] - slopes[1]) + abs(gaps[0] - gaps[1])
+        error = 3 * (abs(slopes[0] - slopes[1]) + abs(gaps[0] - gaps[1]))
         error += 8 * (noise + EPS * change[0]) / step
         if not error < best.error:
             break
         best, gap = Slope(slopes[0], error), abs(gaps[0])
         cautious = error if step < 1e-3 * unit else cautious
         step *= RATIO
-    if gap > 4 * best.error:
+    if gap > 2 * best.error:
         return Slope(best.value, best.error + gap, kink=True)
     if abs(best.value) < 10 * best.error:  # long steps that saw nothing may have stepped over it
         return Slope(best.value, cautious)

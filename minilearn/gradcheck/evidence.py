@@ -13,7 +13,7 @@ from minilearn.gradcheck.differences import Slope, jitter, scatter, slope, value
 from minilearn.gradcheck.subject import AUTOGRAD, Subject
 
 RELATIVE = 1e-6  # the least relative difference that counts as one
-MOST_ENTRIES = 128  # of a parameter that is measured entry by entry
+MOST_ENTRIES = 64  # of a parameter that is measured entry by entry
 
 
 class Claim(NamedTuple):
@@ -34,7 +34,7 @@ def claims(subject: Subject, source: str, x: Array) -> dict[str, Claim]:
     try:
         given = subject.sources[source](x)
     except Exception as error:
-        if source != subject.witness and (source != AUTOGRAD or isinstance(error, TypeError)):
+        if source != subject.witness and (source != AUTOGRAD or not isinstance(error, ValueError)):
             raise
         flaw = f"raised {type(error).__name__}: {str(error).rstrip('.')}"
         return dict.fromkeys(subject.shapes, Claim(np.zeros(0), np.zeros(0), flaw))
@@ -78,10 +78,10 @@ class Probe(NamedTuple):
     slope: Slope
 
     def along(self, gradient: Array) -> float:
-        return float(self.weights @ gradient[self.entries])
+        return float(np.sum(self.weights * gradient[self.entries]))
 
     def tolerance(self, claim: Claim) -> float:
-        own = np.linalg.norm(self.weights * claim.error[self.entries])
+        own = np.hypot.reduce(self.weights * claim.error[self.entries], initial=0)
         return float(self.slope.error + own + RELATIVE * abs(self.slope.value))
 
     def excess(self, claim: Claim) -> float:

@@ -9,15 +9,16 @@ import numpy as np
 
 from minilearn.arrays import Array
 from minilearn.gradcheck.differences import jitter
-from minilearn.gradcheck.evidence import Claim, Probe, claims
+from minilearn.gradcheck.evidence import Claim, Probe, claims, dispute
 from minilearn.gradcheck.subject import Subject
 
 
 def likely_slip(
     subject: Subject, x: Array, name: str, source: str, claim: Claim, probes: list[Probe]
 ) -> str:
+    near = min(2, max(probe.excess(claim) for probe in probes) / 2)  # a repair must do some good
     for slip, values, error in _repairs(subject, x, name, source, claim, probes):
-        if all(probe.excess(Claim(values.ravel(), error.ravel())) <= 2 for probe in probes):
+        if all(probe.excess(Claim(values.ravel(), error.ravel())) <= near for probe in probes):
             return slip
     if any(len(probe.entries) > 1 for probe in probes):
         return "is wrong in several entries"
@@ -47,11 +48,10 @@ def _repairs(
             np.nan_to_num((a * trust) @ ((measured - b) * trust) / np.sum((a * trust) ** 2))
         )
 
-    tiny = jitter(x, 1e-12, 1e-12)
-    for side in tiny, -tiny:
-        if not (beside := claims(subject, source, x + side)[name]).flaw:
-            tie = "is wrong only exactly here: look for a tie in where, maximum, abs or sign"
-            yield tie, beside.values, error
+    beside = claims(subject, source, x + jitter(x, 1e-9, 1e-9))[name]
+    if not beside.flaw and dispute(beside, claim).max() > 1:
+        tie = "is wrong only exactly here: look for a tie in where, maximum, abs or sign"
+        yield tie, beside.values, beside.error
     yield "has a flipped sign", -g, error
     yield "has a flipped sign outside the penalty", 2 * penalty - g, error
     yield "is missing the penalty, l2 times this parameter", g + penalty, error

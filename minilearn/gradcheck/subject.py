@@ -101,11 +101,13 @@ def of_function(
     function: Callable[..., Any], gradient: Callable[..., Any] | None, at: Any
 ) -> Subject:
     keys = list(at) if isinstance(at, Mapping) else None
-    if isinstance(at, list) and at and all(isinstance(item, int | float) for item in at):
-        at = np.array(at)  # a list of numbers is one vector
+    if isinstance(at, list) and at and all(isinstance(item, int | float | list) for item in at):
+        at = as_numbers(at, "at")  # a list with no arrays in it is itself one
     several = isinstance(at, tuple | list)
     given = list(at.values()) if keys is not None else at if several else [at]
     names = [str(key) for key in keys] if keys is not None else _argument_names(function, given)
+    if any(map(np.iscomplexobj, given)):
+        raise ValueError("at is complex. Pass its real and imaginary parts as two arrays.")
     arrays = [as_numbers(array, f"at ({name})") for name, array in zip(names, given)]
     if not sum(array.size for array in arrays) or not np.isfinite(_join(arrays)).all():
         raise ValueError("at must hold at least one number, and no NaN or infinity.")
