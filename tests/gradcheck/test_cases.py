@@ -1,0 +1,33 @@
+"""The benchmark's cases, against our checker."""
+
+import pytest
+
+import minilearn as ml
+from benchmarks.gradient_cases import AWKWARD, MISTAKES
+
+
+def words(report):
+    return " ".join(str(report).split())
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_a_planted_mistake_fails(name):
+    function, gradient, at, says = MISTAKES[name]
+    report = ml.check_gradients(function, gradient, at=at)
+    assert not report.passed
+    assert [row.guilty for row in report.rows] == [["reference"]]
+    assert says in words(report)
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_an_awkward_correct_gradient_passes(name):
+    function, gradient, at, says = AWKWARD[name]
+    report = ml.check_gradients(function, gradient, at=at)
+    assert report.passed, report
+    assert says in words(report)
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_an_awkward_case_does_not_pass_by_being_lenient(name):
+    function, gradient, at, _ = AWKWARD[name]
+    assert not ml.check_gradients(function, lambda x: 1.03 * gradient(x), at=at).passed
