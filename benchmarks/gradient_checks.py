@@ -1,0 +1,98 @@
+"""Three gradient checkers on the same cases: python -m benchmarks.gradient_checks
+
+Each is given the same NumPy function and gradient, at its default steps and tolerances.
+"""
+
+import time
+import warnings
+
+import numpy as np
+import torch
+from autograd.extend import defvjp, primitive
+from autograd.test_util import check_grads
+
+import minilearn as ml
+from benchmarks.common import best_times, print_header, print_row
+from benchmarks.gradient_cases import AWKWARD, MISTAKES
+
+DRAWS = 21  # check_grads tests one random direction, so it is judged by its usual answer
+
+
+def ours(case):
+    return ml.check_gradients(case.function, case.gradient, at=case.at).passed
+
+
+def by_torch(case):
+    class Wrapped(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.x = x.detach().numpy().copy()
+            return torch.tensor(case.function(context.x))
+
+        @staticmethod
+        def backward(context, g):
+            return g * torch.tensor(case.gradient(context.x))
+
+    try:
+        return torch.autograd.gradcheck(Wrapped.apply, torch.tensor(case.at, requires_grad=True))
+    except RuntimeError:
+        return False
+
+
+def by_autograd(case):
+    function = primitive(lambda x: case.function(x))
+    defvjp(function, lambda ans, x: lambda g: g * case.gradient(x))
+    try:  # its default modes and order would also ask for rules that the cases do not have
+        check_grads(function, modes=["rev"], order=1)(case.at)
+    except AssertionError:
+        return False
+    return True
+
+
+def compare():
+    cases, errors = MISTAKES | AWKWARD, {}
+    single = [name for name, case in AWKWARD.items() if case.at.dtype == np.float32]
+    print_header(
+        "checker",
+        f"mistakes missed, of {len(MISTAKES)}",
+        f"false alarms, of {len(AWKWARD)}",
+        "median time",
+    )
+    for title, check, draws in (
+        ("`check_gradients`", ours, 1),
+        ("`torch.autograd.gradcheck`", by_torch, 1),
+        ("autograd's `check_grads`", by_autograd, DRAWS),
+    ):
+        wrong, times = [], []
+        for name, case in cases.items():
+            start = time.perf_counter()
+            passed = sum(check(case) for _ in range(draws)) > draws / 2
+            times.append((time.perf_counter() - start) / draws)
+            wrong += [name] * (passed == (name in MISTAKES))
+        missed = sum(name in MISTAKES for name in wrong)
+        print_row(title, missed, len(wrong) - missed, f"{np.median(times) * 1e3:.2g} ms")
+        errors[title] = wrong
+    print_header("case", *errors)
+    for name in cases:
+        if any(name in wrong for wrong in errors.values()):
+            word = "missed" if name in MISTAKES else "false alarm"
+            print_row(name, *(word if name in wrong else "right" for wrong in errors.values()))
+    print(f"\nThe point is float32 in: {', '.join(single)}.")
+
+
+def large_model():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(256, 400)), rng.integers(0, 10, 256)
+    model = ml.Sequential(
+        ml.Linear(400, 250, rng=0), ml.ReLU(), ml.Linear(250, 10, rng=1), ml.Softmax()
+    )
+    objective = ml.Objective(model, ml.CrossEntropyLoss(), X, y)
+    (seconds,) = best_times({"": lambda: ml.assert_gradients(objective)}, rounds=3).values()
+    print(f"{objective.layout.size:,} parameters on {len(X)} rows: {seconds:.1f} s")
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")  # torch warns of float32, and NumPy of steps out of a domain
+    np.random.seed(0)  # noqa: NPY002  # check_grads draws from the global generator
+    compare()
+    large_model()
