@@ -162,8 +162,9 @@ def compare(name, X, y, ax):
     ours(X, y, optimizer, [watch := Stopwatch()])
     paths = {"minilearn": [(t, gap_of(*parameters)) for t, parameters in watch.laps]} | paths
     order = ["minilearn", "lbfgs", "newton-cg", "newton-cholesky", "liblinear"]
+    order += ["glum lbfgs", "glum irls-ls"]
     for label, path in paths.items():
-        colour = (order + ["glum lbfgs", "glum irls-ls"]).index(label.removeprefix("scikit-learn "))
+        colour = order.index(label.removeprefix("scikit-learn "))
         ax.loglog(*np.maximum(path, 1e-16).T, ".-", label=label, color=f"C{colour}")
     ax.axhline(GAP, color="0.6", linestyle=":")
     ax.set(title=name, xlabel="seconds", ylabel="relative gap")

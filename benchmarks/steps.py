@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from functools import partial
+from itertools import pairwise
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +49,7 @@ def pytorch(hidden):
 
 def jitted(hidden):
     sizes = [20, hidden, 1] if hidden else [20, 1]
-    start = [(0.1 * rng.normal(size=s), np.zeros(s[1])) for s in zip(sizes, sizes[1:])]
+    start = [(0.1 * rng.normal(size=s), np.zeros(s[1])) for s in pairwise(sizes)]
     inputs, labels = X.astype(np.float32), y.astype(np.float32)[:, None]
 
     def loss(layers, x, t):

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
-from common import best_times, peak_memory, print_header, print_row
+from common import best_times, peak_resident, print_header, print_row
 from sklearn.compose import ColumnTransformer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
@@ -66,14 +66,16 @@ def frames():
     fits = {name: partial(model.fit, X, y) for name, model in models.items()}
     times = best_times(fits, 2)
     report("1,000,000 x 20 mixed: fit", times.pop("ours"), times)
-    peaks = {name: peak_memory(fit) for name, fit in fits.items()}
+    peaks = {name: peak_resident(fit) for name, fit in fits.items()}
     report("the same: peak memory", peaks.pop("ours"), peaks, "MB", 1e-6)
     rows = [X.iloc[[i]] for i in range(200)]
     times = best_times({n: lambda m=m: [*map(m.predict_proba, rows)] for n, m in models.items()})
     report("the same: predict one row", times.pop("ours"), times, "ms", 1000 / len(rows))
     X["text0"] = np.char.add("id ", (np.arange(len(X)) % 100_000).astype(str))
-    peaks = {"lbfgs, sparse": peak_memory(fits["lbfgs, sparse"])}
-    report("with 100,000 distinct texts: peak memory", peak_memory(fits["ours"]), peaks, "MB", 1e-6)
+    peaks = {"lbfgs, sparse": peak_resident(fits["lbfgs, sparse"])}
+    report(
+        "with 100,000 distinct texts: peak memory", peak_resident(fits["ours"]), peaks, "MB", 1e-6
+    )
 
 
 if __name__ == "__main__":

@@ -93,7 +93,7 @@ def as_numbers(values: Any, name: str) -> Array:
             return values.to_numpy(dtype=np.float32 if single else float, na_value=np.nan)
         values = values.to_numpy(dtype=object, na_value=np.nan)
     if isinstance(values, np.ma.MaskedArray):
-        values = values.astype(float).filled(np.nan)
+        values = np.ma.filled(values.astype(float), np.nan)
     try:
         array = np.asarray(values)
     except ValueError as error:

@@ -27,6 +27,11 @@ class Moments:
             mean, raw = x.T @ w / weight, x.multiply(x).T @ w
             squares = raw - weight * mean**2
             return Moments(weight, mean, np.where(squares > 1e-11 * raw, squares, 0))
+        if (w == 1).all():  # the quick way, good unless a column is far from 0 or has gaps
+            mean, raw = np.einsum("ij->j", x) / weight, np.einsum("ij,ij->j", x, x)
+            squares = raw - weight * mean**2
+            if (squares >= 1e-3 * raw).all():
+                return Moments(weight, mean, squares)
         origin = x[np.argmax(w)]  # measuring from a real row keeps the digits of far-off columns
         deviation = x - origin
         total = w @ deviation

@@ -16,6 +16,7 @@ from minilearn.arrays import Array, Seed
 from minilearn.moments import Moments
 from minilearn.nn import primitives
 from minilearn.nn.module import Module, Parameter
+from minilearn.partitions import pieces_of
 
 
 def _check_width(layer: Module, shape: tuple[int, ...], width: int) -> None:
@@ -29,7 +30,8 @@ def _check_width(layer: Module, shape: tuple[int, ...], width: int) -> None:
 class Linear(Module):
     """`x @ weight + bias`, with `weight` of shape `(in, out)` and `bias` of shape `(out,)`.
 
-    Weights start uniform within ±1/sqrt(in), and the bias at zero.
+    Weights start uniform within ±1/sqrt(in), and the bias at zero. A single output has no symmetry
+    to break, so its weights start at a quarter of that, where small steps can still turn them.
     """
 
     def __init__(
@@ -37,7 +39,8 @@ class Linear(Module):
     ) -> None:
         rows = arrays.check_count("in_features", in_features, least=0)
         shape = rows, arrays.check_count("out_features", out_features)
-        self.weight = Parameter(np.random.default_rng(rng).uniform(-1, 1, shape) / rows**0.5)
+        limit = (0.25 if out_features == 1 else 1) / max(rows, 1) ** 0.5
+        self.weight = Parameter(np.random.default_rng(rng).uniform(-limit, limit, shape))
         self.bias = Parameter(np.zeros(out_features)) if bias else None
 
     @property
@@ -104,12 +107,7 @@ class Standardize(Module):
 
     def __init__(self, X_train: Any) -> None:
         self.columns = arrays.column_names(X_train)
-        if arrays.is_dask(X_train):
-            from minilearn.partitions import Partitions
-
-            moments = Partitions.of(X_train).reduce(_moments)
-        else:
-            moments = _moments(X_train)
+        moments = pieces_of(X_train).reduce(_moments)
         arrays.check_total(int(moments.weight.max(initial=0)), 1)
         self.mean: Array = moments.mean * (not arrays.is_sparse(X_train))
         self.scale: Array = np.where(moments.spread > 0, moments.spread, 1)
@@ -133,7 +131,7 @@ class Standardize(Module):
         return f"{type(self).__name__}({len(self.mean)} columns)"
 
 
-def _moments(X: Any, y: None = None, weights: None = None, first_row: int = 0) -> Moments:
+def _moments(X: Any, y: None, weights: None, first_row: int) -> Moments:
     x = arrays.as_matrix(X)
     x = x[:, None] if x.ndim == 1 else x
 

@@ -114,9 +114,7 @@ def _check_classes(loss: Loss, y: Array, width: int) -> None:
         if y.shape[1] != width:
             raise _mismatch(loss, y, width)
         if (y < 0).any() or not np.allclose(y.sum(axis=1), 1, rtol=0, atol=1e-6):
-            raise ValueError(
-                f"{loss!r} needs each row of a 2-D y to be probabilities summing to 1."
-            )
+            raise ValueError(f"{loss!r} needs each row of a 2-D y to hold shares that sum to 1.")
     elif ((y < 0) | (y >= max(width, 2)) | (y != np.floor(y))).any():
         raise ValueError(
             f"{loss!r} needs the labels 0 to {max(width, 2) - 1} for this model, but y holds "

@@ -11,6 +11,7 @@ from autograd.tracer import isbox
 
 from minilearn import arrays
 from minilearn.arrays import Array, NotFiniteError, listing
+from minilearn.partitions import map_rows
 
 
 class Watched:
@@ -117,8 +118,6 @@ class Module(Watched):
         if calls.get() is not None or isbox(X):
             return self.forward(X)
         if arrays.is_dask(X):
-            from minilearn.partitions import map_rows
-
             return map_rows(self, X)
         if arrays.is_pandas(X) and X.ndim == 1 and self.columns and self.columns[0] in X.index:
             X = X.to_frame().T if self.input_width != 1 else X  # one row of a frame

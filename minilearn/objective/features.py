@@ -54,7 +54,7 @@ class Features:
 
     @cached_property
     def far_off_units(self) -> Units | None:
-        """Units from the first rows, if these show a column that is far from 0 beside its spread."""
+        """Units from the first rows, if they show a column far from 0 beside its spread."""
         (reader,) = self.readers
         vector = self.layout.read()
         if not reader.bias or self._head.is_sparse:

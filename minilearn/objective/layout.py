@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ class Layout:
         self.frozen = [parameter for parameter in named.values() if parameter.frozen]
         self.shapes = [parameter.shape for parameter in self.parameters]
         ends = np.cumsum([0, *(p.value.size for p in self.parameters)]).tolist()
-        self.slices = [slice(start, stop) for start, stop in zip(ends, ends[1:])]
+        self.slices = [slice(start, stop) for start, stop in pairwise(ends)]
         self.size: int = ends[-1]
 
     def read(self) -> Array:

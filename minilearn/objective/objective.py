@@ -15,8 +15,11 @@ from minilearn.nn.autodiff import row_seed, trace
 from minilearn.nn.losses import Loss
 from minilearn.nn.module import Module, Watched
 from minilearn.nn.primitives import half_squares
+from minilearn.objective.cluster import ClusterRows
 from minilearn.objective.layout import Layout
 from minilearn.objective.rows import RowSource, checked_rows
+from minilearn.partitions import Whole, pieces_of
+from minilearn.threads import single_threaded_blas
 
 
 class Objective:
@@ -33,14 +36,13 @@ class Objective:
         check_instance("loss", loss, Loss, "BCELoss()")
         self.model, self.loss, self.l2 = model, loss, arrays.check_amount("l2", l2)
         self.rows: RowSource
-        if any(map(arrays.is_dask, (X, y, sample_weight))):
-            from minilearn.objective.cluster import ClusterRows
-
-            self.rows = ClusterRows(model, loss, X, y, sample_weight)
+        data = pieces_of(X, y, sample_weight)
+        if isinstance(data, Whole):
+            self.rows = checked_rows(model, loss, *data.piece)
         else:
-            self.rows = checked_rows(model, loss, X, y, sample_weight)
+            self.rows = ClusterRows(model, loss, data)
         arrays.check_total(self.rows.shape[0], self.rows.total)
-        if model.columns is None and (columns := arrays.column_names(X)):
+        if model.columns is None and (columns := arrays.column_names(data.example)):
             model.columns = columns
         self.is_batch = False
         self._layout, self._edits = Layout(model), Watched.edits[0]
@@ -67,7 +69,8 @@ class Objective:
 
     def batches(self, size: int, rng: Seed = None) -> Iterator[Objective]:
         """Objectives over `size` shuffled rows each, which together hold every row once."""
-        if arrays.check_count("The batch size", size) >= self.rows.shape[0]:
+        size = arrays.check_count("The batch size", size)
+        if size >= self.rows.shape[0]:
             return iter([self])
         shuffled = self.rows.batches(size, np.random.default_rng(rng))
         return (self.over(rows, is_batch=True) for rows in shuffled)
@@ -121,7 +124,11 @@ class Objective:
         if with_gradient and not layout.size:
             raise ValueError("The model has nothing to train. Add a parameter, or call unfreeze().")
         block = partial(_block_sums, layout, self.loss, layout.split(vector), with_gradient)
-        value, gradient = self.rows.sum(block)
+        if layout.size > 4096:  # then even a few rows make products that BLAS would thread
+            with single_threaded_blas():
+                value, gradient = self.rows.sum(block)
+        else:
+            value, gradient = self.rows.sum(block)
         value /= self.rows.total
         if with_gradient:
             gradient /= self.rows.total

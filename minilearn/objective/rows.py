@@ -14,6 +14,7 @@ from minilearn.nn.losses import Loss, as_columns
 from minilearn.nn.module import Module, light_copy, recorded
 
 BlockFunction = Callable[[Matrix, Array, Array], Any]  # of x, y and weights, all in float64
+GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples spread evenly over 0 to 1, and never repeat
 
 
 class RowSource(Protocol):
@@ -35,8 +36,8 @@ class RowSource(Protocol):
     def draw(self, chance: BlockFunction) -> Rows:
         """The same, where `chance` gives each row its own probability. Both are seeded."""
 
-    def gather(self) -> Rows:
-        """The rows in this process: all of them, or a bounded sample if they must travel."""
+    def collect(self, function: BlockFunction) -> Any:
+        """As `sum`, for results that grow with the rows: of a bounded sample if they travel."""
 
     def batches(self, size: int, rng: np.random.Generator) -> Iterator[Rows]:
         """Every row once, in random order."""
@@ -78,6 +79,8 @@ class Rows:
     def sum(self, function: BlockFunction) -> Any:
         return self._each(lambda rows, x, y, weights: function(x, y, weights))
 
+    collect = sum
+
     def finish_checks(self) -> None:
         if self.check:
             self._each(lambda *block: None)
@@ -103,15 +106,13 @@ class Rows:
     def draw(self, chance: BlockFunction) -> Rows:
         def choose(rows: slice, x: Matrix, y: Array, weights: Array) -> tuple[list[Array], ...]:
             chances = np.minimum(chance(x, y, weights), 1)
-            rng = np.random.default_rng((self.first_row + rows.start, self.shape[0]))
-            chosen = np.flatnonzero(rng.random(len(y)) < chances)
+            # Each row's lot follows from its number, so the split into blocks does not matter.
+            lots = (self.first_row + np.arange(rows.start, rows.stop)) * GOLDEN_RATIO
+            chosen = np.flatnonzero(lots - np.floor(lots) < chances)
             return [rows.start + chosen], [weights[chosen] / chances[chosen]]
 
         chosen, weights = map(np.concatenate, self._each(choose))
         return Rows(self.X[chosen], self.y[chosen], weights, self.total)
-
-    def gather(self) -> Rows:
-        return self
 
     def batches(self, size: int, rng: np.random.Generator) -> Iterator[Rows]:
         self.finish_checks()

@@ -5,6 +5,8 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
+import numpy as np
+
 from minilearn.arrays import Array
 from minilearn.objective.objective import Objective
 
@@ -33,7 +35,11 @@ class Optimizer:
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Take back what `get_state` gave."""
-        vars(self).update(state)
+        for name, value in state.items():
+            if isinstance(own := vars(self).get(name), np.random.Generator):
+                own.bit_generator.state = value.bit_generator.state  # in place: it may be shared
+            else:
+                setattr(self, name, value)
 
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments that are kept as plain numbers, flags or text."""

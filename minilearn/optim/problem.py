@@ -36,8 +36,10 @@ class Problem:
 
     @property
     def may_separate(self) -> bool:
-        unpenalised = not (self.objective.l2 and self.layout.penalty.any())
-        return unpenalised and bool(self.objective.loss.links)
+        """Whether some weight is free to grow for ever under a loss that rewards it."""
+        penalty = self.objective.l2 * self.layout.penalty
+        held = penalty[self.features.readers[0].weight].all() if self.is_linear else penalty.any()
+        return not held and bool(self.objective.loss.links)
 
     def unsaturated(self, vector: Array) -> Array:
         """`vector`, or a stand-in if it saturates the model: there is no curvature to go by there.

@@ -196,7 +196,7 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         return Scores(_objective(self.model_, self.encoding_, self.labels_, X, y, sample_weight))
 
     def summary(self) -> pd.DataFrame:
-        """A row for each term, or each curve: coefficient, error, test, 95% interval, odds ratio."""
+        """A row for each term, or each curve: estimate, error, test, 95% interval, odds ratio."""
         weight, bias = self._against_first(drop_first=True)
         classes = self.classes_.tolist()
         return summary.coefficient_table(self.encoding_, weight, bias, self.uncertainty_, classes)

@@ -1,0 +1,193 @@
+"""Data as pieces `(X, y, sample_weight, first_row)`: one in memory, or many on Dask.
+
+Code that works piece by piece, and adds up its results, runs on either.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+import sys
+from collections.abc import Callable
+from functools import partial, reduce
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+from autograd.core import primitive_vjps
+from autograd.extend import primitive
+
+from minilearn import arrays
+from minilearn.threads import add
+
+FAN_IN = 32  # the most results that one task, or the client, adds up
+
+
+class Whole:
+    """Data in this process."""
+
+    def __init__(self, *piece: Any) -> None:
+        self.piece = piece
+        self.example = piece[0]
+
+    def reduce(self, function: Callable[..., Any]) -> Any:
+        return function(*self.piece)
+
+    def map(self, function: Callable[..., tuple[Any, ...]], example: Any = None) -> Whole:
+        return Whole(*function(*self.piece))
+
+
+class Partitions:
+    """Data that stays on Dask's workers. Tasks made each piece, so a lost one is made again."""
+
+    def __init__(self, pieces: Any, rows: int, example: Any, steps: tuple[Any, ...] = ()) -> None:
+        self.pieces, self.rows = pieces, rows
+        self.example = example  # X without rows
+        self.steps = steps  # functions that each piece goes through whenever it is used
+
+    def _tasks(self, *functions: Callable[..., Any]) -> list[Any]:
+        import dask
+
+        call, packed = dask.delayed(_call, name="minilearn"), _pack((*self.steps, *functions))
+        return [call(packed, piece) for piece in self.pieces]
+
+    def reduce(self, function: Callable[..., Any]) -> Any:
+        """The results added in partition order, in one round of tasks."""
+        import dask
+
+        tasks, add_all = self._tasks(function), dask.delayed(partial(reduce, add), name="add")
+        while len(tasks) > FAN_IN:
+            tasks = [add_all(tasks[i : i + FAN_IN]) for i in range(0, len(tasks), FAN_IN)]
+        return reduce(add, dask.compute(*tasks, optimize_graph=False))
+
+    def map(self, function: Callable[..., tuple[Any, ...]], example: Any = None) -> Partitions:
+        """New pieces, lazily. `example` is their X without rows, if that is of use to anyone."""
+        return Partitions(self.pieces, self.rows, example, (*self.steps, function))
+
+    def persist(self) -> Partitions:
+        """Do the steps once, and keep the results on the workers."""
+        import dask
+
+        pieces = dask.persist(*self._tasks(), optimize_graph=False)
+        return Partitions(pieces, self.rows, self.example)
+
+
+def pieces_of(X: Any, y: Any = None, sample_weight: Any = None) -> Whole | Partitions:
+    """The user's data as pieces. Empty partitions are left out."""
+    if isinstance(X, Whole | Partitions):
+        return X
+    if not arrays.is_dask(X):
+        if arrays.is_dask(y) or arrays.is_dask(sample_weight):
+            raise ValueError("X is in memory, but y or sample_weight is on Dask. Call .compute().")
+        return Whole(X, y, sample_weight, 0)
+    import dask
+
+    given = {"X": X, "y": y, "sample_weight": sample_weight}
+    parts = {name: _delayed(data) for name, data in given.items() if arrays.is_dask(data)}
+    for name, own in parts.items():
+        if len(own) != len(parts["X"]):
+            raise _out_of_line(name, f"X has {len(parts['X'])} partitions, but {name} {len(own)}")
+    # One graph for all, so that a file that holds both X and y is read once.
+    together = [dask.delayed(dict)(**dict(zip(parts, own))) for own in zip(*parts.values())]
+    zipped = dask.persist(*together, optimize_graph=False)
+    lengths = dask.compute(*map(dask.delayed(_lengths), zipped), optimize_graph=False)
+    rows = sum(length["X"] for length in lengths)
+    arrays.check_total(rows, 1)
+    local = {name: data for name, data in given.items() if name not in parts and data is not None}
+    for name, data in local.items():
+        arrays.check_aligned(None, rows, data, name)
+    pieces, start = [], 0
+    for i, (piece, length) in enumerate(zip(zipped, lengths)):
+        for name, count in length.items():
+            if count != length["X"]:
+                found = f"In partition {i}, X has {length['X']} rows, but {name} has {count}"
+                raise _out_of_line(name, found)
+        stop = start + length["X"]
+        if stop > start:
+            own_rows = {n: getattr(data, "iloc", data)[start:stop] for n, data in local.items()}
+            pieces.append(dask.delayed(_piece)(piece, own_rows, start))
+        start = stop
+    return Partitions(pieces, rows, _example(X))
+
+
+def _out_of_line(name: str, found: str) -> ValueError:
+    return ValueError(
+        f"{found}. Give one {name} for each row, in partitions that line up: take both from one "
+        "frame, or rechunk them alike."
+    )
+
+
+def _lengths(piece: dict[str, Any]) -> dict[str, int]:
+    return {name: data.shape[0] for name, data in piece.items()}
+
+
+def _piece(piece: dict[str, Any], local: dict[str, Any], first_row: int) -> tuple[Any, ...]:
+    return *map((piece | local).get, ("X", "y", "sample_weight")), first_row
+
+
+def _delayed(data: Any) -> list[Any]:
+    if hasattr(type(data), "rechunk"):
+        data = data.rechunk(dict.fromkeys(range(1, data.ndim), -1))
+    # Optimising merges the partitions of a frame that has few columns, such as y.
+    return list(np.ravel(data.to_delayed(optimize_graph=False)))
+
+
+def _example(X: Any) -> Any:
+    return X._meta if arrays.is_pandas(X._meta) else np.empty((0, *X.shape[1:]), X.dtype)
+
+
+def map_rows(function: Callable[[Any], Any], X: Any) -> Any:
+    """`function` of each partition, as a lazy Dask array, or a frame if it returns frames."""
+    import dask
+    import dask.array
+    import dask.dataframe
+
+    example, call = function(_example(X)), dask.delayed(_call, name="minilearn")
+    packed = _pack((function,))
+    parts = [call(packed, (part,)) for part in _delayed(X)]
+    if arrays.is_pandas(example):
+        return dask.dataframe.from_delayed(parts, example, getattr(X, "divisions", None))
+    lengths = X.chunks[0] if hasattr(type(X), "rechunk") else [np.nan] * len(parts)
+    shapes = [(length, *example.shape[1:]) for length in lengths]
+    blocks = [dask.array.from_delayed(p, shape, example.dtype) for p, shape in zip(parts, shapes)]
+    return dask.array.concatenate(blocks)
+
+
+def _call(packed: bytes, piece: Any) -> Any:
+    for function in pickle.loads(packed):
+        piece = function(*piece)
+    return piece
+
+
+def _pack(functions: tuple[Any, ...]) -> bytes:
+    """cloudpickle, except that autograd's primitives keep their derivative rules."""
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, item: Any) -> Any:
+            if not isinstance(item, FunctionType) or item not in primitive_vjps:
+                return super().reducer_override(item)
+            for name, module in list(sys.modules.items()):
+                if name.startswith(("autograd.", "minilearn.")):
+                    for attribute, value in vars(module).items():
+                        if value is item:
+                            return _imported, (name, attribute)
+            state = vars(item)["fun"], primitive_vjps[item]
+            return _unset_primitive, (), state, None, None, _set_primitive
+
+    Pickler(buffer := io.BytesIO()).dump(functions)
+    return buffer.getvalue()
+
+
+def _imported(module: str, attribute: str) -> Any:
+    return getattr(__import__(module, fromlist=[attribute]), attribute)
+
+
+def _unset_primitive() -> Any:
+    """Made in two steps, because a primitive's function and rule may refer back to it."""
+    made: Any = primitive(lambda *args, **kwargs: made.fun(*args, **kwargs))
+    return made
+
+
+def _set_primitive(made: Any, state: tuple[Any, Any]) -> None:
+    made.fun, primitive_vjps[made] = state

@@ -1,0 +1,117 @@
+import autograd
+import autograd.numpy as anp
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+
+import minilearn as ml
+from tests.helpers import Net, flat, logistic, noisy_rows
+
+
+def test_parameters_are_named_copies():
+    model = Net()
+    assert list(model.parameters()) == [
+        "hidden.weight",
+        "hidden.bias",
+        "out.weight",
+        "out.bias",
+        "gain",
+    ]
+    model.parameters()["hidden.weight"][:] = 9
+    assert np.array_equal(flat(model), flat(Net()))
+    assert "hidden: Linear(2, 8)" in repr(model)
+
+
+@pytest.mark.parametrize("bad", [{"0.bias": [1, 2]}, {"bias": [1]}, {"0.bias": [np.nan]}])
+def test_set_parameters_is_all_or_nothing(bad):
+    model = logistic(2)
+    with pytest.raises(ValueError, match="bias"):
+        model.set_parameters({"0.weight": np.ones((2, 1))} | bad)
+    assert np.array_equal(flat(model), flat(logistic(2)))
+
+
+def test_a_reused_layer_is_tied():
+    X, y = noisy_rows(20, 2)
+    shared = ml.Linear(2, 2, rng=0)
+    tied = ml.Sequential(shared, ml.Tanh(), shared, ml.Softmax())
+    apart = ml.Sequential(ml.Linear(2, 2, rng=0), ml.Tanh(), ml.Linear(2, 2, rng=0), ml.Softmax())
+    one, two = (ml.Objective(m, ml.CrossEntropyLoss(), X, y).gradient() for m in (tied, apart))
+    assert list(one) == ["0.weight", "0.bias"]
+    assert one["0.weight"] == pytest.approx(two["0.weight"] + two["2.weight"])
+
+
+@pytest.mark.parametrize(
+    "optimizer", [ml.SGD(0.1, 0.9), ml.Adam(0.1), ml.RandomPerturbation(rng=0), ml.Newton()]
+)
+def test_freezing_takes_effect_between_steps(optimizer):
+    model = Net()
+    objective = ml.Objective(model, ml.BCELoss(), *noisy_rows(50, 2), l2=0.01)
+    optimizer.step(objective)
+    value, before = objective.value(), model.parameters()
+    model.freeze("hidden", "gain")
+    assert objective.value() == pytest.approx(value, rel=1e-14)
+    for _ in range(10):
+        optimizer.step(objective)
+    moved = {name for name, now in model.parameters().items() if (now != before[name]).any()}
+    assert moved == {"out.weight", "out.bias"} == set(objective.gradient())
+    assert len(model.unfreeze().parameters()) == len(objective.gradient())
+    with pytest.raises(ValueError, match="'hid'"):
+        model.freeze("hid")
+
+
+def test_layers_in_containers_and_stored_activations():
+    class Stack(ml.Module):
+        def __init__(self):
+            self.parts = {"body": [ml.Linear(2, 1, rng=0)]}
+
+        def forward(self, x):
+            self.z = self.parts["body"][0](x)
+            return ml.Sigmoid()(self.z)
+
+    X, y = noisy_rows(20, 2)
+    model = Stack()
+    gradient = ml.Objective(model, ml.BCELoss(), X, y).gradient()["parts.body.0.weight"]
+    assert gradient == pytest.approx(ml.logistic_gradients(X, y, *model.parameters().values())[0])
+    assert not hasattr(model, "z")
+
+
+def test_a_layer_hidden_in_a_closure_is_refused():
+    model, layer = Net(), ml.Linear(2, 2)
+    model.before = lambda x: layer(x)
+    with pytest.raises(TypeError, match="'before' hides a layer"):
+        ml.Objective(model, ml.BCELoss(), *noisy_rows(5, 2))
+
+
+def test_a_subclass_with_its_own_forward_loses_the_shortcut():
+    class Tempered(ml.Sigmoid):
+        def forward(self, x):
+            return super().forward(x / 2)
+
+    X, y = noisy_rows(20, 2)
+    model = ml.Sequential(ml.Linear(2, 1, rng=0), Tempered())
+    assert ml.Objective(model, ml.BCELoss(), X, y).value() == pytest.approx(
+        ml.BCELoss()(model(X), y)
+    )
+
+
+def test_one_row_gets_what_it_gets_in_a_batch():
+    X = noisy_rows(50, 3)[0] * [1, 10, 100] + 5
+    model = ml.Sequential(ml.Standardize(X), ml.Linear(3, 4, rng=0), ml.ReLU(), ml.Softmax())
+    assert model(X[7:8]) == pytest.approx(model(X)[7:8], rel=1e-13)
+    assert model(X[7]) == pytest.approx(model(X)[7:8], rel=1e-13)
+    assert model(X[:0]).shape == (0, 4)
+
+
+def test_standardize():
+    X = pd.DataFrame({"a": 1e9 + np.arange(4.0), "b": 0.1, "c": [0, 0, 0, 2]})
+    scaled = ml.Standardize(X)(X[["c", "b", "a"]])
+    assert scaled[:, 0] == pytest.approx(np.array([-1.5, -0.5, 0.5, 1.5]) / 1.25**0.5)
+    assert not scaled[:, 1].any()
+    sparse = scipy.sparse.csr_array(X[["c"]])
+    assert ml.Standardize(sparse)(sparse).toarray()[:, 0] == pytest.approx([0, 0, 0, 2 / 0.75**0.5])
+
+
+def test_a_model_can_be_differentiated_by_its_input():
+    model = logistic(2, weight=2.0)
+    assert autograd.grad(lambda x: anp.sum(model(x)))(np.zeros((1, 2))).tolist() == [[0.5, 0.5]]

@@ -1,0 +1,146 @@
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import autograd
+import autograd.numpy as anp
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+from threadpoolctl import threadpool_info, threadpool_limits
+
+import minilearn as ml
+from minilearn.objective.curvature import hessian_times, linear_hessian
+from minilearn.objective.features import Features
+from tests.helpers import BASE_WEIGHTS, BASE_X, BASE_Y, Net, flat, logistic, network, noisy_rows
+
+
+def test_the_penalty_leaves_out_biases():
+    model = logistic(1, weight=3.0, bias=5.0)
+    plain, held = (ml.Objective(model, ml.BCELoss(), BASE_X, BASE_Y, l2=l2) for l2 in (0, 0.1))
+    assert held.value() - plain.value() == pytest.approx(0.45)
+    assert held.slope_at(held.vector())[1] - plain.slope_at(held.vector())[1] == pytest.approx(
+        [0.3, 0]
+    )
+
+
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_weighted_batches_average_to_the_whole(size):
+    objective = ml.Objective(logistic(1), ml.BCELoss(), BASE_X, BASE_Y, BASE_WEIGHTS, l2=0.1)
+    gradients = [batch.gradient()["0.weight"] for batch in objective.batches(size, rng=0)]
+    assert np.mean(gradients, axis=0) == pytest.approx(objective.gradient()["0.weight"])
+
+
+def test_remembered_values_follow_changes_to_the_model():
+    class Scaled(ml.Linear):
+        factor = 1
+
+        def forward(self, x):
+            return super().forward(x) * self.factor
+
+    model = Scaled(1, 1, rng=0)
+    objective = ml.Objective(model, ml.MSELoss(), BASE_X, 0 * BASE_Y)
+    before = objective.value_at(objective.vector())
+    model.factor = 2
+    assert objective.value_at(objective.vector()) == pytest.approx(4 * before)
+
+
+def test_a_gradient_of_the_wrong_shape_is_an_error():
+    class Where(ml.Module):
+        def __init__(self):
+            self.fill = ml.Parameter([1.0])
+
+        def forward(self, x):
+            return anp.where(x > 3, x, self.fill.value)
+
+    with pytest.raises(ValueError, match="fill has shape.*broadcast"):
+        ml.Objective(Where(), ml.MSELoss(), BASE_X, BASE_Y).gradient()
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_the_cheap_hessian_is_autograds(bias):
+    X, y = noisy_rows(40, 2, classes=3)
+    w = np.linspace(0, 2, 40)
+    model = ml.Sequential(ml.Linear(2, 3, bias, rng=0), ml.Softmax())
+    objective = ml.Objective(model, ml.CrossEntropyLoss(), X, y, w, l2=0.1)
+
+    def plain(v):
+        z = X @ v[:6].reshape(2, 3) + (v[6:] if bias else 0)
+        losses = anp.log(anp.exp(z).sum(axis=1)) - z[np.arange(40), y]
+        return anp.sum(w * losses) / w.sum() + 0.05 * anp.sum(v[:6] ** 2)
+
+    vector = objective.vector()
+    expected = autograd.hessian(plain)(vector)
+    assert linear_hessian(objective, Features(objective), vector) == pytest.approx(expected)
+    assert hessian_times(objective, vector, np.eye(len(vector))) == pytest.approx(expected)
+
+
+def test_threads_can_share_a_model():
+    objective = ml.Objective(Net(), ml.BCELoss(), *noisy_rows(300, 2))
+    vector = objective.vector()
+
+    def curvature(_):
+        return hessian_times(objective, vector, np.eye(len(vector))[:, :3]).tobytes()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(curvature, range(100))) == {curvature(0)}
+
+
+@pytest.mark.parametrize("make", [logistic, network])
+@pytest.mark.parametrize("optimizer", [ml.Newton, ml.LBFGS])
+def test_results_do_not_depend_on_threads_and_settings_are_kept(make, optimizer):
+    X, y = noisy_rows(30_000, 40)
+    results = set()
+    for threads in (1, 2, 3):
+        with threadpool_limits(threads):
+            found, model = threadpool_info(), make(40)
+            ml.Trainer(model, ml.BCELoss(), optimizer()).fit(X, y, epochs=3)
+            assert threadpool_info() == found
+        results.add(flat(model).tobytes())
+    assert len(results) == 1
+
+
+def test_a_limit_of_one_thread_is_respected():
+    import threading
+
+    seen = set()
+
+    class Spy(ml.Linear):
+        def forward(self, x):
+            seen.add(threading.get_ident())
+            return super().forward(x)
+
+    with threadpool_limits(1):
+        ml.Objective(Spy(40, 1), ml.MSELoss(), *noisy_rows(30_000, 40)).gradient()
+    assert seen == {threading.get_ident()}
+
+
+def test_every_kind_of_matrix_gives_the_same_fit(tmp_path):
+    X, y = noisy_rows(30_000, 20)
+    X = (X * (X > 0)).astype(np.float32).astype(float)
+    np.save(tmp_path / "X.npy", X)
+    kinds = [
+        np.asfortranarray,
+        np.float32,
+        pd.DataFrame,
+        scipy.sparse.csr_array,
+        scipy.sparse.coo_matrix,
+    ]
+    fits = []
+    for data in [X, np.load(tmp_path / "X.npy", mmap_mode="r"), *(kind(X) for kind in kinds)]:
+        ml.Trainer(model := logistic(20), ml.BCELoss(), ml.Newton()).fit(data, y)
+        fits.append(flat(model))
+    assert np.abs(np.array(fits) - fits[0]).max() < 1e-7
+
+
+@pytest.mark.parametrize("kind", [np.float32, np.asfortranarray, pd.DataFrame])
+def test_large_data_is_not_copied(kind):
+    X, y = noisy_rows(400_000, 50)
+    X = kind(X)
+    with threadpool_limits(2):
+        tracemalloc.start()
+        ml.Trainer(model := logistic(50), ml.BCELoss(), ml.Newton()).fit(X, y)
+        model(X)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < np.asarray(X).nbytes * (0.5 if kind is np.float32 else 0.25)

@@ -1,0 +1,179 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+import scipy.sparse
+import statsmodels.api as sm
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.datasets import load_breast_cancer, load_iris
+from sklearn.linear_model import LogisticRegression
+
+import minilearn as ml
+from tests.helpers import (
+    BASE_LOSS,
+    BASE_WEIGHTS,
+    BASE_X,
+    BASE_Y,
+    Net,
+    flat,
+    logistic,
+    network,
+    newton_by_hand,
+    noisy_rows,
+)
+
+pytestmark = pytest.mark.parametrize("optimizer", [ml.Newton, ml.LBFGS])
+
+
+def fit(optimizer, model, X, y, loss=None, **options):
+    return ml.Trainer(model, loss or ml.BCELoss(), optimizer()).fit(X, y, **options)
+
+
+class ByHand(ml.Module):
+    def __init__(self):
+        self.slope, self.bias = ml.Parameter([1.0]), ml.Parameter(0.0)
+
+    def forward(self, x):
+        return ml.Sigmoid()(x @ self.slope.value + self.bias.value)
+
+
+@pytest.mark.parametrize("make", [lambda: logistic(1), ByHand])
+@pytest.mark.parametrize(
+    ("offset", "unit"), [(0, 1), (0, 100), (0, 1e-5), (1.7e9, 86400), (0, 1e12)]
+)
+def test_units_do_not_matter(optimizer, make, offset, unit):
+    history = fit(optimizer, make(), offset + unit * BASE_X, BASE_Y)
+    assert history.stop_reason == "converged"
+    assert history["loss"][-1] == pytest.approx(BASE_LOSS, abs=1e-10)
+
+
+def test_weights_are_repeated_rows(optimizer):
+    fit(optimizer, model := logistic(1), BASE_X, BASE_Y, sample_weight=BASE_WEIGHTS)
+    assert flat(model)[0] == pytest.approx(1.23254, abs=1e-5)
+
+
+def test_unscaled_breast_cancer(optimizer):
+    X, y = load_breast_cancer(return_X_y=True)
+    assert fit(optimizer, model := logistic(30), X, y, l2=1 / len(y)).stop_reason == "converged"
+    assert flat(model) == pytest.approx(newton_by_hand(X, y, 1 / len(y)), rel=1e-5, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "name", ["customer_purchase_data", "online_shoppers_intention", "bank-additional"]
+)
+def test_coefficients_agree_with_statsmodels(optimizer, table, name):
+    X, y = table(name)
+    X, y = X.select_dtypes("number"), y == y.max()
+    fit(optimizer, model := logistic(X.shape[1]), X, y)
+    expected = sm.Logit(y, sm.add_constant(X, prepend=False)).fit(disp=0, tol=1e-9).params
+    assert flat(model) == pytest.approx(expected.to_numpy(), rel=1e-6, abs=1e-7)
+
+
+def test_several_classes(optimizer):
+    X, y = load_iris(return_X_y=True)
+    model = ml.Sequential(ml.Linear(4, 3, rng=0), ml.Softmax())
+    fit(optimizer, model, X, y, ml.CrossEntropyLoss(), l2=1 / 150)
+    expected = LogisticRegression(solver="newton-cholesky", tol=1e-12).fit(X, y)
+    assert model(X) == pytest.approx(expected.predict_proba(X), abs=1e-6)
+
+
+def test_least_squares(optimizer):
+    history = fit(optimizer, model := ml.Linear(1, 1, rng=0), BASE_X, 2 * BASE_X + 1, ml.MSELoss())
+    assert history.stop_reason == "converged"
+    assert flat(model) == pytest.approx([2, 1])
+
+
+@pytest.mark.parametrize("positives", [0.5, 0.001])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_sample_never_changes_the_fit(optimizer, positives, weighted):
+    rng, n = np.random.default_rng(0), 1_000_000
+    X = rng.normal(size=(n, 4))
+    z = X[:, 0] - X[:, 1] + rng.logistic(size=n)
+    X, y = X[np.argsort(z)], np.arange(n) >= n * (1 - positives)
+    X[:, 3] = np.isin(np.arange(n), [5000, 70_000, 400_000, n - 9, n - 8])
+    weights = rng.exponential(size=n) ** 2 if weighted else None
+    history = fit(optimizer, model := logistic(4), X, y, l2=1 / n, sample_weight=weights)
+    assert history.stop_reason == "converged"
+    assert flat(model) == pytest.approx(newton_by_hand(X, y, 1 / n, weights), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("x", "y"), [(BASE_X, [0, 0, 0, 0, 1, 1, 1, 1]), (BASE_X > 3, [0, 1, 0, 1, 1, 1, 1, 1])]
+)
+def test_separable_classes_are_reported(optimizer, x, y):
+    with pytest.warns(UserWarning, match="separable"):
+        history = fit(optimizer, model := logistic(1), x, y)
+    assert history.stop_reason == "separable"
+    assert len(history) < 50
+    assert np.abs(flat(model)).max() < 1000
+
+
+@given(start=st.lists(st.floats(-1e6, 1e6), min_size=4, max_size=4), seed=st.integers(0, 5))
+def test_any_start_reaches_the_optimum_and_never_rises(optimizer, start, seed):
+    X, y = noisy_rows(60, 3, seed)
+    X[:, 2] = np.arange(60) < 12
+    objective = ml.Objective(model := logistic(3), ml.BCELoss(), X, y, l2=1e-6)
+    objective.move_to(start)
+    first = objective.value()
+    history = fit(optimizer, model, X, y, l2=1e-6)
+    assert (np.diff([first, *history["loss"]]) <= 0).all()
+    assert history.stop_reason == "converged"
+    assert objective.value() == pytest.approx(
+        objective.value_at(newton_by_hand(X, y, 1e-6)), rel=1e-9
+    )
+
+
+def test_a_start_at_the_optimum_of_large_data_is_kept(optimizer):
+    X, y = noisy_rows(100_000, 20)
+    objective = ml.Objective(model := logistic(20), ml.BCELoss(), X, y)
+    objective.move_to(newton_by_hand(X, y, 0))
+    first = objective.value()
+    assert fit(optimizer, model, X, y)["loss"].max() <= first
+
+
+@pytest.mark.parametrize("make", [lambda: network(2), lambda: Net(hidden=4)])
+@pytest.mark.parametrize(("offset", "unit"), [(0, 1), (5e4, 1e3)])
+def test_hidden_layers_learn_xor_in_any_units(optimizer, make, offset, unit):
+    rng = np.random.default_rng(0)
+    X = rng.choice([-1, 1], (200, 2)) + 0.2 * rng.normal(size=(200, 2))
+    y = X[:, 0] * X[:, 1] > 0
+    trainer = ml.Trainer(model := make(), ml.BCELoss(), optimizer())
+    objective = ml.Objective(model, ml.BCELoss(), offset + unit * X, y, l2=1e-4)
+    for _ in range(40):
+        trainer.optimizer.step(objective)
+    assert ml.ZeroOneLoss()(model(offset + unit * X), y) == 0
+
+
+def test_a_saddle_is_not_called_converged(optimizer):
+    X, y = noisy_rows(100, 2)
+    objective = ml.Objective(model := network(2, hidden=1), ml.BCELoss(), X, y)
+    objective.move_to([0, 0, 0, 0, np.log(y.mean() / (1 - y.mean()))])
+    at_saddle = objective.value()
+    assert fit(optimizer, model, X, y, l2=1e-3, epochs=20)["loss"][-1] < at_saddle - 0.01
+
+
+def test_wide_sparse_data_forms_no_matrix(optimizer):
+    rng = np.random.default_rng(0)
+    X = scipy.sparse.random_array((3000, 20_000), density=0.002, rng=rng, format="csr")
+    y = X @ rng.normal(size=20_000) + rng.logistic(size=3000) > 0
+    tracemalloc.start()
+    history = fit(optimizer, model := logistic(20_000), X, y, l2=1 / 3000)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (history.stop_reason, peak < 30e6) == ("converged", True)
+    expected = LogisticRegression(solver="newton-cg", tol=1e-12).fit(X, y)
+    assert flat(model)[:-1] == pytest.approx(expected.coef_[0], abs=1e-3)
+
+
+def test_another_objective_starts_afresh(optimizer):
+    X, y = noisy_rows()
+    trainer = ml.Trainer(model := logistic(3), ml.BCELoss(), optimizer())
+    trainer.fit(X * 1e6, y)
+    trainer.fit(X, y)
+    assert flat(model) == pytest.approx(newton_by_hand(X, y, 0), abs=1e-6)
+
+
+def test_minibatches_are_refused(optimizer):
+    with pytest.raises(ValueError, match="needs all rows.*batch_size"):
+        fit(optimizer, logistic(1), BASE_X, BASE_Y, batch_size=4)
