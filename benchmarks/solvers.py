@@ -77,14 +77,14 @@ def ours(X, y, optimizer=ml.Newton, callbacks=()):
 
 def scikit_learn(solver, X, y, tol):
     # liblinear penalises the intercept unless its column is scaled up
-    fit = LogisticRegression(solver=solver, tol=tol, max_iter=300, intercept_scaling=10).fit(X, y)
+    fit = LogisticRegression(solver=solver, tol=tol, max_iter=100, intercept_scaling=10).fit(X, y)
     return fit.coef_.T, fit.intercept_
 
 
 def glum(solver, X, y, tol):
     from glum import GeneralizedLinearRegressor
 
-    settings = {"family": "binomial", "alpha": 1 / len(y), "l1_ratio": 0, "max_iter": 300}
+    settings = {"family": "binomial", "alpha": 1 / len(y), "l1_ratio": 0, "max_iter": 100}
     fit = GeneralizedLinearRegressor(solver=solver, gradient_tol=tol, **settings).fit(X, y)
     return fit.coef_[:, None], fit.intercept_
 
@@ -106,7 +106,7 @@ def peers(X, y):
 def loosest_settings(X, y, gap_of):
     """Each peer at the loosest tolerance that reaches the gap, and its (time, gap) on the way.
 
-    A peer is dropped once a run takes twice as long as one that got there.
+    A peer is dropped once a run takes half again as long as one that got there.
     """
     reached, paths, fastest = {}, {}, np.inf
     for name, fit in peers(X, y).items():
@@ -120,7 +120,7 @@ def loosest_settings(X, y, gap_of):
             if gap <= GAP:  # now loosen it again, in finer steps
                 reached[name], fastest = (partial(fit, tol), seconds), min(fastest, seconds)
                 tol, coarse = tol * 10 ** (1 / 3), False
-            if (gap > GAP and not coarse) or seconds > max(2 * fastest, 0.5) or tol > 0.5:
+            if (gap > GAP and not coarse) or seconds > max(1.5 * fastest, 0.5) or tol > 0.5:
                 break
             tol /= 10 if coarse else 1
         paths[name].sort(key=lambda point: -point[1])

@@ -26,6 +26,7 @@ class ClusterRows:
         self.partitions = data.map(partial(_checked, model, loss)).persist()
         self.total, widths = self.partitions.reduce(_size)
         self.shape: tuple[int, int] = (data.rows, widths[0])
+        self.samples: dict[Any, Rows] = {}
 
     def sum(self, function: BlockFunction) -> Any:
         return self.partitions.reduce(methodcaller("sum", function))

@@ -22,6 +22,7 @@ class RowSource(Protocol):
 
     shape: tuple[int, int]
     total: float  # sums over the rows are divided by this
+    samples: dict[Any, Rows]  # those drawn so far
 
     @property
     def head(self) -> Rows:
@@ -51,6 +52,7 @@ class Rows:
     ) -> None:
         self.X, self.y, self.weights, self.total, self.first_row = X, y, weights, total, first_row
         self.shape: tuple[int, int] = X.shape
+        self.samples: dict[Any, Rows] = {}
         # Until X is known to be finite, the check to make on each block. It joins the first pass
         # over the rows, because reading large data twice would cost more than checking it.
         self.check: Callable[[Matrix, int], None] | None = None

@@ -9,6 +9,7 @@ import numpy as np
 from minilearn.arrays import Array, Matrix
 from minilearn.nn.losses import class_numbers
 from minilearn.objective.objective import Objective
+from minilearn.objective.rows import Rows, RowSource
 
 PILOT_ROWS = 2000
 MOST_CELLS = 2**23  # 64 MB
@@ -22,11 +23,18 @@ def sample_size(objective: Objective) -> int:
 
 
 def sample(objective: Objective, size: int) -> Objective:
+    """The objective on a sample, which is drawn once and kept with the rows."""
+    rows, key = objective.rows, (size, bool(objective.loss.links))
+    if key not in rows.samples:
+        rows.samples[key] = _draw(rows, *key)
+    return objective.over(rows.samples[key])
+
+
+def _draw(rows: RowSource, size: int, has_classes: bool) -> Rows:
     """About `size` rows, with rare classes and the rows of rare columns over-represented.
 
     A plain sample would miss those, and with them whole directions of the Hessian.
     """
-    rows = objective.rows
     pilot = rows.thin(PILOT_ROWS)
     x, y = pilot.X, pilot.y
     weights = np.ones(len(y)) if pilot.weights is None else pilot.weights
@@ -34,7 +42,7 @@ def sample(objective: Objective, size: int) -> Objective:
     weights = weights * rows.shape[0] / len(y)
     rate = size / rows.total
     by_class, rare, by_column = np.full(1, rate), np.zeros(0, int), np.zeros(0)
-    if objective.loss.links:
+    if has_classes:
         counts = np.bincount(class_numbers(y.astype(float)), weights, minlength=2) + unit
         by_class = np.maximum(0.7 * rate, 0.3 * size / len(counts) / counts)
     if not pilot.is_sparse:
@@ -42,8 +50,8 @@ def sample(objective: Objective, size: int) -> Objective:
         rare = np.flatnonzero(counts * rate < 100)
         by_column = min(200, size / 4 / max(1, len(rare))) / counts[rare]
     if pilot.weights is None and not len(rare) and np.ptp(by_class) == 0:
-        return objective.over(rows.thin(size))
-    return objective.over(rows.draw(partial(_chance, by_class, rare, by_column)))
+        return rows.thin(size)
+    return rows.draw(partial(_chance, by_class, rare, by_column))
 
 
 def _chance(
