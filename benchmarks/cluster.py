@@ -13,11 +13,11 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import psutil
-from common import best_times, print_header, print_row
 from dask.distributed import Client, LocalCluster, wait
 from dask_ml.linear_model import LogisticRegression
 
 import minilearn as ml
+from benchmarks.common import best_times, print_header, print_row
 from minilearn import partitions
 
 WIDTH, GAP = 50, 1e-8

@@ -1,6 +1,6 @@
 """Time to the optimum of logistic regression, beside scikit-learn and glum.
 
-python benchmarks/solvers.py [WORD]     # only the cases whose name holds WORD
+python -m benchmarks.solvers [WORD]     # only the cases whose name holds WORD
 """
 
 import sys
@@ -11,11 +11,11 @@ from functools import partial
 import matplotlib.pyplot as plt
 import numpy as np
 import scipy.sparse
-from common import best_times, peak_memory, print_header, print_row
 from scipy.special import logsumexp
 from sklearn.linear_model import LogisticRegression
 
 import minilearn as ml
+from benchmarks.common import best_times, peak_memory, print_header, print_row
 
 GAP = 1e-8
 
@@ -129,6 +129,8 @@ def loosest_settings(X, y, gap_of):
 
 
 class Stopwatch(ml.Callback):
+    only_watches = True
+
     def __init__(self):
         self.start, self.laps = time.perf_counter(), []
 

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import torch
-from common import best_times, print_header, print_row
 
 import minilearn as ml
+from benchmarks.common import best_times, print_header, print_row
 
 ROWS, BATCH, EPOCHS = 3200, 32, 20
 rng = np.random.default_rng(0)

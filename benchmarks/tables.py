@@ -5,15 +5,15 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
-from common import best_times, peak_resident, print_header, print_row
 from sklearn.compose import ColumnTransformer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
-from solvers import dense
 
 import minilearn as ml
+from benchmarks.common import best_times, peak_resident, print_header, print_row
+from benchmarks.solvers import dense
 
 SOLVERS = ("lbfgs", "newton-cholesky", "newton-cg")
 

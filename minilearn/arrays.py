@@ -209,7 +209,9 @@ def block(X: Matrix, rows: slice) -> Matrix:
         cells = (as_strided(a[starts[0] : starts[-1]]) for a in (X.data, X.indices))
         part = type(X)((*cells, starts - starts[0]), shape=(len(starts) - 1, X.shape[1]))
         return part.astype(np.float64, copy=False)
-    return X[rows].astype(np.float64, copy=False)
+    part = X[rows].astype(np.float64, copy=False)
+    part.flags.writeable = False  # it may be a view of the user's data
+    return part
 
 
 def spread_rows(rows: int, size: int) -> Array:

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from functools import partial, reduce
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from autograd.core import primitive_vjps
@@ -122,7 +122,14 @@ def _lengths(piece: dict[str, Any]) -> dict[str, int]:
 
 
 def _piece(piece: dict[str, Any], local: dict[str, Any], first_row: int) -> tuple[Any, ...]:
-    return *map((piece | local).get, ("X", "y", "sample_weight")), first_row
+    X, y, weights = (cast(Any, (piece | local).get(key)) for key in ("X", "y", "sample_weight"))
+    for name, other in (("y", y), ("sample_weight", weights)):
+        if arrays.is_pandas(X) and arrays.is_pandas(other) and not X.index.equals(other.index):
+            raise ValueError(
+                f"{name} has another index than X, or has it in another order, so rows would be "
+                f"mismatched. Take both from one Dask frame, or pass {name}.values."
+            )
+    return X, y, weights, first_row
 
 
 def _delayed(data: Any) -> list[Any]:
@@ -143,14 +150,21 @@ def map_rows(function: Callable[[Any], Any], X: Any) -> Any:
     import dask.dataframe
 
     example, call = function(_example(X)), dask.delayed(_call, name="minilearn")
-    packed = _pack((function,))
-    parts = [call(packed, (part,)) for part in _delayed(X)]
+    packed = _pack((partial(_numbered, function),))
+    parts = [call(packed, (part, i)) for i, part in enumerate(_delayed(X))]
     if arrays.is_pandas(example):
         return dask.dataframe.from_delayed(parts, example, getattr(X, "divisions", None))
     lengths = X.chunks[0] if hasattr(type(X), "rechunk") else [np.nan] * len(parts)
     shapes = [(length, *example.shape[1:]) for length in lengths]
     blocks = [dask.array.from_delayed(p, shape, example.dtype) for p, shape in zip(parts, shapes)]
     return dask.array.concatenate(blocks)
+
+
+def _numbered(function: Callable[[Any], Any], part: Any, number: int) -> Any:
+    try:
+        return function(part)
+    except ValueError as error:
+        raise ValueError(f"In partition {number}, counting from its first row: {error}") from error
 
 
 def _call(packed: bytes, piece: Any) -> Any:

@@ -38,6 +38,13 @@ def compare(subject: Subject, largest: float = 0.0) -> list[Row]:
                 beside = [replace(other, kinks=row.kinks, moved=True) for other in beside]
                 order = [*beside, here] if kinked else [here, *beside]
                 rows[i] = min(order, key=lambda r: ("FAILED", "ok", "unclear").index(r.verdict))
+    elif any(np.isin(piece, (0, 1)).all() for piece in subject.named(x).values()):
+        # A fresh bias of 0 or gain of 1 hides every mistake that leaves it out.
+        beside = x + jitter(x, 0.01, 0.01)
+        if np.isfinite(or_nan(subject.value)(beside)):
+            for i, other in enumerate(_judge(subject, beside)):
+                if other.verdict == "FAILED" != rows[i].verdict and not other.kinks:
+                    rows[i] = replace(other, moved=True)
     largest = max([largest, *(row.size for row in rows if row.verdict == "ok")])
     return [
         replace(row, verdict="zero")

@@ -153,8 +153,15 @@ class Sequential(Module):
                 "Write it as Sequential(Linear(8, 1), Sigmoid())."
             )
         self.layers = layers
-        if layers[0].columns:
-            self.columns = layers[0].columns
+
+    @property
+    def columns(self) -> list[Any] | None:
+        """Those of the first layer, which is the one that reads them."""
+        return self.layers[0].columns
+
+    @columns.setter
+    def columns(self, names: list[Any] | None) -> None:
+        self.layers[0].columns = names
 
     def children(self) -> Iterator[tuple[str, Any]]:
         yield from ((str(i), layer) for i, layer in enumerate(self.layers))
@@ -162,7 +169,7 @@ class Sequential(Module):
 
     @property
     def input_width(self) -> int | None:
-        return self.layers[0].input_width or super().input_width
+        return self.layers[0].input_width
 
     def forward(self, x: Any) -> Any:
         for layer in self.layers:
@@ -175,12 +182,7 @@ class Sequential(Module):
         return self.layers[-1].logits(x)
 
     def __getitem__(self, index: int | slice) -> Any:
-        if isinstance(index, int | np.integer):
-            return self.layers[index]
-        part = Sequential(*self.layers[index])
-        if part.layers[0] is self.layers[0]:
-            part.columns = self.columns
-        return part
+        return Sequential(*self.layers[index]) if isinstance(index, slice) else self.layers[index]
 
     def __len__(self) -> int:
         return len(self.layers)

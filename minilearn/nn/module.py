@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextvars import ContextVar
+from functools import partial
+from types import ModuleType
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -45,6 +48,9 @@ class Parameter(Watched):
     def shape(self) -> tuple[int, ...]:
         return self.value.shape
 
+    def __array__(self, *args: Any, **kwargs: Any) -> Array:
+        raise TypeError("A Parameter is not an array. Use its .value, as in x @ self.weight.value.")
+
     def __repr__(self) -> str:
         return f"Parameter(shape={self.shape}{', frozen=True' if self.frozen else ''})"
 
@@ -67,6 +73,12 @@ def recorded(function: Callable[[Any], Any], x: Any) -> tuple[Any, list[Call]]:
     token = calls.set(noted)
     try:
         return function(x), noted
+    except (TypeError, ValueError, AttributeError) as error:
+        if "read-only" in str(error):
+            error.add_note("forward must not change its input. Write x = x / 2, not x /= 2.")
+        elif "ArrayBox" in str(error) or "array element with a sequence" in str(error):
+            error.add_note("In forward, use autograd.numpy for numpy, and assign into no array.")
+        raise
     finally:
         calls.reset(token)
 
@@ -113,6 +125,13 @@ class Module(Watched):
         """The number of columns that it takes, where that is known."""
         return None if self.columns is None else len(self.columns)
 
+    def columns_for(self, X: Any) -> list[Any] | None:
+        """The order in which to read a frame: this module's, or that of a trained one inside it."""
+        if self.columns is not None or (names := arrays.column_names(X)) is None:
+            return self.columns
+        inner = (getattr(item, "columns", None) for _, item in self.walk())
+        return next((own for own in inner if own and set(own) == set(names)), names)
+
     def __call__(self, X: Any) -> Any:
         """Predict. Inside another module's `forward`, this is just `forward`."""
         if calls.get() is not None or isbox(X):
@@ -121,13 +140,12 @@ class Module(Watched):
             return map_rows(self, X)
         if arrays.is_pandas(X) and X.ndim == 1 and self.columns and self.columns[0] in X.index:
             X = X.to_frame().T if self.input_width != 1 else X  # one row of a frame
-        x = arrays.as_matrix(X, self.columns)
+        x = arrays.as_matrix(X, names := self.columns_for(X))
         if x.ndim == 1 and self.input_width:
             x = x[:, None] if self.input_width == 1 else x[None, :]
         outputs = []
         for rows in arrays.block_slices(x) if x.ndim == 2 else [None]:
             block = x.astype(float) if rows is None else arrays.block(x, rows)
-            names = self.columns or arrays.column_names(X)
             arrays.check_finite(block, "X", rows.start if rows else 0, names)
             outputs.append(recorded(self.forward, block)[0])
         return outputs[0] if len(outputs) == 1 else np.concatenate(outputs)
@@ -209,20 +227,25 @@ def _walk(
         inside = enumerate(item)
     elif isinstance(item, dict):
         inside = item.items()
-    elif callable(item) or isinstance(item, set):
-        _refuse_hidden(name, item)
+    elif item is not None:
+        _refuse_hidden(name, item, above)
     for key, child in inside:
         yield from _walk(f"{name}.{key}", child, (*above, item), into_modules)
 
 
-def _refuse_hidden(name: str, item: Any) -> None:
+def _refuse_hidden(name: str, item: Any, above: tuple[Any, ...]) -> None:
     """Training works on a copy of the tree, so a reference that it cannot follow goes stale."""
     held = [cell.cell_contents for cell in getattr(item, "__closure__", None) or ()]
-    held += [getattr(item, "__self__", None), *(item if isinstance(item, set) else ())]
+    held += [item.func, *item.args] if isinstance(item, partial) else [getattr(item, "__self__", 0)]
+    if isinstance(item, Set | deque) or (isinstance(item, np.ndarray) and item.dtype == object):
+        held += list(item)
+    if not isinstance(item, type | ModuleType):  # a plain object may refer back to its owner
+        values = getattr(item, "__dict__", {}).values()
+        held += [value for value in values if not any(value is parent for parent in above)]
     if any(isinstance(reference, Module | Parameter) for reference in held):
         raise TypeError(
             f"The attribute {name!r} hides a layer or a parameter inside a {type(item).__name__}, "
-            "where training cannot reach it. Keep the layer itself, or write a method."
+            "where training cannot reach it. Keep it in a Module, list or dict, or use a method."
         )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -90,22 +91,34 @@ def _gram(x: Matrix, h: Array) -> Array:
     return gram
 
 
-def logit_moves(objective: Objective, vector: Array, step: Array) -> tuple[int, int, int]:
-    """How many rows' logits `step` moves by 0.001; by 0.1; and noticeably away from the label."""
-    return objective.rows.sum(partial(_moves, objective.layout, objective.loss, vector, step))
+class Moves(NamedTuple):
+    """What a step does to the rows."""
+
+    any: int  # how many rows' logits it moves by 0.001
+    away: int  # how many of those that it moves by 0.01 go away from their labels
+    gain: float  # the fall in the summed loss of the rows moved by 0.01
+    other_gain: float  # and in that of the rest
+
+
+def logit_moves(objective: Objective, vector: Array, step: Array) -> Moves:
+    block = partial(_moves, objective.layout, objective.loss, vector, step)
+    return Moves(*objective.rows.sum(block))
 
 
 def _moves(
     layout: Layout, loss: Loss, vector: Array, step: Array, x: Matrix, y: Array, weights: Array
-) -> tuple[int, int, int]:
+) -> tuple[int, int, float, float]:
     (z, link), _ = layout.run(layout.split(vector), x)
-    (moved, _), _ = layout.run(layout.split(vector + step), x)
-    change = moved - z
-    size = (np.ptp(change, axis=1) if link == "softmax" else np.abs(change).max(axis=1)) * (
-        weights > 0
-    )
-    rows, away = size > 0.01, 0
-    if rows.any():
-        ahead = z[rows] + change[rows] * (50 / size[rows, None])
-        away = np.sum(loss.rows(ahead, link, y[rows]) > loss.rows(z[rows], link, y[rows]) + 1e-3)
-    return np.sum(size > 0.001), np.sum(size > 0.1), away
+    change = layout.run(layout.split(vector + step), x)[0][0] - z
+    size = np.ptp(change, axis=1) if link == "softmax" else np.abs(change).max(axis=1)
+    size[weights == 0] = 0
+    if not (size > 0.001).any():
+        return 0, 0, 0.0, 0.0
+
+    def losses(logits: Array) -> Array:
+        return loss.rows(logits, link, y).reshape(len(y), -1).mean(axis=1)
+
+    far, before = size > 0.01, losses(z)
+    away = far & (losses(z + change * (50 / np.maximum(size, 0.01))[:, None]) > before + 1e-3)
+    gains = weights * (before - losses(z + change))
+    return np.sum(size > 0.001), away.sum(), gains[far].sum(), gains[~far].sum()

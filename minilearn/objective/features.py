@@ -61,7 +61,7 @@ class Features:
             return None
         _, calls = self.layout.run(self.layout.split(vector), self._head.X.astype(float))
         x = calls[reader.call].input
-        far = np.abs(x[0]) > 100 * np.abs(x - x[0]).max(axis=0)
+        far = np.abs(x[0]) > 10 * np.abs(x - x[0]).max(axis=0)
         return Units(self, self._head, vector) if far.any() else None
 
     def moments(self, rows: RowSource, vector: Array) -> tuple[Moments, ...]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,7 @@ from minilearn import arrays
 from minilearn.arrays import Array, Matrix, NotFiniteError, Seed
 from minilearn.nn.autodiff import row_seed, trace
 from minilearn.nn.losses import Loss
-from minilearn.nn.module import Module, Watched
+from minilearn.nn.module import Module, Parameter, Watched
 from minilearn.nn.primitives import half_squares
 from minilearn.objective.cluster import ClusterRows
 from minilearn.objective.layout import Layout
@@ -34,6 +35,11 @@ class Objective:
     ) -> None:
         check_instance("model", model, Module, "Sequential(Linear(8, 1), Sigmoid())")
         check_instance("loss", loss, Loss, "BCELoss()")
+        if held := [n for n, item in vars(loss).items() if isinstance(item, Module | Parameter)]:
+            raise TypeError(
+                f"The loss holds {held[0]!r}, which would get no gradient. Keep parameters in the "
+                "model, and penalise them with l2 and Parameter(value, penalty=...)."
+            )
         self.model, self.loss, self.l2 = model, loss, arrays.check_amount("l2", l2)
         self.rows: RowSource
         data = pieces_of(X, y, sample_weight)
@@ -42,9 +48,9 @@ class Objective:
         else:
             self.rows = ClusterRows(model, loss, data)
         arrays.check_total(self.rows.shape[0], self.rows.total)
-        if model.columns is None and (columns := arrays.column_names(data.example)):
+        if model.columns is None and (columns := model.columns_for(data.example)):
             model.columns = columns
-        self.is_batch = False
+        self.is_batch = self._remembers = False
         self._layout, self._edits = Layout(model), Watched.edits[0]
         self._known: dict[Any, tuple[float, Array | None]] = {}
 
@@ -106,11 +112,26 @@ class Objective:
         check_slope(value, gradient)
         return value, gradient.copy()
 
+    @contextmanager
+    def remembering(self) -> Iterator[None]:
+        """Meanwhile, reuse the last few results. Nothing may be changed in place but by `move_to`.
+
+        The trainer and the optimizer ask about the same points, and a pass over the rows is dear.
+        """
+        outermost, self._remembers = not self._remembers, True
+        try:
+            yield
+        finally:
+            if outermost:
+                self._remembers, self._known = False, {}
+
+    def forget(self) -> None:
+        self._known = {}
+
     def _recall(self, vector: Array, with_gradient: bool) -> tuple[float, Any]:
-        """Keep the last few results: the trainer and the optimizer ask about the same points."""
-        if self.is_batch:
+        if self.is_batch or not self._remembers:
             return self._evaluate(vector, with_gradient)
-        key = (vector.tobytes(), self.l2, *(p.value.tobytes() for p in self.layout.frozen))
+        key = vector.tobytes(), self.l2, self.layout
         known = self._known.pop(key, None)
         if known is None or (with_gradient and known[1] is None):
             known = self._evaluate(vector, with_gradient)

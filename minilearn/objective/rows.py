@@ -129,18 +129,17 @@ def checked_rows(
     model: Module, loss: Loss, X: Any, y: Any, sample_weight: Any, first_row: int = 0
 ) -> Rows:
     """The user's data, checked against the model and the loss."""
-    x = arrays.as_matrix(X, model.columns)
+    x = arrays.as_matrix(X, names := model.columns_for(X))
     x = x[:, None] if x.ndim == 1 else x
     if x.ndim != 2:
         raise ValueError(f"X has shape {x.shape}. It must be (rows, columns).")
     n = x.shape[0]
     arrays.check_aligned(X, n, y, "y")
-    weights = arrays.as_weights(sample_weight, X, n, first_row)
+    weights = arrays.as_weights(sample_weight, X if arrays.is_pandas(X) else y, n, first_row)
     total = float(n if weights is None else weights.sum())
     rows = Rows(x, np.zeros((0, 1)), weights, total, first_row)
     if n:
         if not isinstance(x, arrays.LazyMatrix):
-            names = model.columns or arrays.column_names(X)
             rows.check = partial(_check_block, names)
             rows.check(x[:2], first_row)
         if model.input_width not in (None, x.shape[1]):

@@ -17,7 +17,7 @@ Pairs = list[tuple[Array, Array]]  # steps, each with the change of gradient tha
 DAMPING = 1e-12  # relative to the diagonal: it lets redundant columns through, and little else
 
 
-def inverse_root(hessian: Array) -> Array:
+def inverse_root(hessian: Array, damping: float = DAMPING) -> Array:
     """R such that `R R^T` inverts a positive semidefinite matrix, whatever its columns' units."""
     from scipy.linalg import lapack
 
@@ -26,11 +26,11 @@ def inverse_root(hessian: Array) -> Array:
     scale = np.sqrt(np.abs(hessian.diagonal()))
     scale[scale < 1e-150] = 1
     scaled = hessian / scale / scale[:, None]
-    scaled.flat[:: len(scale) + 1] += DAMPING
+    scaled.flat[:: len(scale) + 1] += damping
     factor, failed = lapack.dpotrf(scaled.T)
     if failed:  # not convex here: treat downward curvature as upward, to go on downhill
         values, vectors = np.linalg.eigh(scaled)
-        return np.ascontiguousarray(vectors / np.sqrt(np.abs(values) + DAMPING) / scale[:, None])
+        return np.ascontiguousarray(vectors / np.sqrt(np.abs(values) + damping) / scale[:, None])
     return np.ascontiguousarray(lapack.dtrtri(factor, overwrite_c=True)[0] / scale[:, None])
 
 
@@ -82,12 +82,22 @@ def with_pairs(base: Operator, pairs: Pairs, gradient: Array, rescale: bool) -> 
 
 
 def conjugate_gradients(
-    objective: Objective, vector: Array, target: Array, guess: Operator, accuracy: float
+    objective: Objective,
+    vector: Array,
+    target: Array,
+    guess: Operator,
+    accuracy: float,
+    enough: float = 0,
 ) -> Array:
-    """Solve `H x = target` with Hessian-vector products, given a `guess` at the inverse."""
+    """Solve `H x = target` with Hessian-vector products, given a `guess` at the inverse.
+
+    It stops when the residual has shrunk to `accuracy`, or its square to `enough`.
+    """
     solution, residual = np.zeros_like(target), target
     direction = guess(residual)
     size = first_size = residual @ direction
+    if size <= enough:
+        return direction
     for iteration in range(250):
         image = hessian_times(objective, vector, direction[:, None])[:, 0]
         if not (curvature := direction @ image) > 0:
@@ -96,7 +106,7 @@ def conjugate_gradients(
         residual = residual - size / curvature * image
         improved = guess(residual)
         size, last_size = residual @ improved, size
-        if size <= accuracy**2 * first_size:
+        if size <= max(accuracy**2 * first_size, enough):
             break
         direction = improved + size / last_size * direction
     return solution

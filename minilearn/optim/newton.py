@@ -27,6 +27,7 @@ from minilearn.threads import single_threaded_blas
 class _SecondOrder(Optimizer):
     most_linear: int  # the most parameters for which the Hessian is formed, for a linear model
     most_general = 150  # and for any other
+    most_confirmed = 1000  # or there, only to confirm convergence
 
     def __init__(self, tol: float | None, memory: int) -> None:
         self.tol = None if tol is None else check_amount("tol", tol)
@@ -39,6 +40,8 @@ class _SecondOrder(Optimizer):
         self.root: Array | None = None  # `root @ root.T` is the last inverse Hessian measured
         self.pairs: inverse.Pairs = []
         self.gaps: list[float] = []  # the relative gap at each point since that measurement
+        self.is_sampled = False  # that Hessian is a sample's
+        self.needs_products = False  # steps by the Hessian as a matrix have proved far too short
         self.floor = 0.0  # a loss below this is rounding
 
     def step(self, objective: Objective) -> float:
@@ -51,7 +54,7 @@ class _SecondOrder(Optimizer):
         if not (problem and problem.objective is objective and problem.layout is objective.layout):
             problem = self._problem = Problem(objective)
         steady = single_threaded_blas() if problem.layout.size > 50 else nullcontext()
-        with steady, np.errstate(all="ignore"):
+        with steady, objective.remembering(), np.errstate(all="ignore"):
             vector, last = objective.vector(), self.last
             if last and np.array_equal(last[0], vector) and last[1] == objective.value_at(vector):
                 start = Point(vector, *objective.slope_at(vector))
@@ -95,6 +98,7 @@ class _SecondOrder(Optimizer):
             end = search(objective, start, direction, flatten=0.1)  # make the most of it
         size = max(abs(end.value), self.floor)
         gap = -start.gradient @ direction / 2 / size
+        self.needs_products |= measured and start.value - end.value > 3 * max(gap, 1e-14) * size
         if downward is not None and (gap <= tol or not end.value < start.value):  # a saddle
             end = search(objective, end, -np.copysign(1, end.gradient @ downward) * downward)
             gap = math.inf
@@ -107,13 +111,14 @@ class _SecondOrder(Optimizer):
         self.gaps = [*(self.gaps or [gap]), -end.gradient @ ahead / 2 / size]
 
         # An estimate counts only if it rests on a measured Hessian.
-        done = measured and gap <= (max(tol, 1e-9) if stuck else tol)
+        done = near = measured and gap <= (max(tol, 1e-9) if stuck else tol)
         if problem.is_linear and self.root is not None and not stuck:
-            done = self._has_arrived(problem, end.vector, ahead)
+            near = self.gaps[-1] <= max(tol, 1e-11)
+            done = self.gaps[-1] <= tol and self._logits_are_still(problem, end.vector, ahead)
+            near = near and not done
         self.stop_reason = "converged" if done else "stalled" if stuck else None
-        near = done or self.gaps[-1] <= 1e-11
         if problem.may_separate and (
-            end.value < 1e-10 or (near and _runs_off(problem, end.vector, direction))
+            end.value < 1e-10 or (near and _runs_off(problem, start.vector, direction))
         ):
             self.stop_reason = "separable"
         return end
@@ -123,15 +128,13 @@ class _SecondOrder(Optimizer):
             return self.tol
         return 2e-9 if problem.is_large else 1e-11 if problem.is_small else 1e-13
 
-    def _has_arrived(self, problem: Problem, vector: Array, ahead: Array) -> bool:
-        tol = self._tolerance(problem)
-        if self.gaps[-1] > tol:
-            return False
-        if self.tol is not None or self.gaps[-1] <= 1e-13 or not problem.is_large:
+    def _logits_are_still(self, problem: Problem, vector: Array, ahead: Array) -> bool:
+        """A rare column, or one far outlier, can hide a long way to go behind a small gap."""
+        is_quick = self.gaps[-1] <= 1e-4 * self.gaps[-2] and not problem.is_large
+        if is_quick or self._tolerance(problem) > 1e-8 or not problem.objective.loss.links:
             return True
-        # A column that is nonzero in few rows hardly shows in the gap, but does in their logits.
-        rows = (problem.sample or problem).objective
-        return logit_moves(rows, vector, ahead)[0] == 0
+        rows = problem.sample if self.is_sampled and problem.sample else problem
+        return not logit_moves(rows.objective, vector, ahead).any
 
     def _should_measure(self, problem: Problem) -> bool:
         raise NotImplementedError
@@ -145,16 +148,28 @@ class _SecondOrder(Optimizer):
     def _measure(self, problem: Problem, at: Point) -> tuple[Array, Array | None]:
         """Newton's direction, and one of downward curvature if any was seen."""
         objective, size, downward = problem.objective, len(at.vector), None
-        self.gaps = []
-        if problem.is_linear and size <= self.most_linear:
-            self.root = inverse.linear_root(objective, problem.features, at.vector)
-        elif size <= self.most_general:
-            self.root, downward = inverse.general_root(objective, problem.units, at.vector)
-        else:
+        self.gaps, self.is_sampled = [], False
+
+        def solve(accuracy: float, enough: float = 0) -> Array:
             guess = partial(self._guess, problem)
-            return inverse.conjugate_gradients(objective, at.vector, -at.gradient, guess, 0.3), None
+            return inverse.conjugate_gradients(
+                objective, at.vector, -at.gradient, guess, accuracy, enough
+            )
+
+        if problem.is_linear and size <= self.most_linear:
+            self.root, self.pairs = inverse.linear_root(objective, problem.features, at.vector), []
+            if self.needs_products:  # the matrix rounds away what nearly equal columns differ in
+                return solve(0.01, 1e-15 * abs(at.value)), None
+            return -self._guess(problem, at.gradient), None
+        if size > self.most_general:
+            direction = solve(0.3)
+            if problem.is_linear or -at.gradient @ direction > 1e-8 * abs(at.value):
+                return direction, None
+            if size > self.most_confirmed:  # the units are unknown, so a rough solve proves little
+                return solve(1e-8), None
+        self.root, downward = inverse.general_root(objective, problem.units, at.vector)
         self.pairs = []
-        return -self.root @ (at.gradient @ self.root), downward
+        return -self._guess(problem, at.gradient), downward
 
     def get_state(self) -> dict[str, Any]:
         return {**super().get_state(), "_problem": None}
@@ -164,11 +179,11 @@ class _SecondOrder(Optimizer):
 
 def _runs_off(problem: Problem, vector: Array, step: Array) -> bool:
     """Beside a true minimum, Newton's step moves no logit. Where some rows can be separated, it
-    moves theirs by about 1, all towards their labels, and so would every step after it."""
+    moves those towards their labels and no others, and so would every step after it."""
     if not problem.is_linear:
         return False
-    _, far, away = logit_moves(problem.objective, vector, step)
-    return far > 0 and away == 0
+    moves = logit_moves(problem.objective, vector, step)
+    return not moves.away and abs(moves.other_gain) < 1e-4 * moves.gain
 
 
 class Newton(_SecondOrder):
@@ -204,6 +219,7 @@ class Newton(_SecondOrder):
                 break
         point = point_at(problem.objective, estimate.vector)
         self.root = inverse.linear_root(sample.objective, problem.features, estimate.vector)
+        self.is_sampled = True
         gap = np.sum((point.gradient @ self.root) ** 2) / 2
         # Only if `vector` is about as good on the sample is it worth a pass over all rows.
         margin = sample.objective.value_at(vector) - max(point.value, estimate.value)

@@ -116,10 +116,7 @@ def plot_effects(classifier: LogisticClassifier, columns: Any = None, ax: Any = 
     """
     treatments = classifier.columns_["treatment"]
     if columns is None:
-        terms, weight = classifier.encoding_.terms, classifier.model_[0].weight.value
-        sizes = np.bincount(
-            terms.source, np.abs(weight).sum(axis=1) * terms.spread, len(treatments)
-        )
+        sizes = classifier.importances_
         used = np.flatnonzero(treatments != "ignored")
         columns = list(treatments.index[np.sort(used[np.argsort(-sizes[used])[:MOST_PANELS]])])
     columns = [columns] if np.ndim(columns) == 0 else list(columns)
@@ -153,6 +150,7 @@ def _draw_curve(ax: Any, effect: Any, k: int) -> Any:
     (line,) = ax.plot(own["value"], own["effect"], color=f"C{k}")
     ax.fill_between(own["value"], own["ci_low"], own["ci_high"], color=f"C{k}", alpha=0.2, lw=0)
     if own["value"].dtype.kind == "M":
+        ax.margins(x=0)  # there is no year 10000
         ax.xaxis.set_major_locator(locator := AutoDateLocator(minticks=2, maxticks=6))
         ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))
     else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 from datetime import UTC, date, datetime, timedelta
 from numbers import Real
@@ -19,13 +20,16 @@ NUMBER_GAPS = GAPS | {"-", "--", "\u2013", "\u2014", ".", "na", "n/a", "n.a.", "
 NUMBER_GAPS |= {"nan", "nat", "null", "none", "missing", "unknown"}  # among words, these are words
 DAY = 86400.0
 
-_SIGN = r"(?:[-+(]|[$€£¥₹]|[A-Z]{3} | )*"
+_SIGN = r"(?:[-+(]|[A-Z]{0,2}[$€£¥₹]|[A-Z]{3} | )*"
 _DIGITS = r"(?:\d{1,3}(?:[.,'\u2019 ]\d{2,3})+|\d*)(?:[.,]\d+)?(?<=\d)(?:[eE][-+]?\d+)?"
 _SPELLED_NUMBER = re.compile(_SIGN + _DIGITS + r"(?:[-)%$€£¥₹ ]| [A-Z]{3}$)*")
-_WITH_UNIT = re.compile(r"-?[\d.,]+ [^\W\d]{1,8}")
+_WITH_UNIT = re.compile(_SIGN + r"[\d.,]*\d ?(\D{1,8}[23]?)")
+_DURATION = re.compile(r"-?\d+ days \+?\d\d:\d\d:[\d.]+")
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATES = (
     r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}",
+    r"(?:19|20)\d\d[-/](?:0\d|1[012])|(?:0?\d|1[012])[-/](?:19|20)\d\d",
+    rf"(?:\d{{1,2}}(?:st|nd|rd|th) (?:of )?)?{_MONTH}[-, ]+(?:\d\d? [\d:]+ (?:\w+ )?)?\d{{4}}",
     rf"\d{{1,2}}[-/. ]*{_MONTH}[-/, ]*\d+",
     rf"{_MONTH}[- ]\d{{1,2}}(?:st|nd|rd|th)?[-, ]+\d+",
 )
@@ -46,10 +50,18 @@ def as_text(value: Any, exact: bool = False) -> str:
         return str(int(value) if whole else value)  # one blank turns the code 1 into 1.0
     if exact:
         return value
-    text = " ".join(value.split())
+    text = " ".join(unicodedata.normalize("NFKC", value).split())
     if text.endswith(".0") and text[:-2].lstrip("-").isdigit():
         return text[:-2]
     return "" if text in GAPS else text
+
+
+def loosely(text: str) -> str:
+    """What spellings that may mean one level have in common."""
+    text = text.casefold().removesuffix(".")
+    return (
+        text.lstrip("0") or "0" if text.isdigit() else {"true": "1", "false": "0"}.get(text, text)
+    )
 
 
 def as_number(value: Any) -> float:
@@ -84,7 +96,9 @@ def as_duration(value: Any) -> float:
     """Days."""
     if is_gap(value):
         return math.nan
-    if not isinstance(value, timedelta | np.timedelta64):
+    if isinstance(value, str) and (value := as_text(value)).lower() in NUMBER_GAPS:
+        return math.nan
+    if not (isinstance(value, timedelta | np.timedelta64) or _DURATION.fullmatch(str(value))):
         raise ValueError(value)
     return pd.Timedelta(value).total_seconds() / DAY
 
@@ -98,11 +112,13 @@ def kind_of(name: Any, values: Iterable[Any]) -> str:
     for value in values:
         if (text := as_text(value)).lower() not in NUMBER_GAPS:
             found.setdefault(_kind_of_cell(value, text), []).append(value)
-    if len(found.get("unit", ())) <= 12:  # "36 months" and "60 months" do well as levels
+    # "36 months" and "60 months" do well as levels, and so do the seats 1A to 30F.
+    units = [match[1] for v in found.get("unit", ()) if (match := _WITH_UNIT.fullmatch(as_text(v)))]
+    if len(units) <= 12 or len(set(units)) > 2:
         found["word"] = found.get("word", []) + found.pop("unit", [])
     words, numbers = found.pop("word", []), found.get("number", [])
     others = sum(map(len, found.values()))
-    if not others or "code" in found or len(words) > max(min(3, others), others / 4):
+    if not others or _are_long_codes(numbers) or len(words) > max(min(3, others), others / 4):
         return "category"
     if not words and len(found) == 1 and (kind := next(iter(found))) in READERS:
         return kind
@@ -130,13 +146,19 @@ def kind_of(name: Any, values: Iterable[Any]) -> str:
     )
 
 
+def _are_long_codes(numbers: list[Any]) -> bool:
+    """Digits padded with zeros to one length, or more of them than a float keeps."""
+    digits = [text for text in map(as_text, numbers) if text.isdigit()]
+    padded = [text for text in digits if text[0] == "0" and len(text) > 1]
+    is_fixed = bool(padded) and (len(set(map(len, digits))) == 1 or len(max(padded, key=len)) > 3)
+    return len(digits) == len(numbers) and (is_fixed or any(len(text) > 16 for text in digits))
+
+
 def _are_few_codes(numbers: list[Any]) -> bool:
     return len(numbers) <= 6 and all(as_number(number).is_integer() for number in numbers)
 
 
 def _kind_of_cell(value: Any, text: str) -> str:
-    if text.isdigit() and (len(text) > 16 or (text[0] == "0" and len(text) > 1)):
-        return "code"  # a leading zero, or more digits than a float keeps
     for kind, read in READERS.items():
         try:
             read(value)

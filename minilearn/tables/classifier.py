@@ -101,7 +101,7 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         asked = self.optimizer, self.batch_size, self.tol, validation, resume
         is_plain = not (any(asked) or self.callbacks or self.metrics or self.epochs < 200)
         l2 = None if self.l2 == "auto" else float(self.l2)
-        with single_threaded_blas():
+        with single_threaded_blas(), objective.remembering():
             fitted = fit_linear(objective, encoding, l2, None if is_plain else train)
         self.history_, self.uncertainty_ = fitted
         self.encoding_, self.labels_, self.model_ = encoding, labels, model
@@ -137,6 +137,13 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
     @property
     def intercept_(self) -> Array:
         return summary.own_units(self.encoding_, *self._against_first())[1]
+
+    @property
+    def importances_(self) -> Array:
+        """For each input column, the sum of its standardised coefficients' sizes."""
+        terms, weight = self.encoding_.terms, self.model_[0].weight.value
+        sizes = np.abs(weight).sum(axis=1) * np.where(terms.is_ramp, 0.5, terms.spread)
+        return np.bincount(terms.source, sizes, self.n_features_in_)
 
     def _against_first(self, drop_first: bool = False) -> tuple[Array, Array]:
         check_is_fitted(self)

@@ -73,10 +73,10 @@ def find(sample: Sample, columns: list[int], categories: list[Levels]) -> dict[i
 
 
 def _counts_rows(x: Array, named_like_a_key: bool) -> bool:
-    if not len(x) or not (x == np.floor(x)).all():
+    if not len(x) or not (x == np.abs(np.floor(x))).all():
         return False
     if named_like_a_key:
-        return len(np.unique(x)) > max(2, len(x) / 2)
+        return len(np.unique(x)) > max(2, 0.9 * len(x))
     is_dense = len(np.unique(x)) == len(x) > 0.5 * np.ptp(x)
     return len(x) >= 20 and bool(is_dense or (np.diff(x) > 0).all())
 

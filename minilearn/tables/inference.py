@@ -49,7 +49,7 @@ class Quadratic:
     def minimum(self, precision: Array) -> tuple[Array, Array]:
         """The minimum under a penalty of this strength on each term, and its covariance's root."""
         precision = np.repeat(precision, self.free)
-        root = inverse_root(self.hessian + np.diag(precision))
+        root = inverse_root(self.hessian + np.diag(precision), damping=1e-15)
         return self.point - root @ ((self.gradient + precision * self.point) @ root), root
 
     def gain(self, precision: Array, point: Array) -> float:
@@ -69,6 +69,6 @@ class Quadratic:
         found, factor = np.zeros(self.terms, bool), np.zeros_like(gram)
         for j, term in enumerate(order):  # a Cholesky factorisation that skips empty pivots
             left = gram[j:, j] - factor[j:, :j] @ factor[j, :j]
-            found[term] = not left[0] > 1e-10 * gram[j, j]
+            found[term] = not left[0] > 1e-13 * gram[j, j]
             factor[j:, j] = 0 if found[term] else left / np.sqrt(left[0])
         return found[:-1]

@@ -65,12 +65,13 @@ class Labels:
     @staticmethod
     def learn(tally: Tally, dtype: Any) -> Labels:
         values = list(tally.weights)
-        if fractions := [v for v in values if isinstance(v, float) and not v.is_integer()]:
+        exact = isinstance(dtype, pd.CategoricalDtype)
+        fractions = [v for v in values if isinstance(v, float) and not v.is_integer()]
+        if fractions and not exact:
             raise NotClasses(
                 f"Unknown label type: continuous. y holds {listing(fractions, 3)}, but a "
                 "classifier needs classes. Cut it into some, as with y > threshold."
             )
-        exact = isinstance(dtype, pd.CategoricalDtype)
         groups = tally.groups("y", exact)
         if len(groups) < 2:
             raise NotClasses(f"y holds one class, {listing(values[:1])}. It needs two or more.")
@@ -79,12 +80,19 @@ class Labels:
                 f"y holds more than {MOST_CLASSES:,} classes, such as {listing(values, 3)}. "
                 "Check that it is the label column, and merge the rare classes."
             )
-        # scikit-learn's metrics count on the plain order, which for untidy text means nothing.
-        tidy = len(groups) == len(values) and len({isinstance(v, str) for v in values}) == 1
-        groups.sort(
-            key=lambda cells: next(iter(cells)) if tidy else as_text(next(iter(cells))).lower()
-        )
+        # scikit-learn's metrics count on the classes being in plain sorted order. Where there is no
+        # usual spelling, lower case makes that the order of the alphabet too.
         usual = [next(iter(cells)) for cells in groups]
+        if any(cells[own] < 0.9 * sum(cells.values()) for own, cells in zip(usual, groups)):
+            usual = [as_text(own) if isinstance(own, str) else own for own in usual]
+            if sorted(map(str, usual)) != sorted(map(str, usual), key=str.lower):
+                lower = [own.lower() if isinstance(own, str) else own for own in usual]
+                usual = lower if len(set(lower)) == len(usual) else usual
+        try:
+            order = sorted(range(len(usual)), key=usual.__getitem__)
+        except TypeError:
+            order = sorted(range(len(usual)), key=lambda k: str(usual[k]))
+        usual, groups = [usual[k] for k in order], [groups[k] for k in order]
         if isinstance(dtype, np.dtype) and dtype.kind in "biuf":
             classes = np.array(usual, dtype)
         else:
@@ -92,8 +100,6 @@ class Labels:
             classes = np.fromiter(usual, type(usual[0]) if plain else object)
         shares = np.array([sum(cells.values()) for cells in groups]) / tally.total
         codes = {as_text(value, exact): k for k, cells in enumerate(groups) for value in cells}
-        if classes.dtype.kind == "b" or classes.tolist() == [0, 1]:  # to NumPy, True is 1
-            codes |= {"False": 0, "0": 0, "True": 1, "1": 1}
         return Labels(classes, shares, codes, exact)
 
     def read(self, y: Any) -> Array:

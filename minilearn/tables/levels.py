@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from minilearn.arrays import Array, listing
-from minilearn.tables.cells import as_text
+from minilearn.tables.cells import as_text, loosely
 from minilearn.tables.table import factorize, map_cells
 
 MOST_COUNTED = 10_000
 MOST_LISTED = 1000
 UNSEEN = -1
-SHORT_WORDS = {"no", "y", "n", "ok", "on"}
+SHORT_WORDS = {"no", "y", "n", "ok", "on", "0", "1"}
 
 
 @dataclass
@@ -27,22 +27,28 @@ class Tally:
 
     weights: dict[Any, float]
     total: float
+    singles: set[Any]  # the cells that stand in just one row
 
     @staticmethod
     def of(values: Any, weights: Array | None) -> Tally:
         codes, distinct = factorize(values)
         counts = np.roll(np.bincount(codes + 1, weights, len(distinct)), -1)
-        kept = np.argsort(-counts, kind="stable")[:MOST_COUNTED]
-        return Tally(
-            {distinct[i]: float(counts[i]) for i in kept if counts[i]}, float(counts.sum())
+        rows = (
+            counts
+            if weights is None
+            else np.roll(np.bincount(codes + 1, weights > 0, len(distinct)), -1)
         )
+        kept = np.argsort(-counts, kind="stable")[:MOST_COUNTED]
+        found = {distinct[i]: float(counts[i]) for i in kept if counts[i]}
+        return Tally(found, float(counts.sum()), {distinct[i] for i in kept if rows[i] == 1})
 
     def __add__(self, other: Tally) -> Tally:
         both = dict(self.weights)
         for value, weight in other.weights.items():
             both[value] = both.get(value, 0) + weight
         kept = heapq.nlargest(MOST_COUNTED, both.items(), key=lambda item: item[1])
-        return Tally(dict(kept), self.total + other.total)
+        singles = self.singles.difference(other.weights) | other.singles.difference(self.weights)
+        return Tally(dict(kept), self.total + other.total, singles & dict(kept).keys())
 
     def groups(self, name: str, exact: bool) -> list[dict[Any, float]]:
         """The cells that spell one level, most frequent first, for each level."""
@@ -51,9 +57,7 @@ class Tally:
             by_text.setdefault(as_text(value, exact), {})[value] = weight
         by_letters: dict[str, dict[str, float]] = {}
         for text, cells in by_text.items():
-            by_letters.setdefault(text if exact else text.casefold(), {})[text] = sum(
-                cells.values()
-            )
+            by_letters.setdefault(text if exact else loosely(text), {})[text] = sum(cells.values())
         groups = []
         kept_apart: list[str] = []
         for spellings in by_letters.values():
@@ -64,7 +68,7 @@ class Tally:
                 kept_apart += spellings
         if kept_apart and len(self.weights) < self.total / 2:
             warnings.warn(
-                f"In {name}, {listing(kept_apart)} differ only in case and were kept apart. To "
+                f"In {name}, {listing(kept_apart)} differ only in case or form, and stay apart. To "
                 "merge them, use .str.lower(); to confirm them, use .astype('category').",
                 stacklevel=2,
             )
@@ -73,7 +77,7 @@ class Tally:
 
 def _case_is_accidental(spellings: dict[str, float]) -> bool:
     """Yes, yes and YES are one word, and a rare odd spelling is a slip. AA, Aa and aa are codes."""
-    word = next(iter(spellings)).lower()
+    word = loosely(next(iter(spellings)))
     if max(spellings.values()) >= 0.95 * sum(spellings.values()):
         return True
     if word in SHORT_WORDS:
@@ -82,29 +86,32 @@ def _case_is_accidental(spellings: dict[str, float]) -> bool:
     genes = letters[::2] == letters[1::2]  # such as AaBb
     usual = {word, word.upper(), word.title(), word.capitalize()}
     is_word = len(letters) > 2 and len(set(letters)) > 1 and not genes
-    return is_word and (len(set(spellings) - usual) <= (len(letters) > 4))
+    return is_word and (
+        len({text.removesuffix(".") for text in spellings} - usual) <= (len(letters) > 4)
+    )
 
 
 def digest(text: str) -> int:
     """Enough to know a rare value again, without keeping it."""
-    return zlib.crc32(text.casefold().encode(errors="replace"))
+    return zlib.crc32(loosely(text).encode(errors="replace"))
 
 
 class Spellings:
-    """Finds a cell among known spellings: as it is, or else by its letters if that is clear."""
+    """Finds a cell among known spellings: as it is, or else loosely if that is clear."""
 
     def __init__(self, codes: dict[str, int], exact: bool) -> None:
         self.codes, self.exact = codes, exact
         self.by_letters: dict[str, int] = {}
-        for text, code in () if exact else codes.items():
-            if self.by_letters.setdefault(text.casefold(), code) != code:
-                self.by_letters[text.casefold()] = UNSEEN
+        for text, code in codes.items():
+            if self.by_letters.setdefault(loosely(text), code) != code:
+                self.by_letters[loosely(text)] = UNSEEN
 
     def __call__(self, value: Any) -> int:
         text = as_text(value, self.exact)
         if text in self.codes:
             return self.codes[text]
-        return self.by_letters.get(text.casefold(), UNSEEN)
+        is_literal = self.exact and isinstance(value, str)
+        return UNSEEN if is_literal else self.by_letters.get(loosely(text), UNSEEN)
 
 
 @dataclass
@@ -148,6 +155,9 @@ def learn_levels(
     least = min(min_count, max(2, tally.total / 100))  # in a small table, a few rows are many
     if sum(weight >= least for weight, _ in groups) > max_levels:
         least = max(least, tally.total / 1000)
+    if len(tally.singles) > max(20, len(tally.weights) / 2):  # weights must not make names levels
+        heaviest_single = max(tally.weights[value] for value in tally.singles)
+        least = max(least, tally.total / 100, np.nextafter(heaviest_single, np.inf))
     count = min(sum(weight >= least for weight, _ in groups), max_levels)
     count += len(groups) == count + 1 and count > 0  # a pool of one is no gain
     kept, rare = groups[:count], groups[count:]

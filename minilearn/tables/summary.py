@@ -14,6 +14,9 @@ from minilearn.tables.cells import DAY
 from minilearn.tables.encoding import Encoding
 
 Z_95 = float(ndtri(0.975))
+APPROXIMATE = (
+    "approximate: the penalty shrinks estimates and intervals towards 0. To test, use l2=0"
+)
 
 
 @dataclass
@@ -104,14 +107,14 @@ def coefficient_table(
     if uncertainty.errors is None:
         errors_are = "not computed for so many terms"
     else:
-        errors_are = "approximate, because the fit is penalised" if approximate else "exact"
+        errors_are = APPROXIMATE if approximate else "the textbook ones"
     positive = "each class" if many else f"the positive class {classes[1]!r}"
     summary.attrs = {
         "positive_class": None if many else classes[1],
         "reference_class": classes[0],
         "l2": uncertainty.l2,
         "approximate": approximate,
-        "heading": f"Log-odds of {positive} against {classes[0]!r}, l2={uncertainty.l2:.3g}. "
+        "heading": f"Log-odds of {positive} against {classes[0]!r}, l2={uncertainty.l2:.3g}.\n"
         f"Standard errors are {errors_are}.",
     }
     return summary

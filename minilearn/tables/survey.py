@@ -40,7 +40,12 @@ def checked_piece(labelled: bool, X: Any, y: Any, weights: Any, first_row: int) 
     if labelled:
         y = as_labels(X, table.rows, y)
         check_present(y, first_row)
-    return table.X, y, arrays.as_weights(weights, X, table.rows, first_row), first_row
+    return (
+        table.X,
+        y,
+        arrays.as_weights(weights, X if arrays.is_pandas(X) else y, table.rows, first_row),
+        first_row,
+    )
 
 
 def _weight(X: Any, y: Any, weights: Array | None, first_row: int) -> tuple[int, float, int]:
@@ -58,6 +63,7 @@ def prepare(data: Whole | Partitions, labelled: bool) -> tuple[Whole | Partition
     A weight counts as that many rows. Weights that average below 1 cannot mean that, and are
     scaled up until they do: shares that sum to 1 would otherwise count as a single row.
     """
+    Table(data.example).check_layout()
     data = data.map(partial(checked_piece, labelled), data.example)
     rows, total, positive = data.reduce(_weight)
     arrays.check_total(rows, total)
@@ -116,7 +122,6 @@ def learn(
 ) -> tuple[Encoding, Labels | None]:
     """Two passes over prepared data: one counts levels, and one measures the numbers."""
     table = Table(data.example)
-    table.check_layout()
     dtypes, marked, sparse = (
         table.dtypes,
         _marked(table, settings.categorical),

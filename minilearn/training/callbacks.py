@@ -22,6 +22,7 @@ class Callback:
     """Subclass this and define any of the four hooks."""
 
     shows_progress = False  # if one does, the trainer adds no progress bar of its own
+    only_watches = False  # it changes nothing in mid-fit, so losses need not be measured again
     runs_last = False  # it is called after all callbacks without this mark
 
     def on_fit_start(self, run: Run) -> None:
@@ -47,10 +48,10 @@ class Callback:
 class _Best:
     """The best value so far of one logged name."""
 
-    def __init__(self, monitor: str | None, mode: str | None, min_delta: float = 0.0) -> None:
+    def __init__(self, monitor: str | None, mode: str | None) -> None:
         if mode not in (None, "min", "max"):
             raise ValueError(f"mode must be 'min' or 'max', not {mode!r}.")
-        self.monitor, self.mode, self.min_delta = monitor, mode, min_delta
+        self.monitor, self.mode = monitor, mode
         self.best = math.inf  # negated where more is better
 
     def gain(self, row: dict[str, Any]) -> float:
@@ -78,6 +79,8 @@ class EarlyStopping(Callback):
     `monitor` defaults to "val_loss" if there is validation data, and otherwise to "loss".
     Improvements count towards patience once they add up to more than `min_delta`.
     """
+
+    only_watches = True
 
     def __init__(
         self,
@@ -130,7 +133,7 @@ class EarlyStopping(Callback):
 class Logger(Callback):
     """Write a line every `every` epochs, or with `on_improvement` only for a new best."""
 
-    shows_progress = True
+    shows_progress = only_watches = True
 
     def __init__(
         self,
@@ -159,7 +162,7 @@ class ProgressBar(Callback):
     `show` is True, False, or by default only in a terminal or a notebook.
     """
 
-    shows_progress = True
+    shows_progress = only_watches = True
 
     def __init__(self, show: bool | None = None, delay: float = 2.0) -> None:
         self.show, self.delay = show, check_amount("delay", delay)
@@ -193,6 +196,8 @@ class ParameterHistory(Callback):
     `parameters` and `tried_parameters` are lists of dicts; `losses` and `tried_losses` are lists
     of numbers. `path(name)` stacks one parameter over the epochs.
     """
+
+    only_watches = True
 
     def __init__(self) -> None:
         self.epochs: list[int] = []

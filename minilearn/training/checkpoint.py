@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any
 
+import numpy as np
+
 from minilearn.arrays import check_count
 from minilearn.saving import container, modules
 from minilearn.saving.container import PathLike
@@ -17,6 +19,7 @@ FINAL = ("converged", "early_stopping")  # any other stop is a pause, which resu
 class Checkpoint(Callback):
     """Write all that `fit(..., resume=path)` needs, every `every` epochs and after the last."""
 
+    only_watches = True
     runs_last = True  # so that it stores the other callbacks as this epoch left them
 
     def __init__(self, path: PathLike, every: int = 1) -> None:
@@ -60,6 +63,8 @@ def _setup(run: Run) -> dict[str, Any]:
     return {
         "optimizer": type(run.optimizer).__name__,
         "loss": type(run.objective.loss).__name__,
+        "l2": run.objective.l2,
+        "batch_size": run.batch_size,
         "shape of X": tuple(run.objective.rows.shape),
         "shape of the validation X": run.validation and tuple(run.validation.rows.shape),
     }
@@ -96,6 +101,9 @@ class Resumption:
         if (settings := run.optimizer.settings()) not in saved["settings"]:
             pairs["optimizer settings"] = saved["settings"][0], settings
         found = modules.differences(run.model, saved["model"])
+        own, stored = modules.describe(run.model)["penalties"], saved["model"]["penalties"]
+        if not found and not all(np.allclose(own[n], stored.get(n, np.nan), 1e-6, 0) for n in own):
+            found.append("penalties: other ones in the file")
         found += [f"{name}: {a} in the file, {b} here" for name, (a, b) in pairs.items() if a != b]
         left = list(saved["callbacks"])
         self.states = []
@@ -109,8 +117,10 @@ class Resumption:
 
     def restore(self, run: Run) -> None:
         saved = self.saved
-        modules.fill(run.model, saved["model"])
+        for callback, state in self.states:  # first what runs the user's code, and so may fail
+            callback.set_state(state)
         run.optimizer.set_state(saved["optimizer"])
+        modules.fill(run.model, saved["model"])
         run.trainer.rng.bit_generator.state = saved["rng"].bit_generator.state
         run.history.rows, run.history.stop_reason = saved["history"], saved["stop_reason"]
         run.first_epoch, run.epoch, run.last_epoch = (
@@ -118,5 +128,7 @@ class Resumption:
             len(run.history),
             run.epochs,
         )
-        for callback, state in self.states:
-            callback.set_state(state)
+        if saved["stop_reason"] and not np.isclose(
+            run.objective.value(), run.history[-1]["loss"], 1e-9, 0
+        ):
+            run.history.stop_reason = None  # these are other rows, on which it has not converged

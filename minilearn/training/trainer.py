@@ -19,6 +19,7 @@ from minilearn.training.callbacks import Callback, ProgressBar
 from minilearn.training.history import History
 from minilearn.training.metrics import Metric, Scores, named_metrics
 
+REMEDY = "The usual fix is to lower the learning rate, or to scale the columns with Standardize(X)."
 WARNINGS = {
     "separable": "The classes are separable, wholly or in part, so the loss has no minimum and "
     "the weights would grow without end. Pass l2 > 0 for a fit that has one.",
@@ -80,6 +81,14 @@ class Trainer:
             raise
         if self.history.stop_reason in WARNINGS:
             warnings.warn(WARNINGS[self.history.stop_reason], stacklevel=2)
+        elif (
+            self.loss.links
+            and run.epoch > before
+            and self.history[-1]["loss"] > 10 * max(run.first_loss, 1)
+        ):
+            warnings.warn(
+                f"The loss rose to {self.history[-1]['loss']:.3g}. {REMEDY}", stacklevel=2
+            )
         return self.history
 
 
@@ -105,7 +114,8 @@ class Run:
             self.callbacks.insert(0, ProgressBar())
         self.epoch = self.first_epoch = len(self.history)
         self.last_epoch = self.epoch + epochs
-        self.loss = math.nan
+        self.loss = self.first_loss = math.nan
+        self._may_meddle = not all(callback.only_watches for callback in self.callbacks)
 
     def stop(self, reason: str = "stopped") -> None:
         """End the fit after this step. The epoch is still measured and logged."""
@@ -124,6 +134,16 @@ class Run:
         return row
 
     def train(self, resume: str | PathLike[str] | None = None) -> None:
+        with self.objective.remembering():
+            self._train(resume)
+
+    def _call(self, hook: str) -> None:
+        for callback in self.callbacks:
+            getattr(callback, hook)(self)
+        if self._may_meddle:
+            self.objective.forget()
+
+    def _train(self, resume: str | PathLike[str] | None) -> None:
         checkpoint = None
         if resume is not None:
             from minilearn.training.checkpoint import Resumption
@@ -140,8 +160,7 @@ class Run:
             while self.epoch < self.last_epoch and not self.history.stop_reason:
                 self.epoch += 1
                 self._train_epoch()
-                for callback in self.callbacks:
-                    callback.on_epoch_end(self)
+                self._call("on_epoch_end")
             self.stop("epochs")
         except BaseException as error:
             self.history.stop_reason = "error" if isinstance(error, Exception) else "interrupted"
@@ -156,19 +175,26 @@ class Run:
         try:
             for batch in objective.batches(size, self.trainer.rng) if size else [objective]:
                 self.loss = self.optimizer.step(batch)
-                for callback in self.callbacks:
-                    callback.on_step_end(self)
+                if math.isnan(self.first_loss):
+                    self.first_loss = self.loss or 0.0
+                self._call("on_step_end")
                 if self.optimizer.stop_reason:
                     self.stop(self.optimizer.stop_reason)
                 if self.history.stop_reason:
                     break
-            self.history.rows.append({"epoch": self.epoch, **self.measure()})
+            row = {"epoch": self.epoch, **self.measure()}
+            first = [
+                self.first_loss,
+                (self.history[self.first_epoch : self.first_epoch + 1] or [row])[0]["loss"],
+            ]
+            if row["loss"] > 1e10 * max(1, *map(abs, first)):
+                raise NotFiniteError(f"The loss has grown to {row['loss']:.3g}.")
+            self.history.rows.append(row)
         except NotFiniteError as error:
             layout.write(last_finite)
             raise NotFiniteError(
                 f"Training diverged in epoch {self.epoch}. {error} The model keeps the parameters "
-                "that it had before this epoch. The usual fix is to lower the learning rate, or "
-                "to scale the columns with Standardize(X)."
+                f"that it had before this epoch. {REMEDY}"
             ) from error
         if self.tol is not None and self.epoch - self.first_epoch > self.optimizer.patience:
             losses = [row["loss"] for row in self.history[-self.optimizer.patience - 1 :]]

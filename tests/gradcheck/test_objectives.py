@@ -321,3 +321,13 @@ def test_bad_calls_name_the_remedy():
         ml.check_gradients(ml.Objective(logistic().model.freeze(), ml.BCELoss(), X, y))
     with pytest.raises(TypeError, match="no gradient"):
         ml.check_gradients(ml.Objective(logistic().model, ml.ZeroOneLoss(), X, y))
+
+
+def test_a_fresh_bias_of_zero_does_not_hide_its_omission():
+    X, y = np.arange(8.0)[:, None], np.arange(8) % 3 == 0
+    model = ml.Sequential(ml.Linear(1, 1, rng=0), ml.Sigmoid())
+
+    def without_bias(p):
+        return dict(zip(p, ml.logistic_gradients(X, y, p["0.weight"], np.zeros(1))))
+
+    assert not ml.check_gradients(ml.Objective(model, ml.BCELoss(), X, y), without_bias).passed

@@ -1,3 +1,7 @@
+from collections import deque
+from functools import partial
+from types import SimpleNamespace
+
 import autograd
 import autograd.numpy as anp
 import numpy as np
@@ -115,3 +119,41 @@ def test_standardize():
 def test_a_model_can_be_differentiated_by_its_input():
     model = logistic(2, weight=2.0)
     assert autograd.grad(lambda x: anp.sum(model(x)))(np.zeros((1, 2))).tolist() == [[0.5, 0.5]]
+
+
+@pytest.mark.parametrize("hide", [lambda m: SimpleNamespace(m=m), lambda m: deque([m]), partial])
+def test_a_layer_in_any_other_object_is_refused(hide):
+    model = Net()
+    model.hidden = hide(model.hidden)
+    with pytest.raises(TypeError, match="'hidden' hides a layer"):
+        model.parameters()
+
+
+def test_a_wrapped_model_still_matches_its_columns():
+    class Wrapper(ml.Module):
+        def __init__(self, inner):
+            self.inner = inner
+
+        def forward(self, x):
+            return self.inner(x)
+
+    X = pd.DataFrame(noisy_rows(9, 2)[0], columns=["a", "b"])
+    ml.Trainer(model := logistic(2), ml.BCELoss(), ml.SGD(1)).fit(X, X["a"] > 0, epochs=2)
+    assert np.array_equal(Wrapper(model)(X[["b", "a"]]), model(X))
+    assert np.array_equal(model[0](X[["b", "a"]]), model[0](X))
+
+
+@pytest.mark.parametrize(
+    ("forward", "hint"),
+    [
+        (lambda self, x: x.__itruediv__(2), "must not change its input"),
+        (lambda self, x: x @ self.weight, r"\.value"),
+        (lambda self, x: np.exp(np.clip(x @ self.weight.value, -5, 5)), "autograd.numpy"),
+    ],
+)
+def test_slips_in_forward_name_the_fix_and_spare_the_data(forward, hint):
+    X, y = noisy_rows(9, 2)
+    model = type("Slip", (ml.Linear,), {"forward": forward})(2)
+    with pytest.raises((TypeError, ValueError), match=hint):
+        ml.Objective(model, ml.MSELoss(), X, y).gradient()
+    assert np.array_equal(X, noisy_rows(9, 2)[0])

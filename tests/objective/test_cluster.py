@@ -154,6 +154,9 @@ def test_clear_errors():
     with pytest.raises(ValueError, match="NaN in row 700, column 2"):
         trainer.fit(chunked(X), chunked(y))
     table = sorted_table(2)
+    shuffled = table.sample(frac=1, random_state=0)
+    with pytest.raises(ValueError, match="another order"):  # from_pandas sorts by the index
+        ml.LogisticClassifier().fit(dd.from_pandas(shuffled[["age"]], 4), shuffled["y"])
     table.loc[700, "y"] = None
     with pytest.raises(ValueError, match="missing.*row 700"):
         ml.LogisticClassifier().fit(partitioned(table[["age"]]), partitioned(table)["y"])

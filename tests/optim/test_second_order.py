@@ -145,10 +145,11 @@ def test_hidden_layers_learn_xor_in_any_units(optimizer, make, offset, unit):
     assert ml.ZeroOneLoss()(model(offset + unit * X), y) == 0
 
 
-def test_a_saddle_is_not_called_converged(optimizer):
+@pytest.mark.parametrize("hidden", [1, 40])
+def test_a_saddle_is_not_called_converged(optimizer, hidden):
     X, y = noisy_rows(100, 2)
-    objective = ml.Objective(model := network(2, hidden=1), ml.BCELoss(), X, y)
-    objective.move_to([0, 0, 0, 0, np.log(y.mean() / (1 - y.mean()))])
+    objective = ml.Objective(model := network(2, hidden), ml.BCELoss(), X, y)
+    objective.move_to([0] * 4 * hidden + [np.log(y.mean() / (1 - y.mean()))])
     at_saddle = objective.value()
     assert fit(optimizer, model, X, y, l2=1e-3, epochs=20)["loss"][-1] < at_saddle - 0.01
 
@@ -177,3 +178,52 @@ def test_another_objective_starts_afresh(optimizer):
 def test_minibatches_are_refused(optimizer):
     with pytest.raises(ValueError, match="needs all rows.*batch_size"):
         fit(optimizer, logistic(1), BASE_X, BASE_Y, batch_size=4)
+
+
+def standardised_optimum(X, y):
+    """The least loss without a penalty, found on orthonormal columns."""
+    Q = np.linalg.qr(X - X.mean(axis=0))[0] * len(X) ** 0.5
+    z = np.column_stack([Q, np.ones(len(X))]) @ newton_by_hand(Q, y, 0)
+    return np.mean(np.logaddexp(0, z) - y * z)
+
+
+@pytest.mark.parametrize("far", [1e3, 1e4, 1e8])
+def test_a_far_row_is_not_separation(optimizer, far):
+    history = fit(optimizer, logistic(1), np.append(BASE_X, far), np.append(BASE_Y, 1))
+    assert history.stop_reason == "converged"
+    assert history["loss"][-1] == pytest.approx(BASE_LOSS * 8 / 9, abs=1e-9)
+
+
+@pytest.mark.parametrize("l2", [0, 1e-9])
+def test_a_sentinel_cell_does_not_hide_its_column(optimizer, l2):
+    X, y = noisy_rows(2000)
+    slope = newton_by_hand(X[1:], y[1:], l2)
+    X[0, 0], y[0] = 1e11, slope[0] > 0
+    assert fit(optimizer, model := logistic(3), X, y, l2=l2).stop_reason == "converged"
+    assert flat(model) == pytest.approx(slope, abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", [np.array, scipy.sparse.csr_array])
+def test_columns_that_differ_only_in_their_last_digits(optimizer, kind):
+    rng = np.random.default_rng(0)
+    start, duration = 1.7e9 + rng.uniform(0, 3e7, 2000), rng.exponential(30, 2000)
+    X, y = np.column_stack([start, start + duration]), duration / 20 + rng.logistic(size=2000) > 1.5
+    loss = fit(optimizer, logistic(2), kind(X), y)["loss"][-1]
+    assert loss == pytest.approx(standardised_optimum(X, y), rel=1e-6)
+
+
+def test_a_wide_module_of_ones_own_with_a_timestamp(optimizer):
+    X, y = noisy_rows(1000, 160)
+    X[:, 0] = 1.7e9 + 86400 * X[:, 0]
+    (model := ByHand()).slope.value = np.zeros(160)
+    assert fit(optimizer, model, X, y)["loss"][-1] == pytest.approx(standardised_optimum(X, y))
+
+
+def test_changes_in_place_between_steps_are_seen(optimizer):
+    X, y = noisy_rows()
+    objective, solver = ml.Objective(model := logistic(3), ml.BCELoss(), X, y), optimizer()
+    for _ in range(2):
+        X *= -1
+        for _ in range(15):
+            solver.step(objective)
+        assert flat(model) == pytest.approx(newton_by_hand(X, y, 0), abs=1e-6)

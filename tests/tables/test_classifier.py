@@ -10,6 +10,7 @@ from scipy.special import expit
 from sklearn import metrics
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.feature_selection import SelectFromModel
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -91,7 +92,7 @@ def test_labels_of_any_kind(y):
 def test_untidy_labels_are_one_class():
     y = ["no", "No", " yes", "no\t", "Yes", "no", "yes\t", "Yes"]
     classifier = fit(BASE, y, l2=0)
-    assert classifier.classes_.tolist() == ["no", "Yes"]
+    assert classifier.classes_.tolist() == ["no", "yes"]
     assert classifier.coef_.item() == pytest.approx(BASE_SLOPE)
     assert classifier.score(BASE, y) == 0.75
 
@@ -312,3 +313,35 @@ def test_copies_predict_alike():
     classifier = fit(X, y, curves=True)
     for other in (copy.deepcopy(classifier), pickle.loads(pickle.dumps(classifier))):
         assert np.array_equal(other.predict_proba(X), classifier.predict_proba(X))
+
+
+@pytest.mark.parametrize("repeat", [False, True])
+def test_weights_do_not_turn_names_into_levels(repeat):
+    X = pd.DataFrame({"x": noisy_rows(1000)[0][:, 0], "name": [f"n{i}" for i in range(1000)]})
+    y = np.arange(1000) % 17 == 0
+    weights = np.where(y, 16, 1)
+    data = (X.loc[X.index.repeat(weights)], y.repeat(weights)) if repeat else (X, y, weights)
+    assert fit(*data).columns_["treatment"]["name"] == "ignored"
+
+
+def test_one_odd_label_keeps_scikit_learns_order():
+    X, y = mixed()
+    y = y.map({"a": "no", "b": "Yes"})
+    classifier = fit(X, y.mask(y.index == 0, y[0].swapcase()))
+    assert metrics.get_scorer("roc_auc")(classifier, X, y) > 0.65
+
+
+def test_nearly_equal_columns_are_not_redundant():
+    X, y = noisy_rows(500, 2)
+    close = np.column_stack([X[:, 0], X[:, 0] + 3e-6 * X[:, 1]])
+    assert fit(close, y, l2=0).predict_proba(close) == pytest.approx(
+        fit(X, y, l2=0).predict_proba(X), abs=1e-4
+    )
+
+
+def test_importances_are_by_input_column():
+    X, y = mixed(2000)
+    select = SelectFromModel(
+        ml.LogisticClassifier(), max_features=1, importance_getter="importances_"
+    )
+    assert list(select.fit(X[["income", "age"]].assign(k=1), y).get_feature_names_out()) == ["age"]

@@ -211,3 +211,33 @@ def test_columns_that_give_the_label_away_are_flagged():
     with pytest.warns(UserWarning, match="'refund', 'code', 'copy' alone gives the label away"):
         flags = ml.TableEncoder().fit(X, y).columns_["flag"]
     assert list(flags.index[flags != ""]) == ["copy", "refund", "code"]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "{}.5kg",
+        "{}°C",
+        "${}.3K",
+        "R$ {}.30",
+        "{}th January 2022",
+        "Jan 20{}",
+        "20{}-01",
+        "Fri Jan {} 00:00:00 2022",
+    ],
+)
+def test_other_spellings_of_numbers_and_dates_are_named(form):
+    with pytest.raises(ValueError, match="Column 'x' holds (numbers|dates)"):
+        encode([form.format(i) for i in range(10, 30)])
+
+
+def test_durations_as_text_and_a_stray_zero():
+    assert encode(["1 days 12:00:00", "3 days 00:00:00"])[1]["x"].tolist() == [1.5, 3]
+    assert encode(["00", "7", "120"])[1]["x"].tolist() == [0, 7, 120]
+
+
+def test_other_forms_of_a_known_level():
+    encoder, _ = encode(["10001", "02134", "caf\u00e9", "nurse"] * 5 + ["10001"])
+    known = encoder.transform(pd.DataFrame({"x": ["02134", "caf\u00e9", "nurse", "nurse"]}))
+    others = pd.DataFrame({"x": [2134, "cafe\u0301", "nurse.", "\uff4eurse"]})
+    assert np.array_equal(encoder.transform(others), known)

@@ -117,3 +117,17 @@ def test_resuming_from_what_is_no_checkpoint(tmp_path):
     ml.save(trainer.model, tmp_path / "model")
     with pytest.raises(ValueError, match="no training state"):
         trainer.fit(X, y, resume=tmp_path / "model")
+
+
+def test_convergence_does_not_carry_over_to_another_objective(tmp_path):
+    def fit(labels, **options):
+        trainer = ml.Trainer(
+            logistic(3), ml.BCELoss(), ml.Newton(), [ml.Checkpoint(tmp_path / "c")]
+        )
+        trainer.fit(X, labels, **options)
+        return flat(trainer.model)
+
+    first = fit(y, l2=1.0)
+    with pytest.raises(ValueError, match="l2: 1.0 in the file, 0.0 here"):
+        fit(y, resume=tmp_path / "c")
+    assert fit(1 - y, l2=1.0, resume=tmp_path / "c") == pytest.approx(-first)

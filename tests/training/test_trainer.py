@@ -108,3 +108,10 @@ def test_iris_with_sgd():
     X, y = X[y > 0], y[y > 0] == 2
     trainer = ml.Trainer(logistic(4), ml.BCELoss(), ml.SGD(0.1), metrics=["accuracy"])
     assert trainer.fit(X, y, epochs=1000)["accuracy"][-1] >= 0.95
+
+
+def test_a_blow_up_is_reported_before_it_overflows():
+    with pytest.raises(ml.NotFiniteError, match="has grown to"):
+        ml.Trainer(ml.Linear(1, 1, rng=0), ml.MSELoss(), ml.SGD(0.1)).fit(BASE_X, BASE_Y)
+    with pytest.warns(UserWarning, match="rose to.*learning rate"):
+        ml.Trainer(logistic(1), ml.BCELoss(), ml.SGD(1e4)).fit(BASE_X, BASE_Y)

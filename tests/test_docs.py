@@ -1,0 +1,95 @@
+"""The code in the README, the docs and the examples runs, and does what it says."""
+
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pytest
+
+import minilearn as ml
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def code_of(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    plt.close("all")
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
+def test_the_code_on_a_page_runs(page):
+    namespace = {"__name__": "page"}
+    for block in code_of(page):
+        exec(compile(block, page.name, "exec"), namespace)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_reference_names_everything():
+    reference = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
+    names = [*ml.__all__, *ml.plots.__all__]
+    assert [name for name in names if not re.search(rf"`(minilearn\.)?{name}\b", reference)] == []
+
+
+@pytest.fixture
+def example(monkeypatch, capsys):
+    """Runs one, and returns its output and the accuracies in it."""
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+        output = capsys.readouterr().out
+        return output, [float(number) for number in re.findall(r"accuracy +([\d.]+)", output)]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "least", "pictures"),
+    [
+        ("quickstart", [0.94, 0.94], ["quickstart.png"]),
+        ("customer_purchase", [0.7, 0.85], ["purchase_effects.png", "purchase_weights.png"]),
+        ("iris", [0.95], ["iris.png"]),
+        ("custom_loop", [0.98], []),
+        ("custom_optimizer", [0.97], []),
+        ("table", [0.94], ["table.png"]),
+    ],
+)
+def test_examples(example, name, least, pictures):
+    output, accuracies = example(name)
+    assert all(found >= wanted for found, wanted in zip(accuracies, least, strict=True))
+    assert sorted(os.listdir()) == pictures
+    assert ("generated table" in output) == (name == "customer_purchase")
+    assert ("check passed" in output) == (name == "quickstart")
+
+
+def test_a_line_learns_and_but_not_xor(example):
+    _, (line_and, line_xor, hidden_xor) = example("and_xor")
+    assert (line_and, line_xor <= 0.75, hidden_xor) == (1, True, 1)
+
+
+def test_examples_on_public_tables(example, data_folder):
+    _, (climbed, curves) = example("customer_purchase", data_folder / "customer_purchase_data.csv")
+    assert climbed >= 0.79 and curves >= 0.92
+    assert example("table", data_folder / "telco_churn.csv", "Churn")[1][0] > 0.78
+
+
+def test_the_cluster_example():
+    command = [sys.executable, str(ROOT / "examples" / "cluster.py")]
+    output = subprocess.check_output(command, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    assert float(re.search(r"plan=b +(\S+)", output)[1]) == pytest.approx(1, abs=0.1)
