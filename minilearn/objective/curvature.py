@@ -97,7 +97,6 @@ class Moves(NamedTuple):
     any: int  # how many rows' logits it moves by 0.001
     away: int  # how many of those that it moves by 0.01 go away from their labels
     gain: float  # the fall in the summed loss of the rows moved by 0.01
-    other_gain: float  # and in that of the rest
 
 
 def logit_moves(objective: Objective, vector: Array, step: Array) -> Moves:
@@ -107,13 +106,13 @@ def logit_moves(objective: Objective, vector: Array, step: Array) -> Moves:
 
 def _moves(
     layout: Layout, loss: Loss, vector: Array, step: Array, x: Matrix, y: Array, weights: Array
-) -> tuple[int, int, float, float]:
+) -> tuple[int, int, float]:
     (z, link), _ = layout.run(layout.split(vector), x)
     change = layout.run(layout.split(vector + step), x)[0][0] - z
     size = np.ptp(change, axis=1) if link == "softmax" else np.abs(change).max(axis=1)
     size[weights == 0] = 0
     if not (size > 0.001).any():
-        return 0, 0, 0.0, 0.0
+        return 0, 0, 0.0
 
     def losses(logits: Array) -> Array:
         return loss.rows(logits, link, y).reshape(len(y), -1).mean(axis=1)
@@ -121,4 +120,4 @@ def _moves(
     far, before = size > 0.01, losses(z)
     away = far & (losses(z + change * (50 / np.maximum(size, 0.01))[:, None]) > before + 1e-3)
     gains = weights * (before - losses(z + change))
-    return np.sum(size > 0.001), away.sum(), gains[far].sum(), gains[~far].sum()
+    return np.sum(size > 0.001), away.sum(), gains[far].sum()

@@ -41,23 +41,31 @@ def _draw(rows: RowSource, size: int, has_classes: bool) -> Rows:
     unit = rows.total / len(y)  # the weight that one pilot row stands for
     weights = weights * rows.shape[0] / len(y)
     rate = size / rows.total
-    by_class, rare, by_column = np.full(1, rate), np.zeros(0, int), np.zeros(0)
+    by_class, rare = np.full(1, rate), np.zeros(0, int)
+    usual = by_column = np.zeros(0)
     if has_classes:
         counts = np.bincount(class_numbers(y.astype(float)), weights, minlength=2) + unit
         by_class = np.maximum(0.7 * rate, 0.3 * size / len(counts) / counts)
     if not pilot.is_sparse:
-        counts = weights @ (x != 0) + unit
+        usual = np.median(x[:: len(y) // 5 + 1].astype(float), axis=0)  # mostly 0
+        counts = weights @ (x != usual) + unit
         rare = np.flatnonzero(counts * rate < 100)
         by_column = min(200, size / 4 / max(1, len(rare))) / counts[rare]
     if pilot.weights is None and not len(rare) and np.ptp(by_class) == 0:
         return rows.thin(size)
-    return rows.draw(partial(_chance, by_class, rare, by_column))
+    return rows.draw(partial(_chance, by_class, rare, usual[rare], by_column))
 
 
 def _chance(
-    by_class: Array, rare: Array, by_column: Array, x: Matrix, y: Array, weights: Array
+    by_class: Array,
+    rare: Array,
+    usual: Array,
+    by_column: Array,
+    x: Matrix,
+    y: Array,
+    weights: Array,
 ) -> Array:
     chance = by_class.take(class_numbers(y), mode="clip")
     if len(rare):
-        chance = chance + (x[:, rare] != 0) @ by_column
+        chance = chance + (x[:, rare] != usual) @ by_column
     return chance * weights

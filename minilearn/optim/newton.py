@@ -111,14 +111,14 @@ class _SecondOrder(Optimizer):
         self.gaps = [*(self.gaps or [gap]), -end.gradient @ ahead / 2 / size]
 
         # An estimate counts only if it rests on a measured Hessian.
-        done = near = measured and gap <= (max(tol, 1e-9) if stuck else tol)
+        done = measured and gap <= (max(tol, 1e-9) if stuck else tol)
+        is_still = False
         if problem.is_linear and self.root is not None and not stuck:
-            near = self.gaps[-1] <= max(tol, 1e-11)
-            done = self.gaps[-1] <= tol and self._logits_are_still(problem, end.vector, ahead)
-            near = near and not done
+            done = is_still = self.gaps[-1] <= tol and self._is_still(problem, end.vector, ahead)
         self.stop_reason = "converged" if done else "stalled" if stuck else None
+        is_spent = (done or gap <= 1e-12) and not is_still
         if problem.may_separate and (
-            end.value < 1e-10 or (near and _runs_off(problem, start.vector, direction))
+            end.value < 1e-10 or (is_spent and _runs_off(problem, start, direction))
         ):
             self.stop_reason = "separable"
         return end
@@ -128,7 +128,7 @@ class _SecondOrder(Optimizer):
             return self.tol
         return 2e-9 if problem.is_large else 1e-11 if problem.is_small else 1e-13
 
-    def _logits_are_still(self, problem: Problem, vector: Array, ahead: Array) -> bool:
+    def _is_still(self, problem: Problem, vector: Array, ahead: Array) -> bool:
         """A rare column, or one far outlier, can hide a long way to go behind a small gap."""
         is_quick = self.gaps[-1] <= 1e-4 * self.gaps[-2] and not problem.is_large
         if is_quick or self._tolerance(problem) > 1e-8 or not problem.objective.loss.links:
@@ -177,13 +177,14 @@ class _SecondOrder(Optimizer):
     __getstate__ = get_state  # a pickle must not carry the training rows
 
 
-def _runs_off(problem: Problem, vector: Array, step: Array) -> bool:
+def _runs_off(problem: Problem, start: Point, step: Array) -> bool:
     """Beside a true minimum, Newton's step moves no logit. Where some rows can be separated, it
-    moves those towards their labels and no others, and so would every step after it."""
+    moves those towards their labels, for much of its gain, and so would every step after it."""
     if not problem.is_linear:
         return False
-    moves = logit_moves(problem.objective, vector, step)
-    return not moves.away and abs(moves.other_gain) < 1e-4 * moves.gain
+    moves = logit_moves(problem.objective, start.vector, step)
+    promised = -start.gradient @ step * problem.objective.rows.total
+    return not moves.away and moves.gain > 0.01 * promised > 0
 
 
 class Newton(_SecondOrder):
