@@ -169,7 +169,8 @@ def compare(name, X, y, ax):
         colour = order.index(label.removeprefix("scikit-learn "))
         ax.loglog(*np.maximum(path, 1e-16).T, ".-", label=label, color=f"C{colour}")
     ax.axhline(GAP, color="0.6", linestyle=":")
-    ax.set(title=name, xlabel="seconds", ylabel="relative gap")
+    ax.set(xlabel="seconds", ylabel="relative gap")
+    ax.set_title(name, fontsize="medium")
     ax.tick_params(which="minor", labelbottom=False)
 
 

@@ -90,7 +90,11 @@ def pieces_of(X: Any, y: Any = None, sample_weight: Any = None) -> Whole | Parti
     # One graph for all, so that a file that holds both X and y is read once.
     together = [dask.delayed(dict)(**dict(zip(parts, own))) for own in zip(*parts.values())]
     zipped = dask.persist(*together, optimize_graph=False)
-    lengths = dask.compute(*map(dask.delayed(_lengths), zipped), optimize_graph=False)
+    chunks = [given[name].chunks[0] for name in parts if hasattr(type(given[name]), "rechunk")]
+    if len(chunks) == len(parts) and not np.isnan(chunks).any():  # known without a round of tasks
+        lengths = [dict(zip(parts, own)) for own in zip(*chunks)]
+    else:
+        lengths = list(dask.compute(*map(dask.delayed(_lengths), zipped), optimize_graph=False))
     rows = sum(length["X"] for length in lengths)
     arrays.check_total(rows, 1)
     local = {name: data for name, data in given.items() if name not in parts and data is not None}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from functools import partial
 from importlib import import_module
 from operator import methodcaller
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 from minilearn.arrays import Array, spread_rows
 from minilearn.nn.losses import Loss
 from minilearn.nn.module import Module
-from minilearn.objective.rows import BlockFunction, Rows, checked_rows
+from minilearn.objective.rows import HEAD_ROWS, BlockFunction, Rows, checked_rows
 from minilearn.partitions import Partitions
 
 MOST_COLLECTED = 2**18
@@ -24,8 +24,9 @@ class ClusterRows:
 
     def __init__(self, model: Module, loss: Loss, data: Partitions) -> None:
         self.partitions = data.map(partial(_checked, model, loss)).persist()
-        self.total, widths = self.partitions.reduce(_size)
-        self.shape: tuple[int, int] = (data.rows, widths[0])
+        self.total, heads = self.partitions.reduce(_outline)
+        self.shape: tuple[int, int] = (data.rows, heads[0].shape[1])
+        self.head = self._join(heads, min(1, HEAD_ROWS / data.rows))
         self.samples: dict[Any, Rows] = {}
 
     def sum(self, function: BlockFunction) -> Any:
@@ -33,10 +34,6 @@ class ClusterRows:
 
     def collect(self, function: BlockFunction) -> Any:
         return self.partitions.reduce(partial(_sum_of_some, function, self.shape[0]))
-
-    @cached_property
-    def head(self) -> Rows:
-        return self._fetch(partial(_take, np.arange(32)), 32 / self.shape[0])
 
     def thin(self, size: int) -> Rows:
         n = self.shape[0]
@@ -46,7 +43,9 @@ class ClusterRows:
         return self._fetch(methodcaller("draw", chance), 1)
 
     def _fetch(self, choose: Callable[[Rows], Rows], share: float) -> Rows:
-        parts = self.partitions.reduce(lambda rows: [choose(rows)])
+        return self._join(self.partitions.reduce(lambda rows: [choose(rows)]), share)
+
+    def _join(self, parts: list[Rows], share: float) -> Rows:
         stack = import_module("scipy.sparse").vstack if parts[0].is_sparse else np.concatenate
         weights = None if parts[0].weights is None else np.concatenate([p.weights for p in parts])
         y = np.concatenate([part.y for part in parts])
@@ -60,13 +59,11 @@ class ClusterRows:
 
 
 def _checked(model: Module, loss: Loss, *piece: Any) -> tuple[Rows]:
-    rows = checked_rows(model, loss, *piece)
-    rows.finish_checks()
-    return (rows,)
+    return (checked_rows(model, loss, *piece),)
 
 
-def _size(rows: Rows) -> tuple[float, list[int]]:
-    return rows.total, [rows.shape[1]]
+def _outline(rows: Rows) -> tuple[float, list[Rows]]:
+    return rows.total, [_take(np.arange(HEAD_ROWS), rows)] if rows.first_row < HEAD_ROWS else []
 
 
 def _take(wanted: Array, rows: Rows) -> Rows:

@@ -80,8 +80,8 @@ def _gram(x: Matrix, h: Array) -> Array:
     gram = np.empty((x.shape[1] + 1,) * 2)
     if is_sparse(x):
         gram[:-1, :-1] = (x.T @ x.multiply(h[:, None]).tocsr()).toarray()
-    elif (lowest := h.min()) < 0 < h.max():
-        gram[:-1, :-1] = x.T @ (x * h[:, None])
+    elif x.size <= 2**14 or (lowest := h.min()) < 0 < h.max():
+        gram[:-1, :-1] = (x.T * h) @ x
     else:  # a matrix times its own transpose costs half as much, and less still if it is cached
         root, size = np.sqrt(np.abs(h))[:, None], max(512, 2**15 // len(gram))
         parts = (x[i : i + size] * root[i : i + size] for i in range(0, len(h), size))

@@ -14,6 +14,7 @@ from minilearn.nn.losses import Loss, as_columns
 from minilearn.nn.module import Module, light_copy, recorded
 
 BlockFunction = Callable[[Matrix, Array, Array], Any]  # of x, y and weights, all in float64
+HEAD_ROWS = 32
 GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples spread evenly over 0 to 1, and never repeat
 
 
@@ -100,7 +101,7 @@ class Rows:
 
     @cached_property
     def head(self) -> Rows:
-        return self.take(slice(0, 32))
+        return self.take(slice(0, HEAD_ROWS))
 
     def thin(self, size: int) -> Rows:
         return self.take(arrays.spread_rows(self.shape[0], size))

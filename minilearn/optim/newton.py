@@ -56,7 +56,11 @@ class _SecondOrder(Optimizer):
         steady = single_threaded_blas() if problem.layout.size > 50 else nullcontext()
         with steady, objective.remembering(), np.errstate(all="ignore"):
             vector, last = objective.vector(), self.last
-            if last and np.array_equal(last[0], vector) and last[1] == objective.value_at(vector):
+            if (
+                last
+                and (last[0].tobytes() == vector.tobytes())
+                and last[1] == objective.value_at(vector)
+            ):
                 start = Point(vector, *objective.slope_at(vector))
             else:  # another model, other rows or another penalty
                 self._forget()
@@ -117,10 +121,9 @@ class _SecondOrder(Optimizer):
             done = is_still = self.gaps[-1] <= tol and self._is_still(problem, end.vector, ahead)
         self.stop_reason = "converged" if done else "stalled" if stuck else None
         is_spent = (done or gap <= 1e-12) and not is_still
-        if problem.may_separate and (
-            end.value < 1e-10 or (is_spent and _runs_off(problem, start, direction))
-        ):
-            self.stop_reason = "separable"
+        if (is_spent or end.value < 1e-10) and problem.may_separate:
+            separable = end.value < 1e-10 or _runs_off(problem, start, direction)
+            self.stop_reason = "separable" if separable else self.stop_reason
         return end
 
     def _tolerance(self, problem: Problem) -> float:

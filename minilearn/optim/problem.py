@@ -48,7 +48,8 @@ class Problem:
         """
         value_at, zero = self.objective.value_at, np.zeros_like(vector)
         if self.is_linear:
-            return vector if value_at(vector) <= point_at(self.objective, zero).value else zero
+            value = point_at(self.objective, vector).value  # a log loss below 1 is no cause to move
+            return vector if 0 <= value < 1 or value <= value_at(zero) else zero
         # Read the weights as if they had been drawn for standardised columns.
         spread = self.units.spread
         scaled = self.units.to_parameters(vector / np.where(spread > 0, spread, 1))
