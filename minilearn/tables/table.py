@@ -105,9 +105,9 @@ class Table:
             for name, dtype in zip(self.names[1:], self.dtypes[1:])
             if str(name).startswith("Unnamed: ") and dtype.kind == "O"
         ]
-        if 2 * len(unnamed) >= self.width:
+        if 2 * len(unnamed) >= self.width or self.names[0] == "sep=":  # Excel's first line
             raise ValueError(
-                f"The columns {arrays.listing(unnamed, 3)} have no names, so a title above the "
+                f"The columns are named {arrays.listing(self.names, 3)}, so a line above the "
                 "header was read in its place. Use read_csv(..., skiprows=...) to pass over it."
             )
 

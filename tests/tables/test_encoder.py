@@ -131,7 +131,11 @@ def test_text_that_is_no_number_at_prediction():
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("a;b\n1;2\n3;4\n", "sep=';'"), ("Report,,\na,b,c\n1,2,3\n4,5,6\n", "skiprows=")],
+    [
+        ("a;b\n1;2\n3;4\n", "sep=';'"),
+        ("sep=,\na,b,c\n1,2,3\n", "skiprows="),
+        ("Report,,\na,b,c\n1,2,3\n4,5,6\n", "skiprows="),
+    ],
 )
 def test_a_file_read_with_the_wrong_options(text, message):
     with pytest.raises(ValueError, match=message):
