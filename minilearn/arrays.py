@@ -197,7 +197,7 @@ def block_slices(X: Matrix) -> list[slice]:
         size = min(max(2**20, 8 * width) * rows // max(1, X.nnz), 2**16)
     else:  # 2 to 16 MB: long beside Python's overhead, yet still cached for the backward pass
         cells = min(max(rows * width // 20, 2**18, 1024 * width), 2**21)
-        size = min(cells // width, 2**15)
+        size = min(cells // width, 20_000)
     count = max(1, -(-rows // max(1, size)))
     return [slice(rows * i // count, rows * (i + 1) // count) for i in range(count)]
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from autograd.extend import defvjp, primitive
+from autograd.tracer import getval
 
 from minilearn.arrays import Array, Matrix
 
@@ -42,17 +43,21 @@ defvjp(product, *_PRODUCT_RULES)
 defvjp(affine, *_PRODUCT_RULES, lambda ans, *_: lambda g: g.sum(axis=0))
 
 
+def _tail(z: Any) -> Array:
+    """exp(-|z|), as plain numbers. A logistic function and all its derivatives share it."""
+    return np.exp(-np.abs(getval(z)))
+
+
 @primitive
 def sigmoid(z: Array) -> Array:
     """1 / (1 + exp(-z)), arranged so that neither tail overflows or loses digits."""
-    return np.exp(np.minimum(z, 0)) / (1 + np.exp(-np.abs(z)))
+    return np.exp(np.minimum(z, 0)) / (1 + _tail(z))
 
 
 @primitive
-def _bell(z: Array) -> Array:
+def _bell(z: Array, tail: Array) -> Array:
     """The sigmoid's derivative, p (1 - p), right in both tails."""
-    e = np.exp(-np.abs(z))
-    return e / (1 + e) ** 2
+    return tail / (1 + tail) ** 2
 
 
 @primitive
@@ -71,8 +76,8 @@ def relu(z: Array) -> Array:
     return np.maximum(z, 0)
 
 
-defvjp(sigmoid, lambda p, z: lambda g: g * _bell(z))
-defvjp(_bell, lambda bell, z: lambda g: -g * bell * tanh(z / 2))
+defvjp(sigmoid, lambda p, z: lambda g: g * _bell(z, _tail(z)))
+defvjp(_bell, lambda bell, z, tail: lambda g: -g * bell * tanh(z / 2))
 defvjp(softmax, lambda p, z: lambda g: p * (g - (g * p).sum(axis=-1, keepdims=True)))
 defvjp(tanh, lambda t, z: lambda g: g * (1 - t * t))
 defvjp(relu, lambda r, z: lambda g: g * (z > 0))
@@ -80,21 +85,28 @@ defvjp(relu, lambda r, z: lambda g: g * (z > 0))
 LINKS: dict[str | None, Any] = {"sigmoid": sigmoid, "softmax": softmax, None: lambda z: z}
 
 
-@primitive
-def binary_cross_entropy(z: Array, y: Array) -> Array:
+def binary_cross_entropy(z: Any, y: Array) -> Any:
     """-y log(p) - (1 - y) log(1 - p) at p = sigmoid(z), without forming p."""
-    return np.maximum(z, 0) - z * y + np.log1p(np.exp(-np.abs(z)))
+    return _log_loss(z, y, _tail(z))
 
 
 @primitive
-def _residual(z: Array, y: Array) -> Array:
-    """sigmoid(z) - y, which keeps its digits where the two nearly cancel."""
-    e = np.exp(-np.abs(z))
-    return (~np.signbit(z) - y) - np.copysign(e / (1 + e), z)
+def _log_loss(z: Array, y: Array, tail: Array) -> Array:
+    return np.maximum(z, 0) - z * y + np.log1p(tail)
 
 
-defvjp(binary_cross_entropy, lambda ans, z, y: lambda g: g * _residual(z, y))
-defvjp(_residual, lambda ans, z, y: lambda g: g * _bell(z))
+@primitive
+def _times_residual(g: Array, z: Array, y: Array, tail: Array) -> Array:
+    """g (sigmoid(z) - y), which keeps its digits where the two nearly cancel."""
+    return ((~np.signbit(z) - y) - np.copysign(tail / (1 + tail), z)) * g
+
+
+defvjp(_log_loss, lambda ans, z, y, tail: lambda g: _times_residual(g, z, y, tail))
+defvjp(
+    _times_residual,
+    lambda ans, g, z, y, tail: lambda h: _times_residual(h, z, y, tail),
+    lambda ans, g, z, y, tail: lambda h: _bell(z, tail) * g * h,
+)
 
 
 @primitive

@@ -65,11 +65,7 @@ class _SecondOrder(Optimizer):
             else:  # another model, other rows or another penalty
                 self._forget()
                 start = self._start(problem, vector)
-            vector, value, gradient = self._advance(problem, start)
-            if self.stop_reason == "converged" and not problem.is_large:
-                polished = vector - self._guess(problem, gradient)  # more digits, nearly free
-                if (lower := objective.value_at(polished)) <= value:
-                    vector, value = polished, lower
+            vector, value = self._finish(problem, self._advance(problem, start))
         objective.move_to(vector)
         self.last = vector, value
         return value
@@ -125,6 +121,31 @@ class _SecondOrder(Optimizer):
             separable = end.value < 1e-10 or _runs_off(problem, start, direction)
             self.stop_reason = "separable" if separable else self.stop_reason
         return end
+
+    def _finish(self, problem: Problem, end: Point) -> tuple[Array, float]:
+        """Take a last step if one will do. It needs no gradient at its end, so it costs half.
+
+        On a small problem it adds digits. On a large one it takes the place of a full step.
+        """
+        gaps, tol, stay = self.gaps, self._tolerance(problem), (end.vector, end.value)
+        if problem.is_large:  # would the gap be small enough, if it fell once more as it just did?
+            is_open = problem.is_linear and self.root is not None and not self.stop_reason
+            is_last = is_open and 0 < gaps[-1] ** 2 <= tol * gaps[-2]
+        else:
+            is_last = self.stop_reason == "converged"
+        if not is_last:
+            return stay
+        step = -self._guess(problem, end.gradient)
+        if problem.is_large and not self._is_still(problem, end.vector, step / 30):
+            return stay
+        if not (value := problem.objective.value_at(end.vector + step)) <= end.value:
+            return stay
+        if problem.is_large:  # a step that misses its promise by a share s leaves s² of the gap
+            miss = (end.value - value) / (-end.gradient @ step / 2) - 1
+            if not gaps[-1] * miss**2 <= tol:
+                return stay
+        self.stop_reason = "converged"
+        return end.vector + step, value
 
     def _tolerance(self, problem: Problem) -> float:
         if self.tol is not None:
