@@ -67,6 +67,10 @@ def check_amount(name: str, value: Any) -> float:
 
 def find_columns(found: Sequence[Any], wanted: Sequence[Any]) -> list[int]:
     """The position in `found` of each wanted name."""
+    found, wanted = (  # a pivot may name a column NaN, and only one NaN object matches itself
+        [np.nan if isinstance(name, float) and name != name else name for name in names]
+        for names in (found, wanted)
+    )
     position = {name: i for i, name in enumerate(found)}
     if len(position) < len(found):
         twice = listing(name for name, count in Counter(found).items() if count > 1)
@@ -81,7 +85,9 @@ def find_columns(found: Sequence[Any], wanted: Sequence[Any]) -> list[int]:
 
 def as_numbers(values: Any, name: str) -> Array:
     """An array of real numbers or booleans, not copied if it already is one."""
-    remedy = "LogisticClassifier and TableEncoder take text, categories and dates as they are."
+    remedy = "Pass an array of numbers."
+    if name in ("X", "y"):
+        remedy = "LogisticClassifier and TableEncoder take text, categories and dates as they are."
     if is_pandas(values):
         dtypes = dict(values.dtypes) if values.ndim == 2 else {values.name: values.dtype}
         for column, dtype in dtypes.items():

@@ -106,6 +106,11 @@ def of_function(
     several = isinstance(at, tuple | list)
     given = list(at.values()) if keys is not None else at if several else [at]
     names = [str(key) for key in keys] if keys is not None else _argument_names(function, given)
+    if any(isinstance(item, Mapping) for item in given):
+        raise ValueError(
+            "at has a dict inside it. Pass one flat dict of arrays, such as {'hidden.w': w}, "
+            "and nest them inside your function."
+        )
     if any(map(np.iscomplexobj, given)):
         raise ValueError("at is complex. Pass its real and imaginary parts as two arrays.")
     arrays = [as_numbers(array, f"at ({name})") for name, array in zip(names, given)]
@@ -145,7 +150,12 @@ def of_function(
         return anp.reshape(call(function, boxes), (1,))
 
     subject = Subject(dict(zip(names, (a.shape for a in arrays))), _join(arrays), value)
-    value(subject.point)  # the function's own errors come first
+    try:
+        value(subject.point)  # the function's own errors come first
+    except TypeError as error:
+        if several and "positional argument" in str(error):
+            error.add_note("Each array in at is one argument. For a list, use lambda *a: f(a).")
+        raise
     # Without a gradient function nothing else could be checked, so tracing may take its time.
     most = MOST_OPERATIONS if gradient else np.inf
     if not (obstacle := _obstacle(partial(call, function), pieces(subject.point), most)):

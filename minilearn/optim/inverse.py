@@ -59,6 +59,25 @@ def general_root(objective: Objective, units: Units, vector: Array) -> tuple[Arr
     return vectors / np.sqrt(np.abs(values) + max(-values[0], DAMPING * largest)), downward
 
 
+def downward_direction(objective: Objective, units: Units, vector: Array) -> Array | None:
+    """A direction of downward curvature, if 30 steps of Lanczos's method find one."""
+    scale = np.where(units.spread > 0, units.spread, 1)
+    basis, images = np.zeros((2, 30, len(vector)))
+    fresh = np.random.default_rng(0).normal(size=len(vector))
+    for i in range(len(basis)):
+        for _ in range(2):  # once leaves rounding errors that grow
+            fresh = fresh - basis.T @ (basis @ fresh)
+            fresh /= np.linalg.norm(fresh) or 1
+        image = hessian_times(objective, vector, units.to_parameters(fresh / scale)[:, None])
+        basis[i], images[i] = fresh, units.to_centred(image[:, 0]) / scale
+        fresh = images[i]
+    if not np.isfinite(images).all():
+        raise NotFiniteError("The curvature overflows.")
+    values, vectors = np.linalg.eigh(basis @ images.T)
+    is_downward = values[0] < -1e-6 * np.abs(values).max()
+    return units.to_parameters(vectors[:, 0] @ basis / scale) if is_downward else None
+
+
 def diagonal_inverse(objective: Objective, units: Units) -> Operator:
     """A guess from the columns' means and spreads alone, at a loss whose curvature is 0.2."""
     diagonal = 0.2 * units.spread**2 + objective.l2 * objective.layout.penalty

@@ -190,7 +190,7 @@ class _SecondOrder(Optimizer):
             if problem.is_linear or -at.gradient @ direction > 1e-8 * abs(at.value):
                 return direction, None
             if size > self.most_confirmed:  # the units are unknown, so a rough solve proves little
-                return solve(1e-8), None
+                return solve(1e-8), inverse.downward_direction(objective, problem.units, at.vector)
         self.root, downward = inverse.general_root(objective, problem.units, at.vector)
         self.pairs = []
         return -self._guess(problem, at.gradient), downward

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from datetime import date, datetime
+from datetime import date, datetime, time
 from decimal import Decimal
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -46,14 +47,17 @@ def pack(value: Any, tensors: dict[str, Array], path: str = "") -> Any:
         return {"$objects": [inner(item, i) for i, item in enumerate(value)]}
     if kind is np.random.Generator:
         return {"$generator": inner(value.bit_generator.state)}
-    if kind in (date, datetime, Decimal):
+    if kind in (date, datetime, time, Decimal):
         return {f"${kind.__name__.lower()}": str(value)}
     if kind is bytes:
         return {"$bytes": value.hex()}
-    if kind.__module__.startswith("pandas") and kind.__name__ == "Timestamp":
-        return {"$timestamp": [value.isoformat(), value.unit]}
-    if kind.__module__.startswith("pandas") and kind.__name__ == "Interval":
-        return {"$interval": inner([value.left, value.right, value.closed])}
+    match kind.__name__ if kind.__module__.startswith("pandas") else None:
+        case "Timestamp" | "Timedelta" as name:
+            return {f"${name.lower()}": [value.isoformat(), value.unit]}
+        case "Period":
+            return {"$period": [value.ordinal, value.freqstr]}
+        case "Interval":
+            return {"$interval": inner([value.left, value.right, value.closed])}
     raise TypeError(
         f"A {kind.__name__} cannot be saved, and there is one at {path!r}. Use numbers, text, "
         "arrays, random generators, lists, tuples and dicts; an optimizer or a callback chooses "
@@ -79,16 +83,8 @@ def _generator(state: dict[str, Any]) -> np.random.Generator:
     return np.random.Generator(bits)
 
 
-def _timestamp(parts: list[str]) -> Any:
-    import pandas as pd
-
-    return pd.Timestamp(parts[0]).as_unit(parts[1])
-
-
-def _interval(parts: list[Any]) -> Any:
-    import pandas as pd
-
-    return pd.Interval(*parts)
+def _pandas() -> Any:
+    return import_module("pandas")
 
 
 _READERS: dict[str, Any] = {
@@ -99,8 +95,11 @@ _READERS: dict[str, Any] = {
     "$generator": _generator,
     "$date": date.fromisoformat,
     "$datetime": datetime.fromisoformat,
+    "$time": time.fromisoformat,
     "$decimal": Decimal,
     "$bytes": bytes.fromhex,
-    "$timestamp": _timestamp,
-    "$interval": _interval,
+    "$timestamp": lambda parts: _pandas().Timestamp(parts[0]).as_unit(parts[1]),
+    "$timedelta": lambda parts: _pandas().Timedelta(parts[0]).as_unit(parts[1]),
+    "$period": lambda parts: _pandas().Period(ordinal=parts[0], freq=parts[1]),
+    "$interval": lambda parts: _pandas().Interval(*parts),
 }

@@ -143,3 +143,10 @@ def test_bad_calls_name_the_remedy():
         ml.check_gradients(np.dot, lambda u, v: v, at=(a, b))
     with pytest.raises(ZeroDivisionError):
         ml.check_gradients(np.sum, lambda x: 1 / 0, at=a)
+
+
+def test_nested_arguments_are_told_how_to_unnest():
+    with pytest.raises(ValueError, match="one flat dict"):
+        ml.check_gradients(lambda p: p["a"]["w"].sum(), at={"a": {"w": np.ones(2)}})
+    with pytest.raises(TypeError, match="Each array in at is one argument"):
+        ml.check_gradients(lambda p: p[0].sum() + p[1].sum(), at=[np.ones(2), np.ones(3)])

@@ -6,6 +6,7 @@ import scipy.sparse
 import statsmodels.api as sm
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.special import expit
 from sklearn.datasets import load_breast_cancer, load_iris
 from sklearn.linear_model import LogisticRegression
 
@@ -124,6 +125,25 @@ def test_any_start_reaches_the_optimum_and_never_rises(optimizer, start, seed):
     )
 
 
+@pytest.mark.parametrize("kind", ["normal", "skewed", "rare"])
+def test_a_large_fit_ends_within_its_gap(optimizer, kind):
+    rng, n, d = np.random.default_rng(0), 220_000, 100
+    X = rng.normal(size=(n, d))
+    if kind == "skewed":
+        X = np.exp(X * np.linspace(0.2, 1.5, d))
+    if kind == "rare":
+        X[:, :50] = rng.random((n, 50)) < np.geomspace(0.3, 8 / n, 50)
+    y = X @ rng.normal(size=d) * 0.1 + rng.logistic(size=n) > 1
+    history = fit(optimizer, model := logistic(d), X, y, l2=1 / n)
+    A, beta = np.column_stack([X, np.ones(n)]), flat(model)
+    p, ridge = expit(A @ beta), np.diag([1.0] * d + [0])
+    gradient = A.T @ (p - y) + ridge @ beta
+    gap = gradient @ np.linalg.solve((A.T * (p * (1 - p))) @ A + ridge, gradient) / 2
+    total = np.logaddexp(0, A @ beta).sum() - y @ A @ beta + beta @ ridge @ beta / 2
+    assert (history.stop_reason, gap / total < 1e-8) == ("converged", True)
+    assert history["loss"][-1] == pytest.approx(total / n, rel=1e-12)
+
+
 def test_a_start_at_the_optimum_of_large_data_is_kept(optimizer):
     X, y = noisy_rows(100_000, 20)
     objective = ml.Objective(model := logistic(20), ml.BCELoss(), X, y)
@@ -145,7 +165,7 @@ def test_hidden_layers_learn_xor_in_any_units(optimizer, make, offset, unit):
     assert ml.ZeroOneLoss()(model(offset + unit * X), y) == 0
 
 
-@pytest.mark.parametrize("hidden", [1, 40])
+@pytest.mark.parametrize("hidden", [1, 40, 300])
 def test_a_saddle_is_not_called_converged(optimizer, hidden):
     X, y = noisy_rows(100, 2)
     objective = ml.Objective(model := network(2, hidden), ml.BCELoss(), X, y)

@@ -136,6 +136,25 @@ def test_a_file_holds_no_rows_and_no_ignored_or_rare_values(tmp_path):
     assert sizes[1] < 1.3 * sizes[0]
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        pd.period_range("2020-01", periods=2, freq="M"),
+        pd.to_timedelta([-1.5, 2], "D"),
+        [datetime.time(8), datetime.time(9, 30)],
+        [1.0, np.nan],
+        ["a", None],
+    ],
+)
+def test_the_column_names_of_a_pivot_table_travel(tmp_path, names):
+    X, y = noisy_rows(60, 2)
+    expected = ml.LogisticClassifier().fit(X, y).predict_proba(X)
+    frame = pd.DataFrame(X, columns=names)
+    ml.save(ml.LogisticClassifier().fit(frame, y), tmp_path / "model")
+    loaded = ml.load(tmp_path / "model")
+    assert loaded.predict_proba(frame.iloc[:, ::-1]) == pytest.approx(expected)
+
+
 def test_column_names_travel(tmp_path):
     X = pd.DataFrame(noisy_rows(20, 2)[0], columns=["a", 1])
     ml.Trainer(model := logistic(2), ml.BCELoss(), ml.SGD(1)).fit(X, X["a"] > 0, epochs=2)
