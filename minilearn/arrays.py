@@ -85,7 +85,7 @@ def find_columns(found: Sequence[Any], wanted: Sequence[Any]) -> list[int]:
 
 def as_numbers(values: Any, name: str) -> Array:
     """An array of real numbers or booleans, not copied if it already is one."""
-    remedy = "Pass an array of numbers."
+    remedy, columns = "Pass an array of numbers.", column_names(values)
     if name in ("X", "y"):
         remedy = "LogisticClassifier and TableEncoder take text, categories and dates as they are."
     if is_pandas(values):
@@ -106,9 +106,10 @@ def as_numbers(values: Any, name: str) -> Array:
         raise ValueError(f"The rows of {name} differ in length. Make them equal.") from error
     if array.dtype.kind in "biuf":
         return array
-    for cell in array.flat:
+    for i, cell in enumerate(array.flat):
         if not (cell is None or isinstance(cell, Real | np.bool_)):
-            raise ValueError(f"{name} holds {listing([cell])}, which is not a number. {remedy}")
+            where = f"Column {columns[i % len(columns)]!r} of {name}" if columns else name
+            raise ValueError(f"{where} holds {listing([cell])}, which is not a number. {remedy}")
     return array.astype(float)
 
 

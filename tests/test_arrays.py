@@ -52,6 +52,7 @@ GOOD = spoiled(0.0)
         (GOOD, pd.Series(BASE_Y)[::-1], None, "index of X in another order"),
         (GOOD, BASE_Y, pd.Series(np.ones(8))[::-1], "index of X in another order"),
         (GOOD.assign(b="x"), BASE_Y, None, "Column 'b'.*TableEncoder"),
+        (GOOD.assign(b="x").astype(object), BASE_Y, None, "Column 'b'.*TableEncoder"),
         (GOOD.assign(b=pd.Timestamp(0)), BASE_Y, None, "Column 'b'.*TableEncoder"),
         (GOOD.set_axis(["a", "a"], axis=1), BASE_Y, None, "more than one column named 'a'"),
     ],

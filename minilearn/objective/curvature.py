@@ -65,12 +65,18 @@ def _block_hessian(
     times = second_order(lambda boxes: loss.rows(boxes[0], link, y), [z], weights)
     size = inputs.shape[1] + 1
     hessian = np.empty((size, k, size, k))
+    if is_narrow := 2 * size < k:  # then a loop over the columns is shorter than one over classes
+        inputs = inputs.toarray() if is_sparse(inputs) else inputs
+        inputs = np.column_stack([inputs, np.ones(len(y))])
     for a in range(k):  # rows are independent, so one product gives every row's d²loss / dz dz_a
         direction = np.zeros_like(z)
         direction[:, a] = 1
         (h,) = times(direction)
-        for b in range(a + 1):
-            hessian[:, a, :, b] = hessian[:, b, :, a] = _gram(inputs, h[:, b])
+        if is_narrow:
+            hessian[:, a] = [(inputs.T * column) @ h for column in inputs.T]
+        else:
+            for b in range(a + 1):
+                hessian[:, a, :, b] = hessian[:, b, :, a] = _gram(inputs, h[:, b])
     size -= not reader.bias
     return hessian[:size, :, :size].reshape(size * k, size * k)
 

@@ -57,35 +57,55 @@ class Penalty:
 
     def improve(self, quadratic: Quadratic) -> None:
         """Repeat the rule on the quadratic, which needs no pass over the rows."""
-        start = self.strengths
-        for _ in range(10 if len(start) > 1 else 100):
+
+        def rule() -> Array:
             point, root = quadratic.minimum(self.precision)
             variances = np.einsum("ij,ij->i", root, root)
             freedom = self._by_group(1 - np.repeat(self.precision, quadratic.free) * variances)
-            before, best = self.strengths, self._rule(freedom, point)
-            self.strengths = np.maximum(best, start / 100)  # the quadratic holds only so far
+            return self._rule(freedom, point)
+
+        lowest = np.maximum(self.strengths / 100, WEAKEST)  # the quadratic holds only so far
+        if len(lowest) == 1:
+            self._settle(rule, lowest[0], 1e-4, lambda: None)
+            return
+        for _ in range(10):
+            before = self.strengths
+            self.strengths = np.where(self.is_free, np.maximum(rule(), lowest), before)
             if np.allclose(self.strengths, before, rtol=1e-4, atol=0):
                 break
 
     def search_without_hessian(self, objective: Objective, fit: Callable[[], None]) -> None:
         """The same rule for many terms. One random probe estimates the degrees of freedom."""
         signs = np.random.default_rng(0).choice([-1.0, 1.0], objective.layout.size)
-        units, last = Problem(objective).units, None
-        for _ in range(15):
+        units = Problem(objective).units
+
+        def rule() -> Array:
             vector, probe = objective.vector(), signs * np.sqrt(objective.layout.penalty)
             guess = inverse.diagonal_inverse(objective, units)
             solved = inverse.conjugate_gradients(objective, vector, probe, guess, 1e-3)
-            freedom = np.count_nonzero(probe) - probe @ solved
+            return self._rule(np.array([np.count_nonzero(probe) - probe @ solved]), vector)
+
+        def refit() -> None:
+            self.apply(objective)
+            fit()
+
+        self._settle(rule, WEAKEST, 0.01, refit)
+
+    def _settle(
+        self, rule: Callable[[], Array], lowest: float, tol: float, moved: Callable[[], None]
+    ) -> None:
+        """Move a lone strength to where `rule` leaves it, within the share `tol`."""
+        last = None
+        for _ in range(15):
             here = np.log(self.strengths[0])
-            step = np.log(self._rule(np.array([freedom]), vector)[0]) - here
-            if abs(step) < 0.01:
+            step = np.log(rule()[0]) - here
+            if abs(step) < tol:
                 return
             # The rule alone creeps, so go to where the secant says that its step would be 0.
             slope = (step - last[1]) / (here - last[0]) if last else -1
             last = here, step
             jump = np.clip(step / max(-slope, 0.05), -2.5, 2.5)
-            self.strengths[0] = np.clip(np.exp(here + jump), WEAKEST, 100 * self.total)
+            self.strengths[0] = np.clip(np.exp(here + jump), lowest, 100 * self.total)
             if np.isclose(np.log(self.strengths[0]), here):
                 return
-            self.apply(objective)
-            fit()
+            moved()

@@ -58,16 +58,18 @@ def test_a_gradient_of_the_wrong_shape_is_an_error():
 
 
 @pytest.mark.parametrize("bias", [True, False])
-def test_the_cheap_hessian_is_autograds(bias):
-    X, y = noisy_rows(40, 2, classes=3)
+@pytest.mark.parametrize("classes", [3, 9])
+@pytest.mark.parametrize("kind", [np.asarray, scipy.sparse.csr_array])
+def test_the_cheap_hessian_is_autograds(bias, classes, kind):
+    X, y = noisy_rows(40, 2, classes=classes)
     w = np.linspace(0, 2, 40)
-    model = ml.Sequential(ml.Linear(2, 3, bias, rng=0), ml.Softmax())
-    objective = ml.Objective(model, ml.CrossEntropyLoss(), X, y, w, l2=0.1)
+    model = ml.Sequential(ml.Linear(2, classes, bias, rng=0), ml.Softmax())
+    objective = ml.Objective(model, ml.CrossEntropyLoss(), kind(X), y, w, l2=0.1)
 
     def plain(v):
-        z = X @ v[:6].reshape(2, 3) + (v[6:] if bias else 0)
+        z = X @ v[: 2 * classes].reshape(2, -1) + (v[2 * classes :] if bias else 0)
         losses = anp.log(anp.exp(z).sum(axis=1)) - z[np.arange(40), y]
-        return anp.sum(w * losses) / w.sum() + 0.05 * anp.sum(v[:6] ** 2)
+        return anp.sum(w * losses) / w.sum() + 0.05 * anp.sum(v[: 2 * classes] ** 2)
 
     vector = objective.vector()
     expected = autograd.hessian(plain)(vector)

@@ -18,6 +18,7 @@ from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import minilearn as ml
+from minilearn.tables.inference import Quadratic
 from tests.conftest import TABLES
 from tests.helpers import (
     BASE_INTERCEPT,
@@ -165,8 +166,9 @@ def test_the_table_agrees_with_statsmodels(classes, n):
 def test_a_given_penalty_is_scikit_learns_on_standardised_columns(classes):
     X, y = noisy_rows(classes=classes)
     X = X * [1, 1e3, 1e-3] + 5
-    peer = LogisticRegression(C=1 / (0.05 * len(y)), solver="newton-cholesky", tol=1e-12)
-    expected = make_pipeline(StandardScaler(), peer).fit(X, y).predict_proba(X)
+    scaled, weights = StandardScaler().fit_transform(X), np.full(len(y), 1 / (0.05 * len(y)))
+    peer = LogisticRegression(solver="newton-cholesky", tol=1e-12).fit(scaled, y, weights)
+    expected = peer.predict_proba(scaled)
     for data in (X, scipy.sparse.csr_array(X)):
         classifier = fit(data, y, l2=0.05)
         assert classifier.predict_proba(data) == pytest.approx(expected, abs=1e-8)
@@ -187,6 +189,13 @@ def test_auto_maximises_the_marginal_likelihood():
 
     best = fit(X, y).l2_
     assert evidence(best) > max(evidence(best * 1.1), evidence(best / 1.1))
+
+
+def test_a_flat_marginal_likelihood_takes_few_factorisations(monkeypatch):
+    calls, minimum = [], Quadratic.minimum
+    monkeypatch.setattr(Quadratic, "minimum", lambda *a: calls.append(1) or minimum(*a))
+    fit(noisy_rows(40, 6)[0], np.arange(40))  # a class for each row
+    assert 0 < len(calls) < 150
 
 
 @pytest.mark.parametrize("curves", [False, True])
