@@ -197,14 +197,17 @@ def check_total(rows: int, weight: float) -> None:
         raise ValueError("Every sample_weight is zero. Give at least one row a positive weight.")
 
 
-def block_slices(X: Matrix) -> list[slice]:
-    """Runs of rows to work on at a time. They depend on the data alone, never on the machine."""
-    rows, width = X.shape[0], max(1, X.shape[1])
+def block_slices(X: Matrix, widest: int = 1) -> list[slice]:
+    """Runs of rows to work on at a time, for a model whose widest layer has that many outputs.
+
+    They depend on shapes alone, never on the machine.
+    """
+    rows, width, most = X.shape[0], max(1, X.shape[1]), max(2**18 // widest, 256)
     if is_sparse(X):  # each block returns a dense gradient, so it must hold far more than that
-        size = min(max(2**20, 8 * width) * rows // max(1, X.nnz), 2**16)
+        size = min(max(2**20, 8 * width) * rows // max(1, X.nnz), 2**16, max(most, width))
     else:  # 2 to 16 MB: long beside Python's overhead, yet still cached for the backward pass
         cells = min(max(rows * width // 20, 2**18, 1024 * width), 2**21)
-        size = min(cells // width, 20_000)
+        size = min(cells // width, 20_000, most)
     count = max(1, -(-rows // max(1, size)))
     return [slice(rows * i // count, rows * (i + 1) // count) for i in range(count)]
 

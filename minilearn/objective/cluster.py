@@ -48,8 +48,8 @@ class ClusterRows:
     def _join(self, parts: list[Rows], share: float) -> Rows:
         stack = import_module("scipy.sparse").vstack if parts[0].is_sparse else np.concatenate
         weights = None if parts[0].weights is None else np.concatenate([p.weights for p in parts])
-        y = np.concatenate([part.y for part in parts])
-        return Rows(stack([part.X for part in parts]), y, weights, self.total * share)
+        X, y = stack([part.X for part in parts]), np.concatenate([part.y for part in parts])
+        return Rows(X, y, weights, self.total * share, parts[0].widest)
 
     def batches(self, size: int, rng: np.random.Generator) -> Iterator[Rows]:
         raise ValueError(

@@ -49,8 +49,15 @@ class Rows:
     """Arrays, sparse matrices and memory maps. The data is referred to, not copied."""
 
     def __init__(
-        self, X: Matrix, y: Array, weights: Array | None, total: float, first_row: int = 0
+        self,
+        X: Matrix,
+        y: Array,
+        weights: Array | None,
+        total: float,
+        widest: int = 1,
+        first_row: int = 0,
     ) -> None:
+        self.widest = widest  # the most outputs of any layer, which bounds the size of a block
         self.X, self.y, self.weights, self.total, self.first_row = X, y, weights, total, first_row
         self.shape: tuple[int, int] = X.shape
         self.samples: dict[Any, Rows] = {}
@@ -66,11 +73,11 @@ class Rows:
         return function(rows, x, y, np.ones(len(y)) if self.weights is None else self.weights[rows])
 
     def _each(self, function: Callable[..., Any]) -> Any:
-        if self.shape[0] * self.shape[1] <= 2**14:  # too small for any BLAS to use threads
-            result = self._apply(function, slice(0, self.shape[0]))
+        if self.shape[0] * self.shape[1] <= 2**14 and self.shape[0] * self.widest <= 2**18:
+            result = self._apply(function, slice(0, self.shape[0]))  # too small for threads
         else:
             result = threads.map_and_add(
-                partial(self._apply, function), arrays.block_slices(self.X)
+                partial(self._apply, function), arrays.block_slices(self.X, self.widest)
             )
         self.check = None
         return result
@@ -97,7 +104,7 @@ class Rows:
                 self.check(x, 0)
             except ValueError:
                 self.finish_checks()  # for the row's number in X
-        return Rows(x, y, weights, self.total * len(y) / max(1, self.shape[0]))
+        return Rows(x, y, weights, self.total * len(y) / max(1, self.shape[0]), self.widest)
 
     @cached_property
     def head(self) -> Rows:
@@ -115,7 +122,7 @@ class Rows:
             return [rows.start + chosen], [weights[chosen] / chances[chosen]]
 
         chosen, weights = map(np.concatenate, self._each(choose))
-        return Rows(self.X[chosen], self.y[chosen], weights, self.total)
+        return Rows(self.X[chosen], self.y[chosen], weights, self.total, self.widest)
 
     def batches(self, size: int, rng: np.random.Generator) -> Iterator[Rows]:
         self.finish_checks()
@@ -138,7 +145,7 @@ def checked_rows(
     arrays.check_aligned(X, n, y, "y")
     weights = arrays.as_weights(sample_weight, X if arrays.is_pandas(X) else y, n, first_row)
     total = float(n if weights is None else weights.sum())
-    rows = Rows(x, np.zeros((0, 1)), weights, total, first_row)
+    rows = Rows(x, np.zeros((0, 1)), weights, total, first_row=first_row)
     if n:
         if not isinstance(x, arrays.LazyMatrix):
             rows.check = partial(_check_block, names)
@@ -149,8 +156,10 @@ def checked_rows(
                 f"Pass those columns, or begin the model with Linear({x.shape[1]}, ...)."
             )
         with np.errstate(all="ignore"):
-            (z, _), _ = recorded(light_copy(model, {}).logits, arrays.block(x, slice(0, 2)))
-        rows.y = loss.targets(y, as_columns(z, min(n, 2)).shape[1], first_row)
+            (z, _), calls = recorded(light_copy(model, {}).logits, arrays.block(x, slice(0, 2)))
+        outputs = as_columns(z, min(n, 2)).shape[1]
+        rows.y = loss.targets(y, outputs, first_row)
+        rows.widest = max([1, outputs, *(np.size(call.output) // min(n, 2) for call in calls)])
         if n * x.shape[1] <= 2**23:
             rows.y = rows.y.astype(float, copy=False)
             rows.finish_checks()

@@ -77,6 +77,17 @@ def test_the_cheap_hessian_is_autograds(bias, classes, kind):
     assert hessian_times(objective, vector, np.eye(len(vector))) == pytest.approx(expected)
 
 
+def test_a_wide_layer_makes_the_blocks_shorter():
+    X, y = noisy_rows(8000, 2)
+    objective = ml.Objective(network(2, 1000), ml.BCELoss(), X, y)
+    with threadpool_limits(2):
+        tracemalloc.start()
+        objective.gradient()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < 8000 * 1000 * 8 / 2  # half of the hidden layer's output
+
+
 def test_threads_can_share_a_model():
     objective = ml.Objective(Net(), ml.BCELoss(), *noisy_rows(300, 2))
     vector = objective.vector()
