@@ -56,3 +56,8 @@ def test_plots_of_a_classifier(classes, curves):
     predicted, observed = ml.plots.plot_calibration(classifier, X, y).lines[-1].get_data()
     assert predicted.mean() == pytest.approx(observed.mean(), abs=0.01)
     assert len(ml.plots.plot_coefficients(classifier, top=3).get_yticklabels()) == 3
+
+
+def test_a_module_in_place_of_a_classifier_is_named():
+    with pytest.raises(TypeError, match="LogisticClassifier"):
+        ml.plots.plot_roc(logistic(3), *noisy_rows())

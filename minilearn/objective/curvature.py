@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from minilearn.arrays import Array, Matrix, is_sparse
-from minilearn.nn.autodiff import second_order
+from minilearn.nn.autodiff import row_seed, second_order, trace
 from minilearn.nn.losses import Loss
 from minilearn.nn.primitives import product
 from minilearn.objective.features import Features, Reader
@@ -32,15 +32,21 @@ def _block_products(
 
 
 def linear_hessian(
-    objective: Objective, features: Features, vector: Array, centre: Array | None = None
+    objective: Objective,
+    features: Features,
+    vector: Array,
+    centre: Array | None = None,
+    caution: float = 0,
 ) -> Array:
     """The Hessian of a linear model: `X^T diag(h) X`, with h the loss's second derivative.
 
     Given `centre`, it is the Hessian in the variables where the layer sees `X - centre`.
+    `caution` adds that share of the size of each row's slope to its h. A row that is saturated
+    against its label has no curvature, and would otherwise ask for an endless step.
     """
     (reader,) = features.readers
     layout = objective.layout
-    block = partial(_block_hessian, layout, objective.loss, reader, vector, centre)
+    block = partial(_block_hessian, layout, objective.loss, reader, vector, centre, caution)
     hessian = objective.rows.sum(block) / objective.rows.total
     if reader.bias and reader.bias.start == 0:  # the bias comes first in the vector
         hessian = np.roll(hessian, reader.outputs, axis=(0, 1))
@@ -54,6 +60,7 @@ def _block_hessian(
     reader: Reader,
     vector: Array,
     centre: Array | None,
+    caution: float,
     x: Matrix,
     y: Array,
     weights: Array,
@@ -63,6 +70,9 @@ def _block_hessian(
     if centre is not None:
         inputs = inputs - centre
     times = second_order(lambda boxes: loss.rows(boxes[0], link, y), [z], weights)
+    if caution:
+        losses, pull_back = trace(lambda boxes: loss.rows(boxes[0], link, y), [z])
+        extra = caution * np.abs(pull_back(row_seed(losses, weights))[0])
     size = inputs.shape[1] + 1
     hessian = np.empty((size, k, size, k))
     if is_narrow := 2 * size < k:  # then a loop over the columns is shorter than one over classes
@@ -71,7 +81,7 @@ def _block_hessian(
     for a in range(k):  # rows are independent, so one product gives every row's d²loss / dz dz_a
         direction = np.zeros_like(z)
         direction[:, a] = 1
-        (h,) = times(direction)
+        h = times(direction)[0] + direction * extra if caution else times(direction)[0]
         if is_narrow:
             hessian[:, a] = [(inputs.T * column) @ h for column in inputs.T]
         else:

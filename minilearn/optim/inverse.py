@@ -34,12 +34,14 @@ def inverse_root(hessian: Array, damping: float = DAMPING) -> Array:
     return np.ascontiguousarray(lapack.dtrtri(factor, overwrite_c=True)[0] / scale[:, None])
 
 
-def linear_root(objective: Objective, features: Features, vector: Array) -> Array:
+def linear_root(
+    objective: Objective, features: Features, vector: Array, caution: float = 0
+) -> Array:
     """The same for a linear model's Hessian. Far-off columns are centred, to keep their digits."""
-    if (units := features.far_off_units) is None:
-        return inverse_root(linear_hessian(objective, features, vector))
-    ((_, centre),) = units.centres
-    return units.to_parameters(inverse_root(linear_hessian(objective, features, vector, centre)))
+    units = features.far_off_units
+    centre = units.centres[0][1] if units else None
+    root = inverse_root(linear_hessian(objective, features, vector, centre, caution))
+    return units.to_parameters(root) if units else root
 
 
 def general_root(objective: Objective, units: Units, vector: Array) -> tuple[Array, Array | None]:

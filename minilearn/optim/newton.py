@@ -96,6 +96,15 @@ class _SecondOrder(Optimizer):
         if not end.value < start.value:
             measured, (direction, downward) = True, self._measure(problem, start)
             end = search(objective, start, direction, flatten=0.1)  # make the most of it
+            promised, has_matrix = (
+                -start.gradient @ direction / 2,
+                len(direction) <= self.most_linear,
+            )
+            is_poor = start.value - end.value < promised / 4 and promised > 1e-10 * abs(start.value)
+            if is_poor and problem.is_linear and has_matrix:  # saturated rows misled the step
+                self.root = inverse.linear_root(objective, problem.features, start.vector, 0.1)
+                cautious = search(objective, start, -self._guess(problem, start.gradient), 0.1)
+                end = min(end, cautious, key=lambda point: point.value)
         size = max(abs(end.value), self.floor)
         gap = -start.gradient @ direction / 2 / size
         self.needs_products |= measured and start.value - end.value > 3 * max(gap, 1e-14) * size
@@ -130,7 +139,7 @@ class _SecondOrder(Optimizer):
         gaps, tol, stay = self.gaps, self._tolerance(problem), (end.vector, end.value)
         if problem.is_large:  # would the gap be small enough, if it fell once more as it just did?
             is_open = problem.is_linear and self.root is not None and not self.stop_reason
-            is_last = is_open and 0 < gaps[-1] ** 2 <= tol * gaps[-2]
+            is_last = is_open and self.tol is None and 0 < gaps[-1] ** 2 <= tol * gaps[-2]
         else:
             is_last = self.stop_reason == "converged"
         if not is_last:

@@ -8,19 +8,27 @@ from typing import Any
 import numpy as np
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from sklearn.metrics import auc, roc_curve
+from sklearn.utils.validation import check_is_fitted
 
 from minilearn.arrays import Array, check_count
+from minilearn.objective.objective import check_instance
 from minilearn.plots.canvas import legend, panels, text
 from minilearn.tables.classifier import LogisticClassifier
 
 MOST_PANELS, MOST_LEVELS = 24, 12
 
 
+def _checked(classifier: LogisticClassifier) -> LogisticClassifier:
+    check_instance("classifier", classifier, LogisticClassifier, "LogisticClassifier().fit(X, y)")
+    check_is_fitted(classifier)
+    return classifier
+
+
 def _by_class(
     classifier: LogisticClassifier, *data: Any
 ) -> Iterator[tuple[Any, Array, Array, Array]]:
     """The positive class, or each of several: its name, which rows have it, its probabilities."""
-    y, output, weights = classifier.scores_on(*data).predictions
+    y, output, weights = _checked(classifier).scores_on(*data).predictions
     for column, p in enumerate(output.T):
         k = column + (output.shape[1] == 1)
         yield classifier.classes_[k], y[:, 0] == k, p, weights
@@ -73,7 +81,7 @@ def plot_coefficients(classifier: LogisticClassifier, top: int = 25, ax: Any = N
 
     So that they share an axis, a number's is shown for a change of one standard deviation.
     """
-    table, encoding = classifier.summary(), classifier.encoding_
+    table, encoding = _checked(classifier).summary(), classifier.encoding_
     steps = np.ones(encoding.width)
     starts = [encoding.span(column).start for column in encoding.numbers.columns]
     steps[starts] = np.where(
@@ -114,7 +122,7 @@ def plot_effects(classifier: LogisticClassifier, columns: Any = None, ax: Any = 
 
     Zero is the average training row. By default it shows the 24 columns of largest effect.
     """
-    treatments = classifier.columns_["treatment"]
+    treatments = _checked(classifier).columns_["treatment"]
     if columns is None:
         sizes = classifier.importances_
         used = np.flatnonzero(treatments != "ignored")

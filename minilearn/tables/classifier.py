@@ -281,6 +281,7 @@ def _encoded(
         raise labels.unknown(y, unseen)
     is_checked = in_training and (weights is None or weights.all())
     matrix = encoding.matrix(Table(X, first), NAME, not in_training, is_checked)
+    matrix = encoding.for_training(matrix) if in_training else matrix
     return matrix, np.maximum(codes, 0), weights, first
 
 

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from minilearn import arrays
 from minilearn.arrays import Array, LazyMatrix, Matrix
@@ -84,6 +85,11 @@ class Encoding:
     def width(self) -> int:
         return int(self._starts[-1])
 
+    @property
+    def number_terms(self) -> Array:
+        """The place of each number column's linear term."""
+        return self._starts[self.numbers.columns]
+
     def span(self, column: int) -> slice:
         """An input column's terms: a number, its ramps and its gap indicator; or its levels."""
         return slice(self._starts[column], self._starts[column + 1])
@@ -101,7 +107,7 @@ class Encoding:
             names[span] = [f"{name}={label}" for name, label in zip(names[span], labels)]
             mean[span], spread[span] = shares, INDICATOR_SPREAD
 
-        at = self._starts[numbers.columns]
+        at = self.number_terms
         shift[at], factor[at] = numbers.shift, numbers.factor
         mean[at] = (numbers.mean - numbers.shift) * numbers.factor
         spread[at] = numbers.spread * np.sqrt(1 - numbers.gap_share) * numbers.factor
@@ -161,6 +167,14 @@ class Encoding:
         encoded = Encoded(self, values, codes)
         return encoded[:] if table.rows * self.width <= MOST_CELLS_BUILT else encoded
 
+    def for_training(self, matrix: Matrix) -> Matrix:
+        """Sparse, if levels make nearly all cells 0: many passes over it then cost far less."""
+        ramps = sum(len(curve.means) for curve in self.numbers.curves.values())
+        if self.width <= 25 * (len(self.numbers.columns) + ramps + len(self.categories)):
+            return matrix
+        blocks = (sparse.csr_array(matrix[rows]) for rows in arrays.block_slices(matrix))
+        return sparse.vstack(list(blocks), format="csr")
+
     def write_number(self, j: int, x: Array, out: Array) -> None:
         """Write the ramps and the gap indicator of number `j` to `out`, of shape (terms, rows)."""
         gaps = np.isnan(x)
@@ -187,7 +201,7 @@ class Encoded(LazyMatrix):
         if (gaps := np.isnan(scaled)).any():
             np.copyto(scaled, (numbers.mean - numbers.shift)[:, None], where=gaps)
         scaled *= numbers.factor[:, None]
-        out[encoding._starts[numbers.columns]] = scaled
+        out[encoding.number_terms] = scaled
         for j in {*numbers.curves, *np.flatnonzero(numbers.gap_share).tolist()}:
             encoding.write_number(j, values[j], out[encoding.span(numbers.columns[j])])
         for levels, codes in zip(encoding.categories, self.codes):

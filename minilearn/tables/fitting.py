@@ -12,13 +12,18 @@ from sklearn.exceptions import ConvergenceWarning
 from minilearn.arrays import listing
 from minilearn.objective.objective import Objective
 from minilearn.optim.newton import Newton
+from minilearn.optim.problem import Problem
 from minilearn.tables.curves import MOST_PARAMETERS
 from minilearn.tables.encoding import Encoding
-from minilearn.tables.inference import MANY_ROWS, Quadratic
+from minilearn.tables.flags import OUTLIERS
+from minilearn.tables.inference import Quadratic
 from minilearn.tables.penalty import Penalty
+from minilearn.tables.pilot import Pilot
 from minilearn.tables.summary import Uncertainty
 from minilearn.training.history import History
 from minilearn.training.trainer import WARNINGS, Run, Trainer
+
+MANY_ROWS = 2**18
 
 
 def fit_linear(
@@ -29,9 +34,16 @@ def fit_linear(
     Newton's method chooses the penalty. If the user has a way to `train`, that then starts afresh.
     """
     terms, start = encoding.terms, objective.vector()
-    penalty = Penalty(terms, objective.rows.total, l2)
+    pilot = Pilot(objective.rows, encoding)
+    for column in terms.source[pilot.outliers].tolist():
+        encoding.flags.setdefault(column, OUTLIERS)
+    penalty = Penalty(terms, pilot.scales, objective.rows.total, l2)
     has_hessian, exact = len(start) <= MOST_PARAMETERS, l2 == 0
-    trainer = Trainer(objective.model, objective.loss, Newton(1e-14 if exact else None))
+    may_sample = has_hessian and not exact and objective.rows.shape[0] > MANY_ROWS and pilot.is_even
+    # Where passes are dear, the step that comes free with the standard errors closes the gap.
+    is_rough = may_sample and Problem(objective).is_large
+    tol, near = (2e-6, 4e-6) if is_rough else (1e-14 if exact else None, 1e-7)
+    trainer = Trainer(objective.model, objective.loss, Newton(tol))
 
     def converge() -> None:
         Run(trainer, objective, epochs=200).train()
@@ -44,7 +56,7 @@ def fit_linear(
     if penalty.is_free.any() or not train:
         converge()
     if penalty.is_free.any() and has_hessian:
-        quadratic = _choose(penalty, objective, converge)
+        quadratic = _choose(penalty, objective, converge, may_sample, near)
     elif penalty.is_free.any():
         penalty.search_without_hessian(objective, converge)
     if train:
@@ -54,10 +66,10 @@ def fit_linear(
     notes, root, gain = np.full(encoding.width + 1, "", dtype=object), None, np.inf
     separable = history.stop_reason == "separable"
     if has_hessian:
-        quadratic = quadratic or Quadratic(objective, may_sample=not exact)
+        quadratic = quadratic or Quadratic(objective, may_sample)
         point, root = quadratic.minimum(penalty.precision)
         gain = quadratic.gain(penalty.precision, point)
-        if history.stop_reason == "converged" and gain <= 1e-7 * quadratic.value:
+        if history.stop_reason == "converged" and gain <= near * quadratic.value:
             objective.move_to(quadratic.vector(point))  # one more Newton step, already paid for
         if at_start:
             objective.layout.parameters[0].value[penalty.pinned] = 0
@@ -75,15 +87,22 @@ def fit_linear(
 
 
 def _choose(
-    penalty: Penalty, objective: Objective, converge: Callable[[], None]
+    penalty: Penalty,
+    objective: Objective,
+    converge: Callable[[], None],
+    may_sample: bool,
+    near: float,
 ) -> Quadratic | None:
-    """Alternate between strengths and coefficients. Returns the quadratic if it still holds."""
+    """Alternate between strengths and coefficients. Returns the quadratic if it still holds.
+
+    `near` is a relative gap from which one step on the quadratic is enough.
+    """
     for _ in range(40):
-        quadratic = Quadratic(objective, may_sample=True)
+        quadratic = Quadratic(objective, may_sample)
         penalty.improve(quadratic)
         penalty.apply(objective)
         gain = quadratic.gain(penalty.precision, quadratic.minimum(penalty.precision)[0])
-        if gain <= 1e-7 * quadratic.value and objective.rows.shape[0] > MANY_ROWS:
+        if gain <= near * quadratic.value and objective.rows.shape[0] > MANY_ROWS:
             return quadratic
         converge()
         if gain <= (
@@ -106,10 +125,11 @@ def _warn(history: History, gain: float, exact: bool, notes: dict[str, Any]) -> 
     if history.stop_reason == "separable":
         which = f" Separating terms: {named('separating')}." if named("separating") else ""
         warnings.warn(WARNINGS["separable"] + which, stacklevel=4)
-    elif history.stop_reason in ("epochs", "stalled") and gain > 0.5:
+    elif history.stop_reason == "stalled" and (exact or gain > 0.5):
+        warnings.warn(WARNINGS["stalled"], ConvergenceWarning, stacklevel=4)
+    elif history.stop_reason == "epochs" and gain > 0.5:
         warnings.warn(
-            f"Training ended short of the optimum ({history.stop_reason}). Raise epochs, or leave "
-            "optimizer at its default.",
+            "Training ended short of the optimum. Raise epochs, or leave optimizer at its default.",
             ConvergenceWarning,
             stacklevel=4,
         )

@@ -15,6 +15,7 @@ from minilearn.tables.levels import Levels
 from minilearn.tables.table import Table
 
 ROW_NUMBERS = "likely row numbers"
+OUTLIERS = "a few values lie far out"
 LEAK = "gives the label away"
 _KEY = re.compile(
     r"(?i:unnamed: [\d.]+|index|level_0|row[ _]?(id|names?|num|number|no)?|(.*[ _.])?id|id[ _].*)"

@@ -11,8 +11,6 @@ from minilearn.objective.objective import Objective
 from minilearn.optim.inverse import inverse_root
 from minilearn.optim.problem import Problem
 
-MANY_ROWS = 2**18
-
 
 class Quadratic:
     """The summed loss, without the penalty, around the model's parameters.
@@ -25,7 +23,7 @@ class Quadratic:
     def __init__(self, objective: Objective, may_sample: bool = False) -> None:
         problem, vector = Problem(objective), objective.vector()
         (reader,), n = problem.features.readers, objective.rows.total
-        sample = problem.sample if may_sample and objective.rows.shape[0] > MANY_ROWS else None
+        sample = problem.sample if may_sample else None
         hessian = linear_hessian((sample or problem).objective, problem.features, vector)
         value, gradient = objective.slope_at(vector)
         penalty = objective.l2 * objective.layout.penalty

@@ -47,9 +47,10 @@ def check_present(y: Any, first_row: int) -> None:
         missing = map_cells(lambda value: not as_text(value), y, bool)
     if missing.any():
         raise NotClasses(
-            f"y is missing (NaN or blank) in row {listing(first_row + np.flatnonzero(missing))}, "
-            "counting from 0. Fill in those labels or drop the rows, as with "
-            "df.dropna(subset=[label]); rows of bare separators in a file count too."
+            f"y is missing in row {listing(first_row + np.flatnonzero(missing))}, counting from 0: "
+            "it is NaN, blank or '?'. Fill in those labels or drop the rows, as with "
+            "df.dropna(subset=[label]) after read_csv(..., na_values='?', skipinitialspace=True). "
+            "Rows of bare separators in a file count too."
         )
 
 

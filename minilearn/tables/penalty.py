@@ -24,9 +24,9 @@ WEAKEST = 1 / 2.5**2
 class Penalty:
     """Strengths on the scale of the summed loss: each is the precision of a normal prior."""
 
-    def __init__(self, terms: Terms, total: float, l2: float | None) -> None:
+    def __init__(self, terms: Terms, scales: Array, total: float, l2: float | None) -> None:
         self.total = total
-        self.units = np.where(terms.spread > 0, terms.spread, 1) ** 2  # standardises a coefficient
+        self.units = np.where(scales > 0, scales, 1) ** 2  # standardises a coefficient
         curves = np.where(terms.is_ramp, terms.source, -1)
         self.group = np.unique(np.append(curves, -1), return_inverse=True)[1][:-1]
         self.strengths = np.full(self.group.max(initial=0) + 1, 10.0)

@@ -93,3 +93,9 @@ def test_a_loss_of_ones_own():
     assert ml.Objective(model, Absolute(), X, y).gradient()["weight"] == pytest.approx(expected)
     with pytest.raises(ValueError, match="one loss for each row"):
         ml.Objective(model, Averaged(), X, y).value()
+
+
+def test_a_softmax_over_one_output_points_to_sigmoid():
+    model = ml.Sequential(ml.Linear(1, 1), ml.Softmax())
+    with pytest.raises(ValueError, match="always 1.*Sigmoid"):
+        ml.Objective(model, ml.BCELoss(), [[0.0], [1.0]], [0, 1]).value()

@@ -79,6 +79,13 @@ def test_the_classifier_fits_as_in_memory(classes, options):
     pd.testing.assert_frame_equal(scores, here.evaluate(X, table["y"]).scores)
 
 
+def test_a_table_of_many_levels_fits_as_in_memory():
+    table = sorted_table(2)[["y"]].assign(town=lambda t: [f"t{i % 60}" for i in range(len(t))])
+    remote = partitioned(table)
+    here, there = (ml.LogisticClassifier(l2=0.01).fit(t[["town"]], t["y"]) for t in (table, remote))
+    pd.testing.assert_frame_equal(there.summary(), here.summary(), rtol=1e-6, atol=1e-9)
+
+
 @pytest.mark.parametrize("form", ["csv", "parquet"])
 def test_frames_read_from_files(tmp_path, form):
     table = sorted_table(2)

@@ -6,6 +6,7 @@ import scipy.sparse
 import statsmodels.api as sm
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.optimize import least_squares
 from scipy.special import expit
 from sklearn.datasets import load_breast_cancer, load_iris
 from sklearn.linear_model import LogisticRegression
@@ -142,6 +143,24 @@ def test_a_large_fit_ends_within_its_gap(optimizer, kind):
     total = np.logaddexp(0, A @ beta).sum() - y @ A @ beta + beta @ ridge @ beta / 2
     assert (history.stop_reason, gap / total < 1e-8) == ("converged", True)
     assert history["loss"][-1] == pytest.approx(total / n, rel=1e-12)
+
+
+@pytest.mark.parametrize("share", [0.5, 0.1])
+def test_a_saturated_start_is_left_under_squared_error(optimizer, share):
+    X, _ = noisy_rows(400, 2)
+    z = X[:, 0] + np.random.default_rng(1).logistic(size=400)
+    y, X = z > np.quantile(z, 1 - share), X * 1e3 + 1e5
+    peer = least_squares(lambda v: expit((X - 1e5) / 1e3 @ v[:2] + v[2]) - y, np.zeros(3))
+    for weight in (-0.1, 0.1):
+        history = fit(optimizer, logistic(2, weight=weight), X, y, ml.MSELoss())
+        assert history["loss"][-1] == pytest.approx(np.mean(peer.fun**2), rel=1e-6)
+
+
+def test_a_module_of_ones_own_leaves_a_saturated_start_too(optimizer):
+    x, y = 100 * BASE_X.reshape(-1, 1) + 1000, BASE_Y
+    peer = least_squares(lambda v: expit(np.arange(8) * v[0] + v[1]) - y, np.zeros(2))
+    history = fit(optimizer, ByHand(), x, y, ml.MSELoss())
+    assert history["loss"][-1] == pytest.approx(np.mean(peer.fun**2), rel=1e-6)
 
 
 def test_a_start_at_the_optimum_of_large_data_is_kept(optimizer):

@@ -354,3 +354,13 @@ def test_importances_are_by_input_column():
         ml.LogisticClassifier(), max_features=1, importance_getter="importances_"
     )
     assert list(select.fit(X[["income", "age"]].assign(k=1), y).get_feature_names_out()) == ["age"]
+
+
+def test_rare_levels_that_saturate_do_not_stall_many_classes(table):
+    X, _ = table("adult-test")
+    X, y = X.drop(columns=5), X[5]
+    with pytest.warns(UserWarning, match="separable|Redundant"):
+        classifier = fit(X, y, l2=0)
+    assert classifier.history_.stop_reason == "separable"
+    losses = [metrics.log_loss(y, c.predict_proba(X)) for c in (classifier, fit(X, y))]
+    assert losses[0] < losses[1]  # a penalty can only raise the training loss
