@@ -78,9 +78,19 @@ def frames():
     )
 
 
+def many_levels():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(rng.integers(90, size=(100_000, 20))).add_prefix("text").map("L{}".format)
+    y = (X["text0"] > "L4") + rng.logistic(size=len(X)) > 0
+    models = {"ours": ml.LogisticClassifier()} | {s: pipeline(X, s, True) for s in SOLVERS[:2]}
+    times = best_times({name: partial(model.fit, X, y) for name, model in models.items()}, 2)
+    report("100,000 x 20 texts of 90 levels: fit", times.pop("ours"), times)
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     print_header("job", "minilearn", "scikit-learn at its best", "ratio")
     arrays(correlated=False)
     arrays(correlated=True)
     frames()
+    many_levels()
