@@ -54,8 +54,6 @@ class Loss(Watched):
     def rows(self, z: Any, link: str | None, y: Array) -> Any:
         """The loss of each row, given what `Module.logits` returned."""
         z = as_columns(z, len(y))
-        if link == "softmax" and getval(z).shape[1] == 1:
-            raise ValueError("A Softmax over one output is always 1. End the model with Sigmoid().")
         if link in self.links:
             return self.from_logits(z, y)
         losses = self.forward(primitives.LINKS[link](z), y)

@@ -69,9 +69,13 @@ def _block_hessian(
     inputs, k = calls[reader.call].input, reader.outputs
     if centre is not None:
         inputs = inputs - centre
-    times = second_order(lambda boxes: loss.rows(boxes[0], link, y), [z], weights)
+
+    def of_logits(boxes: list[Array]) -> Array:
+        return loss.rows(boxes[0], link, y)
+
+    times = second_order(of_logits, [z], weights)
     if caution:
-        losses, pull_back = trace(lambda boxes: loss.rows(boxes[0], link, y), [z])
+        losses, pull_back = trace(of_logits, [z])
         extra = caution * np.abs(pull_back(row_seed(losses, weights))[0])
     size = inputs.shape[1] + 1
     hessian = np.empty((size, k, size, k))
@@ -81,7 +85,9 @@ def _block_hessian(
     for a in range(k):  # rows are independent, so one product gives every row's d²loss / dz dz_a
         direction = np.zeros_like(z)
         direction[:, a] = 1
-        h = times(direction)[0] + direction * extra if caution else times(direction)[0]
+        (h,) = times(direction)
+        if caution:
+            h = h + direction * extra
         if is_narrow:
             hessian[:, a] = [(inputs.T * column) @ h for column in inputs.T]
         else:

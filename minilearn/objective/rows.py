@@ -156,9 +156,11 @@ def checked_rows(
                 f"Pass those columns, or begin the model with Linear({x.shape[1]}, ...)."
             )
         with np.errstate(all="ignore"):
-            (z, _), calls = recorded(light_copy(model, {}).logits, arrays.block(x, slice(0, 2)))
+            (z, link), calls = recorded(light_copy(model, {}).logits, arrays.block(x, slice(0, 2)))
         outputs = as_columns(z, min(n, 2)).shape[1]
         rows.y = loss.targets(y, outputs, first_row)
+        if link == "softmax" and outputs == 1:
+            raise ValueError("A Softmax over one output is always 1. End the model with Sigmoid().")
         rows.widest = max([1, outputs, *(np.size(call.output) // min(n, 2) for call in calls)])
         if n * x.shape[1] <= 2**23:
             rows.y = rows.y.astype(float, copy=False)

@@ -17,12 +17,16 @@ Pairs = list[tuple[Array, Array]]  # steps, each with the change of gradient tha
 DAMPING = 1e-12  # relative to the diagonal: it lets redundant columns through, and little else
 
 
+def _check_overflow(curvature: Array) -> None:
+    if not np.isfinite(curvature).all():
+        raise NotFiniteError("The curvature overflows.")
+
+
 def inverse_root(hessian: Array, damping: float = DAMPING) -> Array:
     """R such that `R R^T` inverts a positive semidefinite matrix, whatever its columns' units."""
     from scipy.linalg import lapack
 
-    if not np.isfinite(hessian).all():
-        raise NotFiniteError("The curvature overflows.")
+    _check_overflow(hessian)
     scale = np.sqrt(np.abs(hessian.diagonal()))
     scale[scale < 1e-150] = 1
     scaled = hessian / scale / scale[:, None]
@@ -48,8 +52,7 @@ def general_root(objective: Objective, units: Units, vector: Array) -> tuple[Arr
     """The same for any model, and a direction of downward curvature if there is one."""
     directions = units.to_parameters(np.eye(len(vector)))
     hessian = units.to_centred(hessian_times(objective, vector, directions))
-    if not np.isfinite(hessian).all():
-        raise NotFiniteError("The curvature overflows.")
+    _check_overflow(hessian)
     scale = np.where(units.spread > 0, units.spread, 1)
     if not units.centres:  # nothing is known of the units but what the Hessian shows
         scale = np.sqrt(np.abs(hessian.diagonal()))
@@ -73,8 +76,7 @@ def downward_direction(objective: Objective, units: Units, vector: Array) -> Arr
         image = hessian_times(objective, vector, units.to_parameters(fresh / scale)[:, None])
         basis[i], images[i] = fresh, units.to_centred(image[:, 0]) / scale
         fresh = images[i]
-    if not np.isfinite(images).all():
-        raise NotFiniteError("The curvature overflows.")
+    _check_overflow(images)
     values, vectors = np.linalg.eigh(basis @ images.T)
     is_downward = values[0] < -1e-6 * np.abs(values).max()
     return units.to_parameters(vectors[:, 0] @ basis / scale) if is_downward else None

@@ -96,15 +96,8 @@ class _SecondOrder(Optimizer):
         if not end.value < start.value:
             measured, (direction, downward) = True, self._measure(problem, start)
             end = search(objective, start, direction, flatten=0.1)  # make the most of it
-            promised, has_matrix = (
-                -start.gradient @ direction / 2,
-                len(direction) <= self.most_linear,
-            )
-            is_poor = start.value - end.value < promised / 4 and promised > 1e-10 * abs(start.value)
-            if is_poor and problem.is_linear and has_matrix:  # saturated rows misled the step
-                self.root = inverse.linear_root(objective, problem.features, start.vector, 0.1)
-                cautious = search(objective, start, -self._guess(problem, start.gradient), 0.1)
-                end = min(end, cautious, key=lambda point: point.value)
+            if self._has_matrix(problem) and _falls_short(start, end, direction):
+                end = min(end, self._cautious_step(problem, start), key=lambda point: point.value)
         size = max(abs(end.value), self.floor)
         gap = -start.gradient @ direction / 2 / size
         self.needs_products |= measured and start.value - end.value > 3 * max(gap, 1e-14) * size
@@ -130,6 +123,16 @@ class _SecondOrder(Optimizer):
             separable = end.value < 1e-10 or _runs_off(problem, start, direction)
             self.stop_reason = "separable" if separable else self.stop_reason
         return end
+
+    def _has_matrix(self, problem: Problem) -> bool:
+        """Whether the model is linear, and small enough for its Hessian to be formed."""
+        return problem.is_linear and problem.layout.size <= self.most_linear
+
+    def _cautious_step(self, problem: Problem, start: Point) -> Point:
+        """A step by a Hessian that saturated rows cannot mislead."""
+        objective = problem.objective
+        self.root = inverse.linear_root(objective, problem.features, start.vector, caution=0.1)
+        return search(objective, start, -self._guess(problem, start.gradient), flatten=0.1)
 
     def _finish(self, problem: Problem, end: Point) -> tuple[Array, float]:
         """Take a last step if one will do. It needs no gradient at its end, so it costs half.
@@ -189,7 +192,7 @@ class _SecondOrder(Optimizer):
                 objective, at.vector, -at.gradient, guess, accuracy, enough
             )
 
-        if problem.is_linear and size <= self.most_linear:
+        if self._has_matrix(problem):
             self.root, self.pairs = inverse.linear_root(objective, problem.features, at.vector), []
             if self.needs_products:  # the matrix rounds away what nearly equal columns differ in
                 return solve(0.01, 1e-15 * abs(at.value)), None
@@ -208,6 +211,12 @@ class _SecondOrder(Optimizer):
         return {**super().get_state(), "_problem": None}
 
     __getstate__ = get_state  # a pickle must not carry the training rows
+
+
+def _falls_short(start: Point, end: Point, step: Array) -> bool:
+    """Whether Newton's step gained under a quarter of a promise that is more than rounding."""
+    promised = -start.gradient @ step / 2
+    return start.value - end.value < promised / 4 and promised > 1e-10 * abs(start.value)
 
 
 def _runs_off(problem: Problem, start: Point, step: Array) -> bool:
@@ -242,7 +251,7 @@ class Newton(_SecondOrder):
         return len(recent) > 1 and recent[-1] > recent[0] * (0.5 if len(recent) == 2 else 1 / 16)
 
     def _start(self, problem: Problem, vector: Array) -> Point:
-        if len(vector) > self.most_linear or not (sample := problem.sample):
+        if not self._has_matrix(problem) or not (sample := problem.sample):
             return super()._start(problem, vector)
         noise = len(vector) / sample.objective.rows.shape[0]  # the sample's own gap, roughly
         solver = Newton(tol=noise / 8)

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from minilearn.arrays import Array, block
+from minilearn.arrays import Array
 from minilearn.objective import sampling
 from minilearn.objective.features import Features, Units
 from minilearn.objective.objective import Objective
@@ -47,9 +47,9 @@ class Problem:
         Random weights do so on columns in large units.
         """
         value_at, zero = self.objective.value_at, np.zeros_like(vector)
-        if self.is_linear and self._is_flat(vector):
-            return zero
         if self.is_linear:
+            if self._is_flat(vector):
+                return zero
             value = point_at(self.objective, vector).value  # a log loss below 1 is no cause to move
             return vector if 0 <= value < 1 or value <= value_at(zero) else zero
         # Read the weights as if they had been drawn for standardised columns.
@@ -68,7 +68,6 @@ class Problem:
         """Whether probabilities saturate under a loss that sees no logits, and so has no slope."""
         if self.objective.loss.links:
             return False
-        head = self.objective.rows.head
-        x = block(head.X, slice(0, head.shape[0]))
+        x = self.objective.rows.head.X.astype(float)
         (z, link), _ = self.layout.run(self.layout.split(vector), x)
         return bool(link and np.abs(z).max() > 5)

@@ -83,7 +83,7 @@ def plot_coefficients(classifier: LogisticClassifier, top: int = 25, ax: Any = N
     """
     table, encoding = _checked(classifier).summary(), classifier.encoding_
     steps = np.ones(encoding.width)
-    starts = [encoding.span(column).start for column in encoding.numbers.columns]
+    starts = encoding.number_terms
     steps[starts] = np.where(
         np.ptp(encoding.numbers.ranges, axis=0) == 1, 1, encoding.numbers.spread
     )

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from functools import cached_property
-
 import numpy as np
 
 from minilearn.arrays import Array, is_sparse
+from minilearn.moments import Moments
 from minilearn.objective.rows import RowSource
 from minilearn.optim.inverse import inverse_root
 from minilearn.tables.encoding import INDICATOR_SPREAD, Encoding
@@ -54,10 +53,9 @@ class Pilot:
         """The standard deviation once the outer 2.5% on each side are pulled in."""
         order = np.argsort(x)
         low, high = x[order[np.searchsorted(self.weights[order].cumsum(), [0.02501, 0.97499])]]
-        x = np.clip(x, low, high) - low
-        return float(np.sqrt(self.weights @ (x - self.weights @ x) ** 2))
+        return float(Moments.of(np.clip(x, low, high)[:, None], self.weights).spread[0])
 
-    @cached_property
+    @property
     def is_even(self) -> bool:
         """Whether every direction rests on many rows, so that a sample can stand in for all."""
         if is_sparse(self.x) or not len(self.weights):
