@@ -224,6 +224,12 @@ def block(X: Matrix, rows: slice) -> Matrix:
     return part
 
 
+def take(X: Matrix, rows: slice | Array) -> Matrix:
+    """`X[rows]`. NumPy's `take` is twice as fast, but copies all of X unless it lies by rows."""
+    is_plain = isinstance(X, np.ndarray) and X.flags.c_contiguous and X.flags.aligned
+    return X.take(rows, axis=0) if is_plain and not isinstance(rows, slice) else X[rows]
+
+
 def spread_rows(rows: int, size: int) -> Array:
     """`size` row numbers in order, one at random from each equal stretch. Always the same ones."""
     if size >= rows:

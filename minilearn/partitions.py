@@ -5,19 +5,13 @@ Code that works piece by piece, and adds up its results, runs on either.
 
 from __future__ import annotations
 
-import io
-import pickle
-import sys
 from collections.abc import Callable
 from functools import partial, reduce
-from types import FunctionType
 from typing import Any, cast
 
 import numpy as np
-from autograd.core import primitive_vjps
-from autograd.extend import primitive
 
-from minilearn import arrays
+from minilearn import arrays, tasks
 from minilearn.threads import add
 
 FAN_IN = 32  # the most results that one task, or the client, adds up
@@ -40,36 +34,35 @@ class Whole:
 class Partitions:
     """Data that stays on Dask's workers. Tasks made each piece, so a lost one is made again."""
 
-    def __init__(self, pieces: Any, rows: int, example: Any, steps: tuple[Any, ...] = ()) -> None:
-        self.pieces, self.rows = pieces, rows
+    def __init__(
+        self, client: Any, pieces: list[Any], rows: int, example: Any, steps: tuple[Any, ...] = ()
+    ) -> None:
+        self.client, self.pieces, self.rows = client, pieces, rows
         self.example = example  # X without rows
         self.steps = steps  # functions that each piece goes through whenever it is used
+        self._last_round: list[Any] = []
 
-    def _tasks(self, *functions: Callable[..., Any]) -> list[Any]:
-        import dask
-
-        call, packed = dask.delayed(_call, name="minilearn"), _pack((*self.steps, *functions))
-        return [call(packed, piece) for piece in self.pieces]
+    def _start(self, *functions: Callable[..., Any]) -> list[Any]:
+        run = partial(tasks.run, tasks.pack((*self.steps, *functions)))
+        return self.client.map(run, self.pieces, key="minilearn", pure=False)
 
     def reduce(self, function: Callable[..., Any]) -> Any:
         """The results added in partition order, in one round of tasks."""
-        import dask
-
-        tasks, add_all = self._tasks(function), dask.delayed(partial(reduce, add), name="add")
-        while len(tasks) > FAN_IN:
-            tasks = [add_all(tasks[i : i + FAN_IN]) for i in range(0, len(tasks), FAN_IN)]
-        return reduce(add, dask.compute(*tasks, optimize_graph=False))
+        results = self._start(function)
+        while len(results) > FAN_IN:
+            groups = [results[i : i + FAN_IN] for i in range(0, len(results), FAN_IN)]
+            results = self.client.map(partial(reduce, add), groups, key="minilearn-add", pure=False)
+        # A client sends one batch of messages in 10 ms: releasing these would delay the next round.
+        self._last_round = results
+        return reduce(add, self.client.gather(results))
 
     def map(self, function: Callable[..., tuple[Any, ...]], example: Any = None) -> Partitions:
         """New pieces, lazily. `example` is their X without rows, if that is of use to anyone."""
-        return Partitions(self.pieces, self.rows, example, (*self.steps, function))
+        return Partitions(self.client, self.pieces, self.rows, example, (*self.steps, function))
 
     def persist(self) -> Partitions:
         """Do the steps once, and keep the results on the workers."""
-        import dask
-
-        pieces = dask.persist(*self._tasks(), optimize_graph=False)
-        return Partitions(pieces, self.rows, self.example)
+        return Partitions(self.client, self._start(), self.rows, self.example)
 
 
 def pieces_of(X: Any, y: Any = None, sample_weight: Any = None) -> Whole | Partitions:
@@ -80,21 +73,20 @@ def pieces_of(X: Any, y: Any = None, sample_weight: Any = None) -> Whole | Parti
         if arrays.is_dask(y) or arrays.is_dask(sample_weight):
             raise ValueError("X is in memory, but y or sample_weight is on Dask. Call .compute().")
         return Whole(X, y, sample_weight, 0)
-    import dask
-
     given = {"X": X, "y": y, "sample_weight": sample_weight}
     parts = {name: _delayed(data) for name, data in given.items() if arrays.is_dask(data)}
     for name, own in parts.items():
         if len(own) != len(parts["X"]):
             raise _out_of_line(name, f"X has {len(parts['X'])} partitions, but {name} {len(own)}")
     # One graph for all, so that a file that holds both X and y is read once.
-    together = [dask.delayed(dict)(**dict(zip(parts, own))) for own in zip(*parts.values())]
-    zipped = dask.persist(*together, optimize_graph=False)
+    client, held = tasks.hold([part for own in parts.values() for part in own])
+    count = len(parts["X"])
+    zipped = [dict(zip(parts, held[i::count])) for i in range(count)]
     chunks = [given[name].chunks[0] for name in parts if hasattr(type(given[name]), "rechunk")]
     if len(chunks) == len(parts) and not np.isnan(chunks).any():  # known without a round of tasks
         lengths = [dict(zip(parts, own)) for own in zip(*chunks)]
     else:
-        lengths = list(dask.compute(*map(dask.delayed(_lengths), zipped), optimize_graph=False))
+        lengths = client.gather(client.map(_lengths, zipped, pure=False))
     rows = sum(length["X"] for length in lengths)
     arrays.check_total(rows, 1)
     local = {name: data for name, data in given.items() if name not in parts and data is not None}
@@ -109,9 +101,9 @@ def pieces_of(X: Any, y: Any = None, sample_weight: Any = None) -> Whole | Parti
         stop = start + length["X"]
         if stop > start:
             own_rows = {n: getattr(data, "iloc", data)[start:stop] for n, data in local.items()}
-            pieces.append(dask.delayed(_piece)(piece, own_rows, start))
+            pieces.append((piece | own_rows, start))
         start = stop
-    return Partitions(pieces, rows, _example(X))
+    return Partitions(client, pieces, rows, _example(X), (_piece,))
 
 
 def _out_of_line(name: str, found: str) -> ValueError:
@@ -125,8 +117,8 @@ def _lengths(piece: dict[str, Any]) -> dict[str, int]:
     return {name: data.shape[0] for name, data in piece.items()}
 
 
-def _piece(piece: dict[str, Any], local: dict[str, Any], first_row: int) -> tuple[Any, ...]:
-    X, y, weights = (cast(Any, (piece | local).get(key)) for key in ("X", "y", "sample_weight"))
+def _piece(piece: dict[str, Any], first_row: int) -> tuple[Any, ...]:
+    X, y, weights = (cast(Any, piece.get(key)) for key in ("X", "y", "sample_weight"))
     for name, other in (("y", y), ("sample_weight", weights)):
         if arrays.is_pandas(X) and arrays.is_pandas(other) and not X.index.equals(other.index):
             raise ValueError(
@@ -153,8 +145,8 @@ def map_rows(function: Callable[[Any], Any], X: Any) -> Any:
     import dask.array
     import dask.dataframe
 
-    example, call = function(_example(X)), dask.delayed(_call, name="minilearn")
-    packed = _pack((partial(_numbered, function),))
+    example, call = function(_example(X)), dask.delayed(tasks.run, name="minilearn")
+    packed = tasks.pack((partial(_numbered, function),))
     parts = [call(packed, (part, i)) for i, part in enumerate(_delayed(X))]
     if arrays.is_pandas(example):
         return dask.dataframe.from_delayed(parts, example, getattr(X, "divisions", None))
@@ -169,43 +161,3 @@ def _numbered(function: Callable[[Any], Any], part: Any, number: int) -> Any:
         return function(part)
     except ValueError as error:
         raise ValueError(f"In partition {number}, counting from its first row: {error}") from error
-
-
-def _call(packed: bytes, piece: Any) -> Any:
-    for function in pickle.loads(packed):
-        piece = function(*piece)
-    return piece
-
-
-def _pack(functions: tuple[Any, ...]) -> bytes:
-    """cloudpickle, except that autograd's primitives keep their derivative rules."""
-    import cloudpickle
-
-    class Pickler(cloudpickle.Pickler):
-        def reducer_override(self, item: Any) -> Any:
-            if not isinstance(item, FunctionType) or item not in primitive_vjps:
-                return super().reducer_override(item)
-            for name, module in list(sys.modules.items()):
-                if name.startswith(("autograd.", "minilearn.")):
-                    for attribute, value in vars(module).items():
-                        if value is item:
-                            return _imported, (name, attribute)
-            state = vars(item)["fun"], primitive_vjps[item]
-            return _unset_primitive, (), state, None, None, _set_primitive
-
-    Pickler(buffer := io.BytesIO()).dump(functions)
-    return buffer.getvalue()
-
-
-def _imported(module: str, attribute: str) -> Any:
-    return getattr(__import__(module, fromlist=[attribute]), attribute)
-
-
-def _unset_primitive() -> Any:
-    """Made in two steps, because a primitive's function and rule may refer back to it."""
-    made: Any = primitive(lambda *args, **kwargs: made.fun(*args, **kwargs))
-    return made
-
-
-def _set_primitive(made: Any, state: tuple[Any, Any]) -> None:
-    made.fun, primitive_vjps[made] = state

@@ -54,10 +54,15 @@ def add(a: Any, b: Any) -> Any:
     return None if a is None else a + b
 
 
-def map_and_add(function: Callable[[Any], Any], items: Sequence[Any]) -> Any:
-    """The results added in the order of the items, so the number of threads never shows."""
+def map_and_add(
+    function: Callable[[Any], Any], items: Sequence[Any], is_quick: bool = False
+) -> Any:
+    """The results added in the order of the items, so the number of threads never shows.
+
+    `is_quick` says that the work would be over before threads have started.
+    """
     with single_threaded_blas() as threads:
-        if min(threads, len(items)) <= 1:
+        if is_quick or min(threads, len(items)) <= 1:
             return reduce(add, map(function, items))
         with ThreadPoolExecutor(threads) as pool:
             try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -11,6 +12,9 @@ import numpy as np
 
 from minilearn.arrays import Array
 from minilearn.nn.module import Call, Module, Parameter, light_copy, recorded
+
+# A list that gets the calls of every `run` in this thread, for whoever sets it.
+witness: ContextVar[list[Call] | None] = ContextVar("witness", default=None)
 
 
 class Layout:
@@ -69,7 +73,10 @@ class Layout:
         for parameter, piece in zip(self.parameters, pieces):
             copy = copies[id(parameter)] = object.__new__(Parameter)
             copy.__dict__.update(parameter.__dict__, value=piece)
-        return recorded(light_copy(self.model, copies).logits, x)
+        result, calls = recorded(light_copy(self.model, copies).logits, x)
+        if (seen := witness.get()) is not None:
+            seen += calls
+        return result, calls
 
     def frozen_squares(self) -> float:
         """The frozen weights' part of the penalty: a constant, so freezing changes no value."""

@@ -7,14 +7,17 @@ from functools import cached_property, partial
 from typing import Any, Protocol
 
 import numpy as np
+from autograd.tracer import getval
 
 from minilearn import arrays, threads
 from minilearn.arrays import Array, Matrix
+from minilearn.nn.layers import Linear
 from minilearn.nn.losses import Loss, as_columns
-from minilearn.nn.module import Module, light_copy, recorded
+from minilearn.nn.module import Call, Module, light_copy, recorded
+from minilearn.objective.layout import witness
 
 BlockFunction = Callable[[Matrix, Array, Array], Any]  # of x, y and weights, all in float64
-HEAD_ROWS = 32
+HEAD_ROWS, PILOT_ROWS = 32, 2000
 GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples spread evenly over 0 to 1, and never repeat
 
 
@@ -62,23 +65,31 @@ class Rows:
         self.shape: tuple[int, int] = X.shape
         self.samples: dict[Any, Rows] = {}
         # Until X is known to be finite, the check to make on each block. It joins the first pass
-        # over the rows, because reading large data twice would cost more than checking it.
+        # over the rows, and is spared where that pass's own results show as much.
         self.check: Callable[[Matrix, int], None] | None = None
 
     @np.errstate(all="ignore")  # callers check the results, and can say what went wrong
     def _apply(self, function: Callable[..., Any], rows: slice) -> Any:
         x, y = arrays.block(self.X, rows), self.y[rows].astype(float, copy=False)
-        if self.check:
-            self.check(x, self.first_row + rows.start)
-        return function(rows, x, y, np.ones(len(y)) if self.weights is None else self.weights[rows])
+        weights = np.ones(len(y)) if self.weights is None else self.weights[rows]
+        if not (check := self.check):
+            return function(rows, x, y, weights)
+        calls: list[Call] = []
+        token = witness.set(calls)
+        try:
+            return function(rows, x, y, weights)
+        finally:  # also after an error, of which a bad cell may be the cause
+            witness.reset(token)
+            if not any(_shows_finite(call, x) for call in calls):
+                check(x, self.first_row + rows.start)
 
     def _each(self, function: Callable[..., Any]) -> Any:
-        if self.shape[0] * self.shape[1] <= 2**14 and self.shape[0] * self.widest <= 2**18:
-            result = self._apply(function, slice(0, self.shape[0]))  # too small for threads
+        (n, width), apply = self.shape, partial(self._apply, function)
+        if n * width <= 2**14 and n * self.widest <= 2**18:
+            result = apply(slice(0, n))
         else:
-            result = threads.map_and_add(
-                partial(self._apply, function), arrays.block_slices(self.X, self.widest)
-            )
+            blocks = arrays.block_slices(self.X, self.widest)
+            result = threads.map_and_add(apply, blocks, is_quick=n * width * self.widest <= 2**20)
         self.check = None
         return result
 
@@ -98,7 +109,7 @@ class Rows:
     def take(self, rows: slice | Array) -> Rows:
         """Some rows, scaled by the mean weight of all: a heavy row stays heavy when alone."""
         y, weights = self.y[rows], None if self.weights is None else self.weights[rows]
-        x = self.X[rows]
+        x = arrays.take(self.X, rows)
         if self.check:
             try:
                 self.check(x, 0)
@@ -122,7 +133,7 @@ class Rows:
             return [rows.start + chosen], [weights[chosen] / chances[chosen]]
 
         chosen, weights = map(np.concatenate, self._each(choose))
-        return Rows(self.X[chosen], self.y[chosen], weights, self.total, self.widest)
+        return Rows(arrays.take(self.X, chosen), self.y[chosen], weights, self.total, self.widest)
 
     def batches(self, size: int, rng: np.random.Generator) -> Iterator[Rows]:
         self.finish_checks()
@@ -134,9 +145,9 @@ class Rows:
 
 
 def checked_rows(
-    model: Module, loss: Loss, X: Any, y: Any, sample_weight: Any, first_row: int = 0
+    model: Module, loss: Loss, X: Any, y: Any, sample_weight: Any, first_row: int, count: int = 0
 ) -> Rows:
-    """The user's data, checked against the model and the loss."""
+    """The user's data, or a partition of `count` rows in all, checked against model and loss."""
     x = arrays.as_matrix(X, names := model.columns_for(X))
     x = x[:, None] if x.ndim == 1 else x
     if x.ndim != 2:
@@ -162,10 +173,18 @@ def checked_rows(
         if link == "softmax" and outputs == 1:
             raise ValueError("A Softmax over one output is always 1. End the model with Sigmoid().")
         rows.widest = max([1, outputs, *(np.size(call.output) // min(n, 2) for call in calls)])
-        if n * x.shape[1] <= 2**23:
+        if max(n, count) * x.shape[1] <= 2**23:
             rows.y = rows.y.astype(float, copy=False)
             rows.finish_checks()
     return rows
+
+
+def _shows_finite(call: Call, x: Matrix) -> bool:
+    """NaN and infinity survive any product with a weight but 0, which BLAS is free to skip."""
+    if call.input is not x or type(call.layer) is not Linear:
+        return False
+    is_read = getval(call.layer.weight.value).any(axis=1).all()
+    return bool(is_read and np.isfinite(getval(call.output)).all())
 
 
 def _check_block(names: list[Any] | None, x: Matrix, first_row: int) -> None:

@@ -9,9 +9,8 @@ import numpy as np
 from minilearn.arrays import Array, Matrix
 from minilearn.nn.losses import class_numbers
 from minilearn.objective.objective import Objective
-from minilearn.objective.rows import Rows, RowSource
+from minilearn.objective.rows import PILOT_ROWS, Rows, RowSource
 
-PILOT_ROWS = 2000
 MOST_CELLS = 2**23  # 64 MB
 
 

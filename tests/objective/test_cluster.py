@@ -16,6 +16,7 @@ from autograd.extend import defvjp, primitive
 from dask.distributed import Client, LocalCluster
 
 import minilearn as ml
+from minilearn.partitions import Partitions
 from tests.helpers import Hook, flat, logistic, noisy_rows
 from tests.tables.frames import mixed
 
@@ -146,6 +147,37 @@ def test_arrays_are_sampled_scaled_and_predicted_lazily():
     lazy = models[1](remote)
     assert lazy.shape == (50_000, 1)
     assert lazy.compute() == pytest.approx(models[0](X), abs=1e-6)
+
+
+def test_a_large_fit_takes_five_rounds_and_finds_bad_cells_on_the_way(monkeypatch):
+    def rows(seed):
+        X = np.random.default_rng(seed).normal(size=(150_000, 40))
+        return X, X[:, 0] + np.random.default_rng(seed + 9).logistic(size=len(X)) > 0
+
+    parts = [dask.delayed(rows)(seed) for seed in range(4)]
+    X = da.concatenate([da.from_delayed(part[0], (150_000, 40), float) for part in parts])
+    y = da.concatenate([da.from_delayed(part[1], (150_000,), bool) for part in parts])
+    rounds, original = [], Partitions.reduce
+    monkeypatch.setattr(Partitions, "reduce", lambda *given: rounds.append(1) or original(*given))
+    here, there = logistic(40), logistic(40)
+    ml.Trainer(there, ml.BCELoss(), ml.Newton()).fit(X, y)
+    assert len(rounds) == 5
+    data = [np.concatenate(own) for own in zip(*map(rows, range(4)))]
+    ml.Trainer(here, ml.BCELoss(), ml.Newton()).fit(*data)
+    assert flat(there) == pytest.approx(flat(here), abs=1e-10)
+    X[450_001, 3] = np.inf
+    with pytest.raises(ValueError, match="inf in row 450001, column 3"):
+        ml.Trainer(there, ml.BCELoss(), ml.Newton()).fit(X, y)
+
+
+def test_without_a_client_the_local_scheduler_gives_the_same_bits():
+    X, y = noisy_rows(1000)
+    data = da.from_array(X, (25, -1)), da.from_array(y, 25)  # more partitions than one task adds
+    on_cluster = ml.Objective(logistic(3), ml.BCELoss(), *data).value_and_gradient()
+    with dask.config.set(scheduler="threads"):
+        local = ml.Objective(logistic(3), ml.BCELoss(), *data).value_and_gradient()
+    np.testing.assert_equal(local, on_cluster)
+    assert local[0] == pytest.approx(ml.Objective(logistic(3), ml.BCELoss(), X, y).value())
 
 
 def test_clear_errors():

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+import scipy.special
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import minilearn as ml
@@ -157,3 +158,44 @@ def test_large_data_is_not_copied(kind):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert peak < np.asarray(X).nbytes * (0.5 if kind is np.float32 else 0.25)
+
+
+class FirstColumn(ml.Module):
+    """Its layer never sees the other columns."""
+
+    def __init__(self):
+        self.layer = ml.Linear(1, 1, rng=0)
+
+    def forward(self, x):
+        return ml.Sigmoid()(self.layer(x[:, :1]))
+
+
+@pytest.fixture(scope="module")
+def large_rows():
+    return noisy_rows(170_000, 50)
+
+
+@pytest.mark.parametrize("cell", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("loss", [ml.BCELoss(), ml.MSELoss(), ml.ZeroOneLoss()], ids=repr)
+@pytest.mark.parametrize(
+    "model", [logistic(50), logistic(50, weight=0.0), network(50), FirstColumn()]
+)
+@pytest.mark.parametrize("weight", [1, 0])
+def test_the_first_pass_over_large_data_finds_a_bad_cell(large_rows, cell, loss, model, weight):
+    """Also where it would leave no trace: saturated, unread, or in a row of no weight."""
+    (X, y), weights = large_rows, np.ones(170_000)
+    X[150_000, 7], weights[150_000] = cell, weight
+    objective = ml.Objective(model, loss, X, y, weights)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="in row 150000, column 7"):
+            objective.value()
+    X[150_000, 7] = 0
+    assert objective.value() > 0
+
+
+def test_logits_that_overflow_are_not_blamed_on_the_data(large_rows):
+    X, y = large_rows[0].copy(), large_rows[1]
+    X[5], y = 1e308, np.ones(len(y))
+    expected = np.mean((1 - scipy.special.expit(np.delete(X, 5, 0).sum(axis=1))) ** 2)
+    value = ml.Objective(logistic(50, weight=1.0), ml.MSELoss(), X, y).value()
+    assert value == pytest.approx(expected * (1 - 1 / len(y)), rel=1e-12)
