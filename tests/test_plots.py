@@ -61,3 +61,11 @@ def test_plots_of_a_classifier(classes, curves):
 def test_a_module_in_place_of_a_classifier_is_named():
     with pytest.raises(TypeError, match="LogisticClassifier"):
         ml.plots.plot_roc(logistic(3), *noisy_rows())
+
+
+def test_a_far_outlier_does_not_stretch_its_coefficient():
+    X, y = noisy_rows(2000, 2)
+    X[np.argmax(y), 0] = 1e9
+    ax = ml.plots.plot_coefficients(ml.LogisticClassifier().fit(10 * X, y))
+    (label,) = (t.get_text() for t in ax.get_yticklabels() if "x0" in t.get_text())
+    assert float(label.split("+")[1].rstrip(")")) == pytest.approx(9.1, abs=0.5)

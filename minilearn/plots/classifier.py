@@ -79,7 +79,8 @@ def plot_calibration(
 def plot_coefficients(classifier: LogisticClassifier, top: int = 25, ax: Any = None) -> Any:
     """The `top` largest coefficients with 95% intervals. Curves have none: see `plot_effects`.
 
-    So that they share an axis, a number's is shown for a change of one standard deviation.
+    So that they share an axis, a number's is shown for a change of one standard deviation, far
+    outliers aside.
     """
     table, encoding = _checked(classifier).summary(), classifier.encoding_
     steps = np.ones(encoding.width)
@@ -87,6 +88,8 @@ def plot_coefficients(classifier: LogisticClassifier, top: int = 25, ax: Any = N
     steps[starts] = np.where(
         np.ptp(encoding.numbers.ranges, axis=0) == 1, 1, encoding.numbers.spread
     )
+    for term, spread in encoding.cores.items():
+        steps[term] = 1 if steps[term] == 1 else spread / encoding.terms.factor[term]
     steps = np.append(np.nan, steps[~encoding.terms.is_ramp])  # NaN leaves out the intercept
     steps = np.resize(steps, len(table))
     coef, low, high = (table[key].to_numpy() * steps for key in ("coef", "ci_low", "ci_high"))

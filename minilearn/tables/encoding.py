@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -69,6 +69,7 @@ class Encoding:
     categories: list[Levels]
     reasons: dict[int, str]
     flags: dict[int, str]
+    cores: dict[int, float] = field(default_factory=dict)  # by term: the spread without outliers
 
     @cached_property
     def _starts(self) -> Array:
@@ -120,6 +121,13 @@ class Encoding:
         for levels in self.categories:
             indicators(self._starts[levels.column + 1], levels.names[1:], levels.shares[1:])
         return Terms(names, source, mean, spread, shift, factor, is_ramp)
+
+    @property
+    def usual_spread(self) -> Array:
+        """Each term's spread as encoded, but for far outliers that a classifier has found."""
+        spread = self.terms.spread.copy()
+        spread[list(self.cores)] = list(self.cores.values())
+        return spread
 
     def _places(self, table: Table, owner: str) -> list[int]:
         """Where the numbers, and then the categories, are in this table."""

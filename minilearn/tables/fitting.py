@@ -35,7 +35,8 @@ def fit_linear(
     """
     terms, start = encoding.terms, objective.vector()
     pilot = Pilot(objective.rows, encoding)
-    for column in terms.source[pilot.outliers].tolist():
+    encoding.cores = pilot.cores
+    for column in terms.source[list(pilot.cores)].tolist():
         encoding.flags.setdefault(column, OUTLIERS)
     penalty = Penalty(terms, pilot.scales, objective.rows.total, l2)
     has_hessian, exact = len(start) <= MOST_PARAMETERS, l2 == 0

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-import numpy as np
+from itertools import pairwise
 
-from minilearn.arrays import Array, is_sparse
+import numpy as np
+from scipy.sparse import csc_array
+
+from minilearn.arrays import Array, Matrix, is_sparse
 from minilearn.moments import Moments
 from minilearn.objective.rows import RowSource
 from minilearn.optim.inverse import inverse_root
@@ -17,7 +20,7 @@ class Pilot:
     """`scales` standardises each term's coefficient for the penalty. It follows the units.
 
     It is the standard deviation, but for two kinds of number that this would treat badly: those
-    that are really indicators, and those whose deviation comes from a few far `outliers`.
+    that are really indicators, and those whose deviation comes from a few far outliers.
     """
 
     def __init__(self, rows: RowSource, encoding: Encoding) -> None:
@@ -25,7 +28,8 @@ class Pilot:
         few = rows.thin(min(PILOT_ROWS, most))
         weights = np.ones(few.shape[0]) if few.weights is None else few.weights
         self.terms = terms = encoding.terms
-        self.scales, self.outliers = terms.spread.copy(), np.zeros(len(terms.spread), bool)
+        self.scales = terms.spread.copy()
+        self.cores: dict[int, float] = {}  # for each term with outliers, the spread of the rest
         self.x, self.weights = few.X.astype(float, copy=False), weights / (weights.sum() or 1)
         if not weights.all():
             self.x, self.weights = self.x[weights > 0], self.weights[weights > 0]
@@ -35,25 +39,43 @@ class Pilot:
         x, mean, spread = self.x[:, at], terms.mean[at], terms.spread[at]
         if is_sparse(x) and not encoding.categories:  # the user's own: counts and the like
             usual = np.zeros(len(at))
+            far, core = self._cores(x, spread)
+            mean[far], spread[far] = _mean_and_spread(core, self.weights)
             is_indicator = ((x < 0).T @ self.weights == 0) & (mean > 0) & (mean <= spread)
         else:
             x = x.toarray() if is_sparse(x) else x
+            far = np.flatnonzero(spread > 2 * self.weights @ np.abs(x - self.weights @ x))
+            medians = np.array([_quantile(x[:, j], self.weights, 0.5) for j in far])
+            found, core = self._cores(x[:, far] - medians, spread[far])
+            far = far[found]
+            x[:, far] = core.toarray() + medians[found]
+            mean[far], spread[far] = _mean_and_spread(x[:, far], self.weights)
             low, high = x.min(axis=0), x.max(axis=0)
             usual = np.where(mean - low < high - mean, low, high)
             is_indicator = ((x == low) | (x == high)).all(axis=0)
-            for j in np.flatnonzero(spread > 2 * self.weights @ np.abs(x - self.weights @ x)):
-                if 0 < 4 * (core := self._core_spread(x[:, j])) < spread[j]:
-                    self.scales[at[j]], self.outliers[at[j]], is_indicator[j] = core, True, False
+        self.scales[at] = spread
+        self.cores = dict(zip(at[far].tolist(), spread[far].tolist()))
         # An indicator with a step s has a variance of m (s - m), where m is its mean above `usual`.
         above = np.maximum(np.abs(mean - usual), spread / np.sqrt(rows.total))
         steps = spread * (spread / above) + above
         self.scales[at[is_indicator]] = INDICATOR_SPREAD * steps[is_indicator]
 
-    def _core_spread(self, x: Array) -> float:
-        """The standard deviation once the outer 2.5% on each side are pulled in."""
-        order = np.argsort(x)
-        low, high = x[order[np.searchsorted(self.weights[order].cumsum(), [0.02501, 0.97499])]]
-        return float(Moments.of(np.clip(x, low, high)[:, None], self.weights).spread[0])
+    def _cores(self, deviations: Matrix, spread: Array) -> tuple[Array, Matrix]:
+        """Pull in the largest tenth of each column's entries that are not 0.
+
+        Returns the columns whose `spread` falls fourfold by it, and their new entries.
+        """
+        x = csc_array(deviations, copy=True)
+        x.eliminate_zeros()
+        judged = np.flatnonzero(np.diff(x.indptr) >= 10)
+        x = x[:, judged]
+        for start, stop in pairwise(x.indptr):
+            entries = x.data[start:stop]
+            limit = _quantile(np.abs(entries), self.weights[x.indices[start:stop]], 0.9 - 2e-5)
+            entries.clip(-limit, limit, out=entries)
+        core = Moments.of(x, self.weights).spread
+        is_far = (core > 0) & (4 * core < spread[judged])
+        return judged[is_far], x[:, is_far]
 
     @property
     def is_even(self) -> bool:
@@ -66,3 +88,16 @@ class Pilot:
             return False  # rows outside the pilot make up much of that spread
         leverage = np.square(x @ inverse_root(gram)).sum(axis=1)  # it adds up to the rank
         return bool(leverage.sum() > len(gram) - 0.5 and leverage.max() < 0.1)
+
+
+def _quantile(x: Array, weights: Array, share: float) -> float:
+    """Where the share falls between two cells, the middle of the two."""
+    order = np.argsort(x)
+    passed = weights[order].cumsum()
+    low, high = x[order[passed.searchsorted([passed[-1] * (share + e) for e in (-1e-5, 1e-5)])]]
+    return (low + high) / 2
+
+
+def _mean_and_spread(x: Matrix, weights: Array) -> tuple[Array, Array]:
+    moments = Moments.of(x, weights)
+    return moments.mean, moments.spread

@@ -21,6 +21,36 @@ def test_one_far_cell_does_not_erase_its_column(rows, sentinel):
     spoiled = fit(X, y)
     assert spoiled.coef_ == pytest.approx(clean.coef_, abs=0.02)
     assert list(spoiled.columns_["flag"]) == ["a few values lie far out", "", ""]
+    assert spoiled.importances_ == pytest.approx(clean.importances_, rel=0.15)
+    assert spoiled.encoding_.cores == {0: pytest.approx(0.91, abs=0.05)}  # a normal cut at 1.645
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+@pytest.mark.parametrize("rows", [4000, 30_000])
+@pytest.mark.parametrize("entries", ["ones", "counts", "signed"])
+def test_nor_one_that_is_mostly_zero(form, rows, entries):
+    rng = np.random.default_rng(0)
+    size = rows, 3
+    values = {"ones": 1.0, "counts": rng.poisson(1, size) + 1.0, "signed": rng.normal(size=size)}
+    X = (rng.random(size) < 0.02) * values[entries]
+    y = X @ [1, -1, 0.5] + rng.logistic(size=rows) > 0
+    clean = fit(form(X), y)
+    X[np.argmax(y), 0] = 1e9
+    spoiled = fit(form(X), y)
+    assert spoiled.coef_ == pytest.approx(clean.coef_, abs=0.03)
+    assert spoiled.importances_ == pytest.approx(clean.importances_, rel=0.3)
+    assert list(clean.columns_["flag"]) == ["", "", ""]
+    assert list(spoiled.columns_["flag"]) == ["a few values lie far out", "", ""]
+
+
+def test_outliers_are_judged_alike_in_any_units_and_by_weights(tmp_path):
+    (X, y), weights = noisy_rows(300, 2), np.arange(300) % 3 + 1
+    X[np.argmax(y), 0] = 1e4
+    repeated = fit(X.repeat(weights, axis=0), y.repeat(weights))
+    weighted = ml.LogisticClassifier().fit(other := X * [-60, 1] + 7, y, weights)
+    assert weighted.decision_function(other) == pytest.approx(repeated.decision_function(X))
+    ml.save(weighted, tmp_path / "model")
+    assert ml.load(tmp_path / "model").importances_ == pytest.approx(repeated.importances_)
 
 
 @pytest.mark.parametrize(
