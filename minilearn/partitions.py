@@ -35,34 +35,39 @@ class Partitions:
     """Data that stays on Dask's workers. Tasks made each piece, so a lost one is made again."""
 
     def __init__(
-        self, client: Any, pieces: list[Any], rows: int, example: Any, steps: tuple[Any, ...] = ()
+        self, pieces: list[Any], handle: Any, rows: int, example: Any, steps: tuple[Any, ...] = ()
     ) -> None:
-        self.client, self.pieces, self.rows = client, pieces, rows
+        self.pieces, self.rows = pieces, rows
+        self.handle = handle  # one of those in the pieces: it knows their client
         self.example = example  # X without rows
         self.steps = steps  # functions that each piece goes through whenever it is used
         self._last_round: list[Any] = []
 
     def _start(self, *functions: Callable[..., Any]) -> list[Any]:
         run = partial(tasks.run, tasks.pack((*self.steps, *functions)))
-        return self.client.map(run, self.pieces, key="minilearn", pure=False)
+        return tasks.client_of(self.handle).map(run, self.pieces, key="minilearn", pure=False)
 
     def reduce(self, function: Callable[..., Any]) -> Any:
         """The results added in partition order, in one round of tasks."""
-        results = self._start(function)
+        client, results = tasks.client_of(self.handle), self._start(function)
         while len(results) > FAN_IN:
             groups = [results[i : i + FAN_IN] for i in range(0, len(results), FAN_IN)]
-            results = self.client.map(partial(reduce, add), groups, key="minilearn-add", pure=False)
+            results = client.map(partial(reduce, add), groups, key="minilearn-add", pure=False)
         # A client sends one batch of messages in 10 ms: releasing these would delay the next round.
         self._last_round = results
-        return reduce(add, self.client.gather(results))
+        try:
+            return reduce(add, client.gather(results))
+        except ValueError as error:
+            raise tasks.first_error(results) or error from None
 
     def map(self, function: Callable[..., tuple[Any, ...]], example: Any = None) -> Partitions:
         """New pieces, lazily. `example` is their X without rows, if that is of use to anyone."""
-        return Partitions(self.client, self.pieces, self.rows, example, (*self.steps, function))
+        return Partitions(self.pieces, self.handle, self.rows, example, (*self.steps, function))
 
     def persist(self) -> Partitions:
         """Do the steps once, and keep the results on the workers."""
-        return Partitions(self.client, self._start(), self.rows, self.example)
+        pieces = self._start()
+        return Partitions(pieces, pieces[0], self.rows, self.example)
 
 
 def pieces_of(X: Any, y: Any = None, sample_weight: Any = None) -> Whole | Partitions:
@@ -79,8 +84,8 @@ def pieces_of(X: Any, y: Any = None, sample_weight: Any = None) -> Whole | Parti
         if len(own) != len(parts["X"]):
             raise _out_of_line(name, f"X has {len(parts['X'])} partitions, but {name} {len(own)}")
     # One graph for all, so that a file that holds both X and y is read once.
-    client, held = tasks.hold([part for own in parts.values() for part in own])
-    count = len(parts["X"])
+    held = tasks.hold([part for own in parts.values() for part in own])
+    client, count = tasks.client_of(held[0]), len(parts["X"])
     zipped = [dict(zip(parts, held[i::count])) for i in range(count)]
     chunks = [given[name].chunks[0] for name in parts if hasattr(type(given[name]), "rechunk")]
     if len(chunks) == len(parts) and not np.isnan(chunks).any():  # known without a round of tasks
@@ -103,13 +108,14 @@ def pieces_of(X: Any, y: Any = None, sample_weight: Any = None) -> Whole | Parti
             own_rows = {n: getattr(data, "iloc", data)[start:stop] for n, data in local.items()}
             pieces.append((piece | own_rows, start))
         start = stop
-    return Partitions(client, pieces, rows, _example(X), (_piece,))
+    return Partitions(pieces, held[0], rows, _example(X), (_piece,))
 
 
 def _out_of_line(name: str, found: str) -> ValueError:
     return ValueError(
         f"{found}. Give one {name} for each row, in partitions that line up: take both from one "
-        "frame, or rechunk them alike."
+        "frame, or rechunk them alike. From Parquet, pass the columns as they are, without "
+        ".values, .to_dask_array() or .persist(), which let Dask merge partitions."
     )
 
 

@@ -28,16 +28,27 @@ class _Local:
         return list(dask.compute(*held, optimize_graph=False))
 
 
-def hold(lazy: list[Any]) -> tuple[Any, list[Any]]:
-    """Start on these delayed values. Returns the client that keeps them, and a handle for each."""
+def hold(lazy: list[Any]) -> list[Any]:
+    """Start on these delayed values, and return a handle for each that keeps it."""
     import dask
 
     held = dask.persist(*lazy, optimize_graph=False)
-    if distributed := sys.modules.get("distributed"):
-        futures = {future.key: future for future in distributed.futures_of(held)}
-        if futures:
-            return futures[held[0].key].client, [futures[value.key] for value in held]
-    return _Local(), list(held)
+    if (distributed := sys.modules.get("distributed")) and (found := distributed.futures_of(held)):
+        futures = {future.key: future for future in found}
+        return [futures[value.key] for value in held]
+    return list(held)
+
+
+def client_of(handle: Any) -> Any:
+    if not hasattr(type(handle), "client"):
+        return _Local()
+    return handle.client or sys.modules["distributed"].get_client()  # a copied future has none
+
+
+def first_error(handles: list[Any]) -> BaseException | None:
+    """That of the earliest partition, whichever worker was the first to fail."""
+    futures = (handle for handle in handles if hasattr(type(handle), "exception"))
+    return next(filter(None, (future.exception() for future in futures)), None)
 
 
 def run(packed: bytes, piece: Any) -> Any:

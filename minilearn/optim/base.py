@@ -29,6 +29,9 @@ class Optimizer:
         before, self._trained = self._trained, (layout.names, layout.shapes)
         return before != self._trained
 
+    def release(self) -> None:
+        """A fit has ended: let go of its objective, so that the rows can be freed."""
+
     def get_state(self) -> dict[str, Any]:
         """What a checkpoint keeps: by default every attribute but functions."""
         return {name: value for name, value in vars(self).items() if not callable(value)}

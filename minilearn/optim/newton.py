@@ -207,6 +207,9 @@ class _SecondOrder(Optimizer):
         self.pairs = []
         return -self._guess(problem, at.gradient), downward
 
+    def release(self) -> None:
+        self._problem = None
+
     def get_state(self) -> dict[str, Any]:
         return {**super().get_state(), "_problem": None}
 

@@ -79,6 +79,8 @@ class Trainer:
             if len(self.history) == before:
                 self.model.columns = columns
             raise
+        finally:
+            self.optimizer.release()
         if self.history.stop_reason in WARNINGS:
             warnings.warn(WARNINGS[self.history.stop_reason], stacklevel=2)
         elif (

@@ -1,8 +1,12 @@
+import copy
+import gc
 import logging
 import os
+import pickle
 import signal
 import subprocess
 import sys
+import time
 from itertools import pairwise
 
 import autograd.numpy as anp
@@ -200,6 +204,44 @@ def test_clear_errors():
     with pytest.raises(ValueError, match="missing.*row 700"):
         ml.LogisticClassifier().fit(partitioned(table[["age"]]), partitioned(table)["y"])
     assert np.array_equal(flat(trainer.model), flat(logistic(3)))
+
+
+def test_the_first_of_several_bad_cells_is_named():
+    X, y = noisy_rows(1000)
+    X[[200, 530, 700], 2] = np.nan
+    slow_start = chunked(X).map_blocks(lambda x: time.sleep(len(x) // 500 * 0.2) or x, dtype=float)
+    with pytest.raises(ValueError, match="NaN in row 200"):
+        ml.Objective(logistic(3), ml.BCELoss(), slow_start, chunked(y))
+
+
+def test_the_advice_for_parquet_columns_that_dask_merged_works(tmp_path):
+    X, y = noisy_rows(800, 6)
+    table = pd.DataFrame(X).add_prefix("x").assign(y=y)
+    dd.from_pandas(table, 8).to_parquet(tmp_path, write_index=False)
+    remote = dd.read_parquet(tmp_path)
+    data = remote.drop(columns="y"), remote["y"]
+    with pytest.raises(ValueError, match=r"pass the columns as they are, without \.values"):
+        ml.Objective(logistic(6), ml.BCELoss(), *(columns.values for columns in data))
+    there, here = (ml.Objective(logistic(6), ml.BCELoss(), *own) for own in (data, (X, y)))
+    assert there.value() == pytest.approx(here.value(), rel=1e-12)
+
+
+def test_an_objective_can_be_copied():
+    objective = ml.Objective(logistic(3), ml.BCELoss(), *map(chunked, noisy_rows(1000)))
+    for copied in (copy.deepcopy(objective), pickle.loads(pickle.dumps(objective))):
+        assert copied.value() == objective.value()
+
+
+@pytest.mark.parametrize("optimizer", [ml.Newton(), ml.LBFGS()], ids=repr)
+def test_a_finished_trainer_keeps_nothing_on_the_workers(client, optimizer):
+    gc.collect()
+    before, trainer = set(client.futures), ml.Trainer(logistic(3), ml.BCELoss(), optimizer)
+    trainer.fit(*map(chunked, noisy_rows(1000, seed=5)), epochs=2)
+    gc.collect()
+    for _ in range(100):  # the client's own thread does the releasing
+        if set(client.futures) - before:
+            time.sleep(0.05)
+    assert not set(client.futures) - before
 
 
 def test_without_dask_everything_else_works():
