@@ -7,6 +7,7 @@ import threading
 import time
 import warnings
 from functools import partial
+from itertools import product
 
 import dask.array as da
 import dask.dataframe as dd
@@ -15,10 +16,11 @@ import pandas as pd
 import psutil
 from dask.distributed import Client, LocalCluster, wait
 from dask_ml.linear_model import LogisticRegression
+from dask_ml.linear_model.utils import add_intercept
 
 import minilearn as ml
 from benchmarks.common import best_times, print_header, print_row
-from minilearn import partitions
+from minilearn import partitions, tasks
 
 WIDTH, GAP = 50, 1e-8
 TRUTH = np.random.default_rng(0).normal(size=WIDTH) * 1.5 / WIDTH**0.5
@@ -43,7 +45,7 @@ def traffic(fit):
     def counted(self, function):
         start = time.perf_counter()
         result = original(self, function)
-        seconds, sent = time.perf_counter() - start, partitions._pack((*self.steps, function))
+        seconds, sent = time.perf_counter() - start, tasks.pack((*self.steps, function))
         rounds.append((seconds, len(sent), len(pickle.dumps(result))))
         return result
 
@@ -55,7 +57,7 @@ def traffic(fit):
     return np.array(rounds)
 
 
-def beside_dask_ml(client, rows=2_000_000, count=8):
+def beside_dask_ml(client, count, rows=2_000_000):
     parts = client.map(part, range(count), rows=rows // count)
     shapes = (rows // count, WIDTH), (rows // count,)
     X, y = (
@@ -64,7 +66,8 @@ def beside_dask_ml(client, rows=2_000_000, count=8):
         ).persist()
         for i, shape in enumerate(shapes)
     )
-    wait([X, y])
+    with_ones = add_intercept(X).persist()  # else dask-ml copies X to add them, in every round
+    wait([X, y, with_ones])
 
     def loss(weight, bias):
         z = X @ weight + bias
@@ -75,22 +78,28 @@ def beside_dask_ml(client, rows=2_000_000, count=8):
         ml.Trainer(model, ml.BCELoss(), ml.Newton()).fit(X, y)
         return model[0].weight.value[:, 0], model[0].bias.value[0]
 
-    def theirs(solver, **settings):
-        fit = LogisticRegression(solver=solver, C=1e15, **settings).fit(X, y)
+    def as_shipped(**settings):
+        fit = LogisticRegression(**settings).fit(X, y)
         return fit.coef_, fit.intercept_
 
-    optimum = loss(*theirs("newton", tol=1e-10))
+    def tuned(**settings):
+        settings |= {"fit_intercept": False, "solver_kwargs": {"normalize": False}}
+        coefficients = LogisticRegression(**settings).fit(with_ones, y).coef_
+        return coefficients[:-1], coefficients[-1]
+
+    optimum = loss(*tuned(solver="newton", tol=1e-10))
     contestants = {"minilearn": ours}
-    for solver in ("newton", "lbfgs", "admm"):  # each with the fewest iterations that get there
-        for iterations in range(1, 13 if solver != "admm" else 4):
-            fit = partial(theirs, solver, tol=1e-14, max_iter=iterations)
+    for theirs, solver in product((tuned, as_shipped), ("admm", "lbfgs", "newton")):
+        name = f"dask-ml {solver}, {theirs.__name__.replace('_', ' ')}"
+        for iterations in range(1, 13 if solver != "admm" else 4):  # the fewest that get there
+            fit = partial(theirs, solver=solver, C=1e15, tol=1e-14, max_iter=iterations)
             if loss(*fit()) / optimum - 1 <= GAP:
-                contestants[f"dask-ml {solver}, max_iter={iterations}"] = fit
+                contestants[f"{name}, max_iter={iterations}"] = fit
                 break
         else:
-            print(f"dask-ml {solver} does not reach the gap in {iterations} iterations.")
-    times = best_times(contestants, 3)
-    print_header(f"{rows:,} x {WIDTH}", "seconds", "gap", "ratio")
+            print(f"{name} does not reach the gap in {iterations} iterations.")
+    times = best_times(contestants)
+    print_header(f"{rows:,} x {WIDTH} in {count} partitions", "seconds", "gap", "ratio")
     for name, seconds in times.items():
         gap = abs(loss(*contestants[name]()) / optimum - 1)
         print_row(name, f"{seconds:.2f}", f"{gap:.0e}", f"{seconds / times['minilearn']:.1f}x")
@@ -133,7 +142,8 @@ def past_memory(client, limit):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    with cluster("8GB") as workers, Client(workers) as client:
-        beside_dask_ml(client)
+    for count in (8, 2):
+        with cluster("10GB") as workers, Client(workers) as client:
+            beside_dask_ml(client, count)
     with cluster(10**9) as workers, Client(workers) as client:
         past_memory(client, 10**9)

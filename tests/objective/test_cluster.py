@@ -174,6 +174,7 @@ def test_a_large_fit_takes_five_rounds_and_finds_bad_cells_on_the_way(monkeypatc
         ml.Trainer(there, ml.BCELoss(), ml.Newton()).fit(X, y)
 
 
+@pytest.mark.filterwarnings("ignore:Running on a single-machine scheduler")
 def test_without_a_client_the_local_scheduler_gives_the_same_bits():
     X, y = noisy_rows(1000)
     data = da.from_array(X, (25, -1)), da.from_array(y, 25)  # more partitions than one task adds
