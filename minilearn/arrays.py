@@ -236,3 +236,9 @@ def spread_rows(rows: int, size: int) -> Array:
         return np.arange(rows)
     edges = np.arange(size + 1) * rows // size
     return edges[:-1] + (np.random.default_rng(0).random(size) * np.diff(edges)).astype(int)
+
+
+def rows_within(wanted: Array, first_row: int, rows: int) -> Array:
+    """Those of the wanted row numbers that are in a piece, counted from its first row."""
+    own = wanted - first_row
+    return own[(own >= 0) & (own < rows)]

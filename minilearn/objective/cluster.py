@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from minilearn.arrays import Array, Matrix, is_sparse, spread_rows
+from minilearn.arrays import Array, Matrix, is_sparse, rows_within, spread_rows
 from minilearn.nn.losses import Loss
 from minilearn.nn.module import Module
 from minilearn.objective.rows import HEAD_ROWS, PILOT_ROWS, BlockFunction, Rows, checked_rows
@@ -77,9 +77,7 @@ def _thinned(count: int, size: int, rows: Rows) -> Sent:
 
 
 def _take(wanted: Array, rows: Rows) -> Sent:
-    """Those of the wanted row numbers that are in this partition."""
-    own = wanted - rows.first_row
-    return _sent(rows.take(own[(own >= 0) & (own < rows.shape[0])]))
+    return _sent(rows.take(rows_within(wanted, rows.first_row, rows.shape[0])))
 
 
 def _sent(rows: Rows) -> Sent:

@@ -84,12 +84,10 @@ def plot_coefficients(classifier: LogisticClassifier, top: int = 25, ax: Any = N
     """
     table, encoding = _checked(classifier).summary(), classifier.encoding_
     steps = np.ones(encoding.width)
-    starts = encoding.number_terms
-    steps[starts] = np.where(
-        np.ptp(encoding.numbers.ranges, axis=0) == 1, 1, encoding.numbers.spread
-    )
-    for term, spread in encoding.cores.items():
-        steps[term] = 1 if steps[term] == 1 else spread / encoding.terms.factor[term]
+    starts, far = encoding.number_terms, list(encoding.cores)
+    steps[starts] = encoding.numbers.spread
+    steps[far] = np.array(list(encoding.cores.values())) / encoding.terms.factor[far]
+    steps[starts[np.ptp(encoding.numbers.ranges, axis=0) == 1]] = 1
     steps = np.append(np.nan, steps[~encoding.terms.is_ramp])  # NaN leaves out the intercept
     steps = np.resize(steps, len(table))
     coef, low, high = (table[key].to_numpy() * steps for key in ("coef", "ci_low", "ci_high"))

@@ -142,9 +142,9 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
     def importances_(self) -> Array:
         """For each input column, the sum of its standardised coefficients' sizes."""
         terms, weight = self.encoding_.terms, self.model_[0].weight.value
-        sizes = np.abs(weight).sum(axis=1) * np.where(
-            terms.is_ramp, 0.5, self.encoding_.usual_spread
-        )
+        spread, cores = np.where(terms.is_ramp, 0.5, terms.spread), self.encoding_.cores
+        spread[list(cores)] = list(cores.values())
+        sizes = np.abs(weight).sum(axis=1) * spread
         return np.bincount(terms.source, sizes, self.n_features_in_)
 
     def _against_first(self, drop_first: bool = False) -> tuple[Array, Array]:

@@ -122,13 +122,6 @@ class Encoding:
             indicators(self._starts[levels.column + 1], levels.names[1:], levels.shares[1:])
         return Terms(names, source, mean, spread, shift, factor, is_ramp)
 
-    @property
-    def usual_spread(self) -> Array:
-        """Each term's spread as encoded, but for far outliers that a classifier has found."""
-        spread = self.terms.spread.copy()
-        spread[list(self.cores)] = list(self.cores.values())
-        return spread
-
     def _places(self, table: Table, owner: str) -> list[int]:
         """Where the numbers, and then the categories, are in this table."""
         used = [*self.numbers.columns.tolist(), *(levels.column for levels in self.categories)]

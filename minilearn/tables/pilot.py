@@ -13,7 +13,7 @@ from minilearn.objective.rows import RowSource
 from minilearn.optim.inverse import inverse_root
 from minilearn.tables.encoding import INDICATOR_SPREAD, Encoding
 
-PILOT_ROWS, MOST_CELLS = 8192, 2**22
+MOST_ROWS, MOST_CELLS = 8192, 2**22
 
 
 class Pilot:
@@ -24,8 +24,8 @@ class Pilot:
     """
 
     def __init__(self, rows: RowSource, encoding: Encoding) -> None:
-        most = PILOT_ROWS if rows.head.is_sparse else 64 + MOST_CELLS // max(1, rows.shape[1])
-        few = rows.thin(min(PILOT_ROWS, most))
+        most = MOST_ROWS if rows.head.is_sparse else 64 + MOST_CELLS // max(1, rows.shape[1])
+        few = rows.thin(min(MOST_ROWS, most))
         weights = np.ones(few.shape[0]) if few.weights is None else few.weights
         self.terms = terms = encoding.terms
         self.scales = terms.spread.copy()
@@ -39,17 +39,18 @@ class Pilot:
         x, mean, spread = self.x[:, at], terms.mean[at], terms.spread[at]
         if is_sparse(x) and not encoding.categories:  # the user's own: counts and the like
             usual = np.zeros(len(at))
-            far, core = self._cores(x, spread)
-            mean[far], spread[far] = _mean_and_spread(core, self.weights)
+            far, _, centres, cores = self._cores(x, spread)
+            mean[far], spread[far] = centres, cores
             is_indicator = ((x < 0).T @ self.weights == 0) & (mean > 0) & (mean <= spread)
         else:
             x = x.toarray() if is_sparse(x) else x
             far = np.flatnonzero(spread > 2 * self.weights @ np.abs(x - self.weights @ x))
-            medians = np.array([_quantile(x[:, j], self.weights, 0.5) for j in far])
-            found, core = self._cores(x[:, far] - medians, spread[far])
-            far = far[found]
-            x[:, far] = core.toarray() + medians[found]
-            mean[far], spread[far] = _mean_and_spread(x[:, far], self.weights)
+            if len(far):
+                medians = np.array([_quantile(x[:, j], self.weights, 0.5) for j in far])
+                found, pulled, centres, cores = self._cores(x[:, far] - medians, spread[far])
+                far, medians = far[found], medians[found]
+                x[:, far] = pulled.toarray() + medians
+                mean[far], spread[far] = centres + medians, cores
             low, high = x.min(axis=0), x.max(axis=0)
             usual = np.where(mean - low < high - mean, low, high)
             is_indicator = ((x == low) | (x == high)).all(axis=0)
@@ -60,10 +61,11 @@ class Pilot:
         steps = spread * (spread / above) + above
         self.scales[at[is_indicator]] = INDICATOR_SPREAD * steps[is_indicator]
 
-    def _cores(self, deviations: Matrix, spread: Array) -> tuple[Array, Matrix]:
+    def _cores(self, deviations: Matrix, spread: Array) -> tuple[Array, Matrix, Array, Array]:
         """Pull in the largest tenth of each column's entries that are not 0.
 
-        Returns the columns whose `spread` falls fourfold by it, and their new entries.
+        Returns the columns whose `spread` falls fourfold by it, and their new entries, means and
+        spreads.
         """
         x = csc_array(deviations, copy=True)
         x.eliminate_zeros()
@@ -73,9 +75,9 @@ class Pilot:
             entries = x.data[start:stop]
             limit = _quantile(np.abs(entries), self.weights[x.indices[start:stop]], 0.9 - 2e-5)
             entries.clip(-limit, limit, out=entries)
-        core = Moments.of(x, self.weights).spread
-        is_far = (core > 0) & (4 * core < spread[judged])
-        return judged[is_far], x[:, is_far]
+        core = Moments.of(x, self.weights)
+        is_far = (core.spread > 0) & (4 * core.spread < spread[judged])
+        return judged[is_far], x[:, is_far], core.mean[is_far], core.spread[is_far]
 
     @property
     def is_even(self) -> bool:
@@ -91,13 +93,11 @@ class Pilot:
 
 
 def _quantile(x: Array, weights: Array, share: float) -> float:
-    """Where the share falls between two cells, the middle of the two."""
+    """Where the share falls between two cells, the middle of the two.
+
+    It runs once a column, and `np.quantile` costs several times as much for each call.
+    """
     order = np.argsort(x)
     passed = weights[order].cumsum()
     low, high = x[order[passed.searchsorted([passed[-1] * (share + e) for e in (-1e-5, 1e-5)])]]
     return (low + high) / 2
-
-
-def _mean_and_spread(x: Matrix, weights: Array) -> tuple[Array, Array]:
-    moments = Moments.of(x, weights)
-    return moments.mean, moments.spread

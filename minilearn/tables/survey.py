@@ -76,8 +76,8 @@ def _count(
     columns: list[int], wanted: Array, X: Any, y: Any, weights: Array | None, first_row: int
 ) -> tuple[Any, ...]:
     """The tallies of these columns and of y, and this piece's part of the sample."""
-    table, own = Table(X, first_row), wanted - first_row
-    own = own[(own >= 0) & (own < table.rows)]
+    table = Table(X, first_row)
+    own = arrays.rows_within(wanted, first_row, table.rows)
     own = own if weights is None else own[weights[own] > 0]
     tallies = tuple(Tally.of(table.column(i), weights) for i in columns)
     sample = table.take(own), np.ones(len(own)) if weights is None else weights[own]
