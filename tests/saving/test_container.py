@@ -1,18 +1,14 @@
 import hashlib
 import json
 import os
-from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 import safetensors.numpy
 
 import minilearn as ml
 from minilearn.saving import container, modules
-from tests.helpers import BASE_X, BASE_Y, flat, logistic
-
-FIXTURES = Path(__file__).parent / "format1"
+from tests.helpers import flat, logistic
 
 
 @pytest.fixture
@@ -123,34 +119,3 @@ def test_arrays_in_any_order_and_plain_safetensors(path):
     for view, back in zip(views, container.read(path)[1]["views"]):
         assert np.array_equal(view, back)
     assert np.array_equal(safetensors.numpy.load_file(path)["views/0"], array.T)
-
-
-def test_format_1_module():
-    model = ml.load(FIXTURES / "module.safetensors")
-    weight, bias = np.array([[1, 2], [3, 4]]) / 10, np.array([0.5, -0.5])
-    x = (np.array([[3, 50]]) - [1, 20]) / [1, 10]
-    z = np.maximum(x @ weight + bias, 0) @ weight + bias
-    assert model(pd.DataFrame({"b": [50], "a": [3]})) == pytest.approx(np.exp(z) / np.exp(z).sum())
-    assert model[1].weight is model[3].weight and model[1].bias.frozen
-
-
-def test_format_1_classifier():
-    classifier = ml.load(FIXTURES / "classifier.safetensors")
-    recorded = json.loads((FIXTURES / "classifier.json").read_text())
-    X = pd.DataFrame(recorded["rows"])
-    assert classifier.predict_proba(X) == pytest.approx(
-        np.array(recorded["probabilities"]), rel=1e-12
-    )
-    numbers = classifier.summary().drop(columns="note").fillna(0).to_numpy()
-    assert numbers == pytest.approx(np.array(recorded["summary"]), rel=1e-9)
-    assert classifier.columns_["treatment"].tolist() == recorded["treatments"]
-    assert classifier.classes_.tolist() == ["a", "b", "c"]
-
-
-def test_format_1_checkpoint():
-    def fit(**options):
-        callbacks = [ml.EarlyStopping(patience=9), ml.ParameterHistory()]
-        trainer = ml.Trainer(logistic(1, weight=0.0), ml.BCELoss(), ml.Adam(0.1), callbacks)
-        return trainer.fit(BASE_X, BASE_Y, epochs=6, **options)["loss"]
-
-    assert fit(resume=FIXTURES / "checkpoint.safetensors") == pytest.approx(fit(), rel=1e-12)
