@@ -1,6 +1,8 @@
 """Three gradient checkers on the same cases: python -m benchmarks.gradient_checks
 
-Each is given the same NumPy function and gradient, at its default steps and tolerances.
+Each is given the same NumPy function and gradient, at its default steps and tolerances. The
+first cases are the test suite's, which our checker is required to pass. The second are drawn at
+random, and no test holds it to them.
 """
 
 import time
@@ -13,7 +15,7 @@ from autograd.test_util import check_grads
 
 import minilearn as ml
 from benchmarks.common import best_times, print_header, print_row
-from benchmarks.gradient_cases import AWKWARD, MISTAKES
+from tests.gradcheck.cases import AWKWARD, MISTAKES, Case
 
 DRAWS = 21  # check_grads tests one random direction, so it is judged by its usual answer
 
@@ -49,13 +51,41 @@ def by_autograd(case):
     return True
 
 
-def compare():
-    cases, errors = MISTAKES | AWKWARD, {}
-    single = [name for name, case in AWKWARD.items() if case.at.dtype == np.float32]
+ACTIVATIONS = [
+    (np.tanh, lambda z: 1 - np.tanh(z) ** 2),
+    (np.sin, np.cos),
+    (np.arcsinh, lambda z: 1 / np.hypot(1, z)),
+    (lambda z: np.maximum(z, 0.1 * z), lambda z: np.where(z > 0, 1, 0.1)),
+    (lambda z: np.logaddexp(0, z), lambda z: np.exp(-np.logaddexp(0, -z))),
+]
+
+
+def random_network(seed, error):
+    """Up to four layers, in random units. One unit's derivative is off by the share `error`."""
+    rng = np.random.default_rng(seed)
+    width, depth = rng.integers(2, 9), rng.integers(1, 5)
+    unit, scale = 10 ** rng.uniform(-3, 3, width), 10 ** rng.uniform(-6, 6)
+    weights = rng.normal(size=(depth, width, width)) / width**0.5
+    activations = [ACTIVATIONS[i] for i in rng.integers(len(ACTIVATIONS), size=depth)]
+    factors = np.ones((depth, width))
+    factors[rng.integers(depth), rng.integers(width)] += error
+
+    def value_and_gradient(x):
+        h, jacobian = x / unit, np.diag(1 / unit)
+        for W, (function, slope), factor in zip(weights, activations, factors):
+            h, jacobian = function(W @ h), (factor * slope(W @ h))[:, None] * (W @ jacobian)
+        return scale * h.sum(), scale * jacobian.sum(axis=0)
+
+    at = rng.normal(size=width) * unit
+    return Case(lambda x: value_and_gradient(x)[0], lambda x: value_and_gradient(x)[1], at)
+
+
+def compare(mistakes, correct, by_case=False):
+    cases, errors = mistakes | correct, {}
     print_header(
         "checker",
-        f"mistakes missed, of {len(MISTAKES)}",
-        f"false alarms, of {len(AWKWARD)}",
+        f"mistakes missed, of {len(mistakes)}",
+        f"false alarms, of {len(correct)}",
         "median time",
     )
     for title, check, draws in (
@@ -68,15 +98,18 @@ def compare():
             start = time.perf_counter()
             passed = sum(check(case) for _ in range(draws)) > draws / 2
             times.append((time.perf_counter() - start) / draws)
-            wrong += [name] * (passed == (name in MISTAKES))
-        missed = sum(name in MISTAKES for name in wrong)
+            wrong += [name] * (passed == (name in mistakes))
+        missed = sum(name in mistakes for name in wrong)
         print_row(title, missed, len(wrong) - missed, f"{np.median(times) * 1e3:.2g} ms")
         errors[title] = wrong
+    if not by_case:
+        return
     print_header("case", *errors)
     for name in cases:
         if any(name in wrong for wrong in errors.values()):
-            word = "missed" if name in MISTAKES else "false alarm"
+            word = "missed" if name in mistakes else "false alarm"
             print_row(name, *(word if name in wrong else "right" for wrong in errors.values()))
+    single = [name for name, case in correct.items() if case.at.dtype == np.float32]
     print(f"\nThe point is float32 in: {', '.join(single)}.")
 
 
@@ -88,11 +121,15 @@ def large_model():
     )
     objective = ml.Objective(model, ml.CrossEntropyLoss(), X, y)
     (seconds,) = best_times({"": lambda: ml.assert_gradients(objective)}, rounds=3).values()
-    print(f"{objective.layout.size:,} parameters on {len(X)} rows: {seconds:.1f} s")
+    print(f"{len(objective.vector()):,} parameters on {len(X)} rows: {seconds:.1f} s")
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")  # torch warns of float32, and NumPy of steps out of a domain
     np.random.seed(0)  # noqa: NPY002  # check_grads draws from the global generator
-    compare()
+    compare(MISTAKES, AWKWARD, by_case=True)
+    compare(
+        {f"wrong {seed}": random_network(seed, 10.0 ** -(seed % 3)) for seed in range(100)},
+        {f"right {seed}": random_network(seed, 0) for seed in range(100, 200)},
+    )
     large_model()

@@ -23,6 +23,10 @@ def labels(ax):
     return [entry.get_text().replace(r"\$", "$") for entry in ax.get_legend().get_texts()]
 
 
+def has_line(ax, heights):
+    return any(np.array_equal(line.get_ydata(), heights) for line in ax.lines)
+
+
 def test_plots_of_a_fit():
     X, y = noisy_rows(60, 2)
     X, record, model = pd.DataFrame(X, columns=AWKWARD), ml.ParameterHistory(), logistic(2)
@@ -31,14 +35,15 @@ def test_plots_of_a_fit():
 
     _, f1 = ml.plots.plot_history(history)
     assert labels(f1) == ["f1", "val_f1"]
-    assert np.array_equal(f1.lines[1].get_ydata(), history["val_f1"])
+    assert has_line(f1, history["val_f1"])
     scores, paths = ml.plots.plot_parameters(record)
     assert scores.get_ylabel() == "accuracy"
-    assert np.array_equal(scores.lines[0].get_ydata(), 1 - history["loss"])
+    assert has_line(scores, 1 - history["loss"])
     assert labels(paths) == [*AWKWARD, "0.bias"]
     _, own = plt.subplots()
     assert ml.plots.plot_decision_boundary(model, X[AWKWARD[::-1]], y, ax=own) is own
-    assert model(own.collections[1].get_paths()[0].vertices) == pytest.approx(0.5, abs=1e-3)
+    boundary = next(c for c in own.collections if getattr(c, "filled", None) is False)
+    assert model(boundary.get_paths()[0].vertices) == pytest.approx(0.5, abs=1e-3)
 
 
 @pytest.mark.parametrize("classes", [2, 3])
@@ -50,7 +55,7 @@ def test_plots_of_a_classifier(classes, curves):
     axes = ml.plots.plot_effects(classifier)
     assert len(axes) == 5
     effect = classifier.effect(AWKWARD[1]).query("`class` == 'b'")
-    assert np.array_equal(axes[0].lines[1].get_ydata(), effect["effect"])
+    assert has_line(axes[0], effect["effect"])
     area = roc_auc_score(y == classifier.classes_[-1], classifier.predict_proba(X)[:, -1])
     assert labels(ml.plots.plot_roc(classifier, X, y))[-1].endswith(f"AUC {area:.3f}")
     predicted, observed = ml.plots.plot_calibration(classifier, X, y).lines[-1].get_data()

@@ -14,6 +14,13 @@ from minilearn.objective.curvature import hessian_times
 seeds = st.integers(0, 2**32)
 
 
+def named(model, vector):
+    """The vector holds the parameters end to end."""
+    shapes = {name: value.shape for name, value in model.parameters().items()}
+    pieces = anp.split(vector, np.cumsum([np.prod(shape) for shape in shapes.values()])[:-1])
+    return {name: piece.reshape(shapes[name]) for name, piece in zip(shapes, pieces)}
+
+
 @settings(max_examples=100)
 @given(
     seeds,
@@ -89,11 +96,11 @@ def test_layers_and_losses_at_first_and_second_order(middle, end, seed, m, d, k,
     layers = scaling, ml.Linear(d, 3, bias, rng), middle(), ml.Linear(3, k, bias, rng)
     model = ml.Sequential(*layers, *(kind() for kind in last))
     objective = ml.Objective(model, loss(), x, y, weights, l2=0.1)
-    vector, direction = rng.normal(size=(2, objective.layout.size)) / 2
+    vector, direction = rng.normal(size=(2, len(objective.vector()))) / 2
     objective.move_to(vector)
 
     def plain(vector):
-        p = objective.layout.named(vector)
+        p = named(model, vector)
         hidden = anp.dot((X - scaling.mean) / scaling.scale, p["1.weight"]) + p.get("1.bias", 0)
         z = anp.dot(MIDDLES[middle](hidden), p["3.weight"]) + p.get("3.bias", 0)
         squares = anp.sum(p["1.weight"] ** 2) + anp.sum(p["3.weight"] ** 2)

@@ -1,9 +1,9 @@
-"""The benchmark's cases, against our checker."""
+"""Planted mistakes fail, and correct gradients in awkward places pass."""
 
 import pytest
 
 import minilearn as ml
-from benchmarks.gradient_cases import AWKWARD, MISTAKES
+from tests.gradcheck.cases import AWKWARD, MISTAKES
 
 
 def words(report):

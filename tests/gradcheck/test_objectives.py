@@ -1,3 +1,5 @@
+import copy
+
 import autograd.numpy as anp
 import numpy as np
 import pytest
@@ -30,6 +32,17 @@ def logistic(x=X, labels=y, outputs=1, **options):
 def network(middle, x=X, loss=None):
     layers = ml.Linear(3, 4, rng=0), ml.Tanh(), middle, ml.Linear(4, 1, rng=1), ml.Sigmoid()
     return ml.Objective(ml.Sequential(*layers), loss or ml.BCELoss(), x, y)
+
+
+def gradient_of(objective):
+    """A reference that is autograd's own gradient, for a twin of the objective."""
+    twin = copy.deepcopy(objective)
+
+    def reference(p):
+        twin.model.set_parameters(p)
+        return twin.gradient()
+
+    return reference
 
 
 def cube(rule):
@@ -201,13 +214,6 @@ def test_a_rule_that_is_right_only_once_fails_at_second_order():
 def test_the_odd_one_out_may_be_autograd_or_finite_differences():
     right, wrong = (network(layer(cube(lambda x, c=c: c * x**2))) for c in (3, 2))
 
-    def gradient_of(objective):
-        def reference(p):
-            vector = objective.layout.join(list(p.values()))
-            return objective.layout.named(objective.slope_at(vector)[1])
-
-        return reference
-
     assert ml.check_gradients(wrong, gradient_of(right)).rows[0].odd == "autograd"
     assert ml.check_gradients(wrong, gradient_of(wrong)).rows[0].odd == "finite differences"
 
@@ -295,9 +301,7 @@ def test_100_000_parameters_take_few_passes_and_one_wrong_entry_is_found():
     assert len(passes) < 2000
 
     def reference(p):
-        gradient = objective.layout.named(
-            objective.slope_at(objective.layout.join([*p.values()]))[1]
-        )
+        gradient = gradient_of(objective)(p)
         gradient["0.weight"][123, 45] += 1e-4
         return gradient
 

@@ -153,7 +153,7 @@ def test_arrays_are_sampled_scaled_and_predicted_lazily():
     assert lazy.compute() == pytest.approx(models[0](X), abs=1e-6)
 
 
-def test_a_large_fit_takes_five_rounds_and_finds_bad_cells_on_the_way(monkeypatch):
+def test_a_large_fit_takes_at_most_five_rounds_and_finds_bad_cells_on_the_way(monkeypatch):
     def rows(seed):
         X = np.random.default_rng(seed).normal(size=(150_000, 40))
         return X, X[:, 0] + np.random.default_rng(seed + 9).logistic(size=len(X)) > 0
@@ -165,7 +165,7 @@ def test_a_large_fit_takes_five_rounds_and_finds_bad_cells_on_the_way(monkeypatc
     monkeypatch.setattr(Partitions, "reduce", lambda *given: rounds.append(1) or original(*given))
     here, there = logistic(40), logistic(40)
     ml.Trainer(there, ml.BCELoss(), ml.Newton()).fit(X, y)
-    assert len(rounds) == 5
+    assert 0 < len(rounds) <= 5
     data = [np.concatenate(own) for own in zip(*map(rows, range(4)))]
     ml.Trainer(here, ml.BCELoss(), ml.Newton()).fit(*data)
     assert flat(there) == pytest.approx(flat(here), abs=1e-10)

@@ -13,7 +13,17 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import minilearn as ml
 from minilearn.objective.curvature import hessian_times, linear_hessian
 from minilearn.objective.features import Features
-from tests.helpers import BASE_WEIGHTS, BASE_X, BASE_Y, Net, flat, logistic, network, noisy_rows
+from tests.helpers import (
+    BASE_WEIGHTS,
+    BASE_X,
+    BASE_Y,
+    Hook,
+    Net,
+    flat,
+    logistic,
+    network,
+    noisy_rows,
+)
 
 
 def test_the_penalty_leaves_out_biases():
@@ -32,18 +42,36 @@ def test_weighted_batches_average_to_the_whole(size):
     assert np.mean(gradients, axis=0) == pytest.approx(objective.gradient()["0.weight"])
 
 
-def test_remembered_values_follow_changes_to_the_model():
-    class Scaled(ml.Linear):
-        factor = 1
+class Scaled(ml.Linear):
+    def __init__(self):
+        super().__init__(1, 1, rng=0)
+        self.factor, self.factors = 1, np.ones(1)
 
-        def forward(self, x):
-            return super().forward(x) * self.factor
+    def forward(self, x):
+        return super().forward(x) * self.factor * self.factors
 
-    model = Scaled(1, 1, rng=0)
-    objective = ml.Objective(model, ml.MSELoss(), BASE_X, 0 * BASE_Y)
-    before = objective.value_at(objective.vector())
-    model.factor = 2
-    assert objective.value_at(objective.vector()) == pytest.approx(4 * before)
+
+CHANGES = {
+    "an attribute": lambda run: setattr(run.model, "factor", 2 * run.model.factor),
+    "an array, in place": lambda run: np.multiply(run.model.factors, 2, out=run.model.factors),
+    "a frozen parameter": lambda run: run.model.set_parameters({"bias": [run.epoch]}),
+    "the penalty": lambda run: setattr(run.objective, "l2", run.epoch),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_remembered_values_follow_what_a_callback_changes(change):
+    class Asks(ml.Optimizer):
+        """Never moves, so every question is about a point that has been asked about."""
+
+        def step(self, objective):
+            asked.append(objective.value_at(objective.vector()))
+            true.append(ml.Objective(model, ml.MSELoss(), BASE_X, BASE_Y, l2=objective.l2).value())
+            return asked[-1]
+
+    asked, true, model = [], [], Scaled().freeze("bias")
+    ml.Trainer(model, ml.MSELoss(), Asks(), [Hook(CHANGES[change])]).fit(BASE_X, BASE_Y, epochs=2)
+    assert asked == true and true[0] != true[1]
 
 
 def test_a_gradient_of_the_wrong_shape_is_an_error():

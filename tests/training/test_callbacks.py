@@ -1,10 +1,11 @@
 import sys
+import time
 
 import numpy as np
 import pytest
 
 import minilearn as ml
-from tests.helpers import logistic, network, noisy_rows
+from tests.helpers import Hook, logistic, network, noisy_rows
 
 X, y = noisy_rows(30)
 HELD_OUT = noisy_rows(230)[0][30:], noisy_rows(230)[1][30:]
@@ -75,14 +76,15 @@ def test_logger(capsys):
 
 
 @pytest.mark.parametrize(
-    ("terminal", "delay", "shown"), [(True, 0, True), (True, 60, False), (False, 0, False)]
+    ("terminal", "seconds", "shown"), [(True, 1, True), (True, 0.1, False), (False, 1, False)]
 )
 def test_the_progress_bar_needs_a_long_fit_and_a_terminal(
-    capsys, monkeypatch, terminal, delay, shown
+    capsys, monkeypatch, terminal, seconds, shown
 ):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
-    monkeypatch.setattr(ml.ProgressBar.__init__, "__defaults__", (None, delay))
-    fit([])
+    epochs = []
+    monkeypatch.setattr(time, "monotonic", lambda: seconds * len(epochs))
+    fit([Hook(epochs.append)])
     assert ("5/5" in capsys.readouterr().err) == shown
 
 
