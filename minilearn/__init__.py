@@ -3,34 +3,38 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from minilearn.arrays import NotFiniteError
+from minilearn.checks import NotFiniteError
 from minilearn.gradcheck.logistic import logistic_gradients
+from minilearn.nn.gradient import value_and_gradient
 from minilearn.nn.layers import Linear, ReLU, Sequential, Sigmoid, Softmax, Standardize, Tanh
 from minilearn.nn.losses import BCELoss, CrossEntropyLoss, Loss, MSELoss, ZeroOneLoss
-from minilearn.nn.module import Module, Parameter
+from minilearn.nn.module import Module
+from minilearn.nn.parameter import Parameter
 from minilearn.objective.objective import Objective
+from minilearn.optim.adam import Adam
 from minilearn.optim.base import Optimizer
-from minilearn.optim.gradient import SGD, Adam
-from minilearn.optim.newton import LBFGS, Newton
+from minilearn.optim.lbfgs import LBFGS
+from minilearn.optim.newton import Newton
 from minilearn.optim.perturbation import RandomPerturbation
+from minilearn.optim.sgd import SGD
+from minilearn.saving.container import FileFormatError
+from minilearn.saving.models import READERS, load, save
 from minilearn.training.callbacks import (
-    Callback,
     EarlyStopping,
     Logger,
     ParameterHistory,
     ProgressBar,
 )
+from minilearn.training.checkpoint import Checkpoint
 from minilearn.training.history import History
-from minilearn.training.trainer import Run, Trainer
+from minilearn.training.run import Callback, Run
+from minilearn.training.trainer import Trainer
 
 if TYPE_CHECKING:
     from minilearn import plots
     from minilearn.gradcheck.check import assert_gradients, check_gradients
-    from minilearn.saving.container import FileFormatError
-    from minilearn.saving.models import load, save
     from minilearn.tables.classifier import LogisticClassifier
     from minilearn.tables.encoder import TableEncoder
-    from minilearn.training.checkpoint import Checkpoint
 
 __version__ = "0.1.0"
 __all__ = [
@@ -74,19 +78,19 @@ __all__ = [
     "logistic_gradients",
     "plots",
     "save",
+    "value_and_gradient",
 ]
 
-# Imported on first use, because most of these bring pandas, scikit-learn or Matplotlib with them.
+# Imported on first use, because these bring pandas, scikit-learn or Matplotlib with them.
 _LATER = {
     "assert_gradients": "gradcheck.check",
     "check_gradients": "gradcheck.check",
-    "Checkpoint": "training.checkpoint",
-    "FileFormatError": "saving.container",
-    "load": "saving.models",
-    "save": "saving.models",
     "LogisticClassifier": "tables.classifier",
     "TableEncoder": "tables.encoder",
 }
+
+
+READERS["classifier"] = lambda content: __getattr__("LogisticClassifier").from_saved(content)
 
 
 def __getattr__(name: str) -> Any:

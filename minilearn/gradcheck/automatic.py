@@ -4,64 +4,70 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from minilearn.arrays import Array, Matrix
+from minilearn.checks import Array
+from minilearn.data.matrix import matrix
+from minilearn.data.rows import Batch
 from minilearn.gradcheck.differences import jitter
 from minilearn.gradcheck.logistic import logistic_gradients
 from minilearn.nn.losses import Loss
-from minilearn.nn.primitives import product
-from minilearn.objective.features import Features, Reader
+from minilearn.nn.primitives import sigmoid
 from minilearn.objective.layout import Layout
 from minilearn.objective.objective import Objective
+from minilearn.objective.structure import InputLayer, structure_of
 
 
 def logistic_reference(objective: Objective) -> Callable[[Array], dict[str, Array]] | None:
     """None, unless every row's loss is the textbook's, both here and at a second point."""
-    features, layout, rows = Features(objective), objective.layout, objective.rows
-    if not features.is_linear:
+    (layers, is_linear, link), layout, rows = (
+        structure_of(objective),
+        objective.layout,
+        objective.rows,
+    )
+    if not is_linear or objective.penalty_function or link is not sigmoid:
         return None
-    (reader,), here = features.readers, objective.vector()
+    (layer,), here = layers, objective.vector()
     for v in here, here + jitter(here, 0.1, 0.1):
-        if rows.sum(partial(_departures, layout, objective.loss, reader, v)):
+        if rows.sum(partial(_departures, layout, objective.loss, layer, v)):
             return None
 
     def reference(v: Array) -> dict[str, Array]:
-        mean = rows.sum(partial(_gradient, layout, reader, v)) / rows.total
-        return layout.named(mean + objective.l2 * layout.penalty * v)
+        mean = rows.sum(partial(_gradient, layout, layer, v)) / rows.total
+        return layout.named(
+            mean + layout.penalty_factors * (objective.l2 * v + objective.l1 * np.sign(v))
+        )
 
     return reference
 
 
-def _operands(layout: Layout, reader: Reader, v: Array, x: Matrix) -> tuple[Matrix, Array, Array]:
-    """The linear layer's input, weight and bias."""
-    layer, given, _ = layout.run(layout.split(v), x)[1][reader.call]
-    return given, layer.weight.value, layer.bias.value if layer.bias else np.zeros(reader.outputs)
+def _operands(layout: Layout, layer: InputLayer, v: Array, block: Batch) -> tuple[Any, ...]:
+    """The linear layer's input, weight and bias, and the model's output."""
+    with layout.forward_pass(layout.split(v)) as running:
+        output = layout.model.logits(block.x)
+        linear, x, _ = running.calls[layer.call]
+        bias = linear.bias.value if linear.bias else np.zeros(layer.weight.shape[1])
+        return x, linear.weight.value, bias, output
 
 
-def _departures(
-    layout: Layout, loss: Loss, reader: Reader, v: Array, x: Matrix, y: Array, weights: Array
-) -> int:
-    (z, link), _ = layout.run(layout.split(v), x)
-    if link != "sigmoid" or link not in loss.links or y.shape != z.shape:
+def _departures(layout: Layout, loss: Loss, layer: InputLayer, v: Array, block: Batch) -> int:
+    (x, weight, bias, output), y = _operands(layout, layer, v, block), block.y
+    if type(loss).link is not sigmoid or y.shape != output.values.shape:
         return 1
-    given, weight, bias = _operands(layout, reader, v, x)
-    losses, own = loss.rows(z, link, y), product(given, weight) + bias
-    textbook = y * np.logaddexp(0, -own) + (1 - y) * np.logaddexp(0, own)
+    losses, z = loss.per_sample(output, y), matrix(x).times(weight) + bias
+    textbook = y * np.logaddexp(0, -z) + (1 - y) * np.logaddexp(0, z)
     if losses.size != textbook.size:
         return 1
-    return int(np.sum(~(np.abs(losses.reshape(z.shape) - textbook) <= 1e-14 * (1 + np.abs(own)))))
+    return int(np.sum(~(np.abs(losses.reshape(z.shape) - textbook) <= 1e-14 * (1 + np.abs(z)))))
 
 
-def _gradient(
-    layout: Layout, reader: Reader, v: Array, x: Matrix, y: Array, weights: Array
-) -> Array:
+def _gradient(layout: Layout, layer: InputLayer, v: Array, block: Batch) -> Array:
     gradient = np.zeros(layout.size)
-    if weights.any():
-        given, weight, bias = _operands(layout, reader, v, x)
-        dW, db = logistic_gradients(given, y, weight, bias, weights)
-        gradient[reader.weight] = dW.ravel()
-        if reader.bias:
-            gradient[reader.bias] = db
-    return gradient * weights.sum()
+    if block.weights.any():
+        x, weight, bias, _ = _operands(layout, layer, v, block)
+        gradient[layer.weight], db = logistic_gradients(x, block.y, weight, bias, block.weights)
+        if layer.bias is not None:
+            gradient[layer.bias] = db
+    return gradient * block.weights.sum()

@@ -9,12 +9,12 @@ import autograd.numpy as anp
 import numpy as np
 from autograd.tracer import getval, isbox
 
-from minilearn.arrays import block
 from minilearn.gradcheck.compare import compare
 from minilearn.gradcheck.subject import of_function
-from minilearn.nn.autodiff import trace
-from minilearn.nn.module import Module, light_copy
-from minilearn.nn.primitives import LINKS
+from minilearn.nn import tree
+from minilearn.nn.autodiff import vjp
+from minilearn.nn.forward import ForwardPass, Output
+from minilearn.nn.module import Module
 from minilearn.objective.layout import Layout
 from minilearn.objective.objective import Objective
 
@@ -23,48 +23,45 @@ ROWS = 128
 
 def faulty_parts(objective: Objective, order: int) -> Iterator[str]:
     """A sentence for each innermost layer, and for the loss, that fails by itself."""
-    rows = objective.rows.thin(ROWS)
-    x, y = block(rows.X, slice(0, rows.shape[0])), rows.y.astype(float)
+    rows = objective.rows.sample(ROWS)
+    block = rows.batch.block(slice(0, rows.shape[0]))
     layout = objective.layout
     layers: dict[str, Module] = {"": objective.model}
-    for name, item in objective.model.walk():
+    for name, item in tree.walk(objective.model):
         if isinstance(item, Module) and item not in layers.values():  # a tied one counts once
             layers[name] = item
-    inputs = _inputs(objective.model, layers, x) | {"": [x]}
+    inputs = _inputs(layout, block.x)
     blamed: list[Module] = []
-    for name, layer in sorted(layers.items(), key=lambda pair: len(list(pair[1].walk()))):
-        if any(inner in blamed for _, inner in layer.walk()):  # those inside it came first
+    for name, layer in sorted(layers.items(), key=lambda pair: len(list(tree.walk(pair[1])))):
+        if any(inner in blamed for _, inner in tree.walk(layer)):  # those inside it came first
             continue
-        for given in inputs.get(name, [])[:3]:
+        for given in inputs.get(id(layer), [])[:3]:
             if fault := _layer_fault(layer, given, order):
                 blamed.append(layer)
                 part = f"layer {name}" if name else "the model's own forward"
                 yield f"The wrong derivative is in {part} ({type(layer).__name__}): {fault}"
                 break
-    (z, link), _ = layout.run(layout.split(objective.vector()), x)
-    if fault := _fault(lambda at: objective.loss.rows(at["input"], link, y), {"input": z}, order):
+    z, link = objective.batch_loss.output(block, layout.split(objective.vector()))
+    if fault := _fault(
+        lambda at: objective.loss.per_sample(Output(at["input"], link), block.y),
+        {"input": z},
+        order,
+    ):
         yield f"The wrong derivative is in the loss ({type(objective.loss).__name__}): {fault}"
 
 
-def _inputs(model: Module, layers: dict[str, Module], x: Any) -> dict[str, list[Any]]:
-    """What each layer is given in a traced pass through a copy of the model."""
-    copies: dict[int, Any] = {}
-    seen: dict[str, list[Any]] = {}
-    layout = Layout(light_copy(model, copies))
+def _inputs(layout: Layout, x: Any) -> dict[int, list[Any]]:
+    """What each layer, by its id, is given in a traced pass."""
+    seen: dict[int, list[Any]] = {}
 
-    def watch(name: str, forward: Callable[..., Any]) -> Callable[..., Any]:
-        def watched(self: Module, *given: Any, **options: Any) -> Any:
-            if len(given) == 1 and not options and hasattr(given[0], "shape"):
-                seen.setdefault(name, []).append(given[0])
-            return forward(self, *given, **options)
+    def watch(boxes: list[Any]) -> None:
+        with layout.forward_pass(boxes) as running:
+            layout.model(x)
+        for call in running.calls:
+            if hasattr(call.input, "shape"):
+                seen.setdefault(id(call.layer), []).append(call.input)
 
-        return watched
-
-    for name, layer in layers.items():
-        copy, kind = copies[id(layer)], type(layer)
-        methods = {"forward": watch(name, kind.forward), "logits": kind.logits}
-        object.__setattr__(copy, "__class__", type(kind.__name__, (kind,), methods))
-    trace(lambda boxes: layout.run(boxes, x)[0][0], layout.split(layout.read()))
+    vjp(watch, layout.split(layout.read()))
     return seen
 
 
@@ -74,8 +71,8 @@ def _layer_fault(layer: Module, x: Any, order: int) -> str:
     names = list(at)
 
     def run(at: dict[str, Any]) -> Any:
-        (z, link), _ = layout.run([at[name] for name in names], at.get("input", x))
-        return LINKS[link](z)
+        with ForwardPass(layer, dict(zip(layout.parameters, map(at.get, names)))):
+            return layer(at.get("input", x))
 
     at |= {"input": getval(x)} if isbox(x) else {}  # the data itself needs no derivative
     return _fault(run, at, order) if at and hasattr(run(at), "shape") else ""

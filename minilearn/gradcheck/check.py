@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from minilearn.arrays import NotFiniteError
+from minilearn.checks import NotFiniteError
 from minilearn.gradcheck.blame import faulty_parts
 from minilearn.gradcheck.compare import compare
 from minilearn.gradcheck.report import GradientReport

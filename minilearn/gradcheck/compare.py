@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from minilearn.arrays import Array
+from minilearn.checks import Array
 from minilearn.gradcheck.differences import jitter
 from minilearn.gradcheck.evidence import Claim, Gauge, Probe, claims, dispute, or_nan
 from minilearn.gradcheck.report import Row

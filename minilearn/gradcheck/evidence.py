@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minilearn.arrays import Array, as_numbers, listing
+from minilearn.checks import Array, listing
+from minilearn.data.inputs import as_numbers
 from minilearn.gradcheck.differences import Slope, jitter, scatter, slope, value_noise
 from minilearn.gradcheck.subject import AUTOGRAD, Subject
 

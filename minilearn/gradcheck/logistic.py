@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from minilearn import arrays
-from minilearn.arrays import Array
+from minilearn.checks import Array
+from minilearn.data import inputs
 
 
 def logistic_gradients(
@@ -18,14 +18,14 @@ def logistic_gradients(
     The results have the shapes of `W` and `b`. Weights make the means weighted, and `l2` adds
     `l2 * W` to `dW`.
     """
-    x, W, b = arrays.as_matrix(X), np.asarray(W, float), np.asarray(b, float)
+    x, W, b = inputs.as_matrix(X), np.asarray(W, float), np.asarray(b, float)
     x = x[:, None] if x.ndim == 1 else x
     m = x.shape[0]
-    arrays.check_aligned(X, m, y, "y")
-    weights = arrays.as_weights(sample_weight, X, m)
+    inputs.check_aligned(X, m, y, "y")
+    weights = inputs.as_weights(sample_weight, X, m)
     weights = np.ones(m) if weights is None else weights
-    arrays.check_total(m, weights.sum())
-    y = arrays.as_numbers(y, "y").reshape(m, -1)
+    inputs.check_total(m, weights.sum())
+    y = inputs.as_numbers(y, "y").reshape(m, -1)
     if W.shape[:1] != x.shape[1:] or W.size != len(W) * y.shape[1] or b.size != y.shape[1]:
         raise ValueError(
             f"For X of shape {x.shape} and y of shape {y.shape}, W must have shape "

@@ -7,7 +7,7 @@ from itertools import product
 
 import numpy as np
 
-from minilearn.arrays import Array
+from minilearn.checks import Array
 from minilearn.gradcheck.differences import jitter
 from minilearn.gradcheck.evidence import Claim, Probe, claims, dispute
 from minilearn.gradcheck.subject import Subject

@@ -9,14 +9,13 @@ from typing import Any
 
 import autograd.numpy as anp
 import numpy as np
-from autograd.core import VJPNode
-from autograd.tracer import isbox, new_box, notrace_primitives
 
-from minilearn.arrays import Array, as_numbers, listing
+from minilearn.checks import Array, listing
+from minilearn.data.inputs import as_numbers
 from minilearn.gradcheck.automatic import logistic_reference
-from minilearn.nn.autodiff import INNER, second_order, trace
-from minilearn.objective.curvature import hessian_times
-from minilearn.objective.objective import Objective
+from minilearn.nn.autodiff import hvp, vjp, why_untraceable
+from minilearn.objective.curvature.base import hessian_product
+from minilearn.objective.objective import Objective, mean_loss
 
 AUTOGRAD, REFERENCE, DIFFERENCES = "autograd", "reference", "finite differences"
 MOST_OPERATIONS = 5000
@@ -64,23 +63,23 @@ def _join(pieces: Any) -> Array:
 
 
 def of_objective(given: Objective, reference: Callable[..., Any] | None) -> Subject:
-    objective = given.over(given.rows, is_batch=True)  # one that remembers no results
+    objective = given.replace(mean_loss=mean_loss)  # one that is traced, and remembers no results
     layout = objective.layout
     if not layout.size:
         raise ValueError("The model has nothing to check. Add a parameter, or call unfreeze().")
     subject = Subject(
-        dict(zip(layout.names, layout.shapes)),
+        {name: parameter.shape for name, parameter in layout.trainable.items()},
         objective.vector(),
         objective.value_at,
         {AUTOGRAD: lambda v: layout.named(objective.slope_at(v)[1])},
-        lambda v, u: hessian_times(objective, v, u[:, None])[:, 0],
+        lambda v, u: hessian_product(objective, v, u[:, None])[:, 0],
         rows={"the number of rows": given.rows.shape[0], "the total weight": given.rows.total},
         l2=objective.l2,
-        penalty=layout.penalty,
+        penalty=layout.penalty_factors,
     )
     if reference:
         subject.sources[REFERENCE] = lambda v: _by_name(
-            reference(objective.model.parameters() | layout.named(v.copy())), layout.names
+            reference(objective.model.parameters() | layout.named(v.copy())), list(layout.trainable)
         )
     elif automatic := logistic_reference(objective):
         subject.sources[REFERENCE] = automatic
@@ -133,7 +132,7 @@ def of_function(
         return float(result.item())
 
     def by_autograd(v: Array) -> dict[str, Any]:
-        return dict(zip(names, trace(traced, pieces(v))[1](np.ones(1))))
+        return dict(zip(names, vjp(traced, pieces(v))[1](np.ones(1))))
 
     def by_hand(f: Callable[..., Any], v: Array) -> Mapping[str, Any]:
         result: Any = call(f, pieces(v))
@@ -158,9 +157,11 @@ def of_function(
         raise
     # Without a gradient function nothing else could be checked, so tracing may take its time.
     most = MOST_OPERATIONS if gradient else np.inf
-    if not (obstacle := _obstacle(partial(call, function), pieces(subject.point), most)):
+    if not (obstacle := why_untraceable(partial(call, function), pieces(subject.point), most)):
         subject.sources[AUTOGRAD] = by_autograd
-        subject.hessian_times = lambda v, u: _join(second_order(traced, pieces(v), np.ones(1))(u))
+        subject.hessian_times = lambda v, u: _join(
+            hvp(lambda boxes: traced(boxes)[0], pieces(v))(u)
+        )
     elif not gradient:
         raise ValueError(
             f"autograd cannot trace this function ({obstacle}), so there is no gradient to check. "
@@ -178,30 +179,3 @@ def _argument_names(function: Any, given: Any) -> list[str]:
     code = getattr(function, "__code__", None)
     own = code.co_varnames[hasattr(function, "__self__") : code.co_argcount] if code else ()
     return [own[i] if i < len(own) else f"argument {i}" for i in range(len(given))]
-
-
-class _Tally:
-    """A node that only counts. Plain NumPy may be traced one number at a time, for hours."""
-
-    most: float
-
-    def __init__(self, *call: Any) -> None:
-        self.root: Any = call[-1][0].root if call else self
-        if call:
-            self.root.most -= 1
-            if self.root.most < 0:
-                raise OverflowError("too many operations")
-
-
-notrace_primitives[_Tally] = notrace_primitives[VJPNode]
-
-
-def _obstacle(function: Callable[[list[Any]], Any], arrays: list[Array], most: float) -> str:
-    """What keeps autograd from tracing the function in `most` operations, if anything."""
-    root = _Tally()
-    root.most = most
-    try:
-        result = function([new_box(array, INNER, root) for array in arrays])
-    except Exception as error:  # code that was not written for autograd fails in every way
-        return f"{type(error).__name__}: {error}"
-    return "" if isbox(result) else "its result is not connected to its input"

@@ -1,4 +1,4 @@
-"""Reverse-mode differentiation of a list of arrays, on autograd's graph.
+"""Reverse-mode differentiation by autograd. This is the only file that uses its internals.
 
 `autograd.grad` numbers its traces with one unlocked global, which threads corrupt, and its cost
 grows with the square of the number of arrays. So we start the trace ourselves, at fixed levels
@@ -7,20 +7,60 @@ below any that autograd hands out. All that happens inside it is autograd's.
 
 from __future__ import annotations
 
+import sys
+import uuid
 from collections.abc import Callable, Sequence
+from importlib import import_module
+from types import FunctionType
 from typing import Any
 
 import autograd.numpy as anp
 import numpy as np
-from autograd.core import VJPNode, backward_pass
-from autograd.tracer import getval, isbox, new_box
+from autograd.core import VJPNode, backward_pass, primitive_vjps
+from autograd.extend import primitive
+from autograd.tracer import isbox, new_box, notrace_primitives
 
-from minilearn.arrays import Array
+from minilearn.checks import Array
+from minilearn.data import pickling
 
+Function = Callable[[list[Any]], Any]  # of a list of arrays
 OUTER, INNER = -0.75, -0.5
 
 
-def _input(gradients: dict[int, Any], index: int) -> VJPNode:
+def value_and_grad(function: Function, arrays: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """`function(arrays)`, which is one number, and its gradient for each array."""
+    value, backward = vjp(function, arrays)
+    return value, backward(1.0)
+
+
+def vjp(
+    function: Function, arrays: Sequence[Any], level: float = INNER
+) -> tuple[Any, Callable[[Any], list[Any]]]:
+    """`function(arrays)`, and a map from `cotangent` to the gradients of `sum(cotangent * it)`."""
+    found: dict[int, Any] = {}
+    result = function([new_box(a, level, _leaf(found, i)) for i, a in enumerate(arrays)])
+    traced = isbox(result) and result._trace == level
+
+    def backward(cotangent: Any) -> list[Any]:
+        if traced:
+            backward_pass(cotangent, result._node)
+        return [found.pop(i) if i in found else np.zeros(a.shape) for i, a in enumerate(arrays)]
+
+    return result._value if traced else result, backward
+
+
+def hvp(function: Function, arrays: Sequence[Array]) -> Callable[[Array], list[Array]]:
+    """A map from `v` to `H v`, where H is the Hessian of a function that returns one number."""
+
+    def gradient(boxes: list[Any]) -> Any:
+        pieces = value_and_grad(function, boxes)[1]
+        return anp.concatenate([anp.ravel(p) for p in pieces]) if len(pieces) > 1 else pieces[0]
+
+    result, backward = vjp(gradient, arrays, OUTER)
+    return lambda v: backward(v.reshape(np.shape(result)))
+
+
+def _leaf(gradients: dict[int, Any], index: int) -> VJPNode:
     """A leaf of the graph, which files the gradient that reaches it."""
 
     def keep(gradient: Any) -> tuple[()]:
@@ -32,38 +72,63 @@ def _input(gradients: dict[int, Any], index: int) -> VJPNode:
     return node
 
 
-def trace(
-    function: Callable[[list[Any]], Any], arrays: Sequence[Any], level: float = INNER
-) -> tuple[Any, Callable[[Any], list[Any]]]:
-    """`function(arrays)`, and a map from `seed` to the gradients of `sum(seed * result)`."""
-    found: dict[int, Any] = {}
-    result = function([new_box(a, level, _input(found, i)) for i, a in enumerate(arrays)])
-    traced = isbox(result) and result._trace == level
+class _CountingNode:
+    """A node that only counts. Plain NumPy may be traced one number at a time, for hours."""
 
-    def pull_back(seed: Any) -> list[Any]:
-        if traced:
-            backward_pass(seed, result._node)
-        return [found.pop(i) if i in found else np.zeros(a.shape) for i, a in enumerate(arrays)]
+    most: float
 
-    return result._value if traced else result, pull_back
+    def __init__(self, *call: Any) -> None:
+        self.root: Any = call[-1][0].root if call else self
+        if call:
+            self.root.most -= 1
+            if self.root.most < 0:
+                raise OverflowError("too many operations")
 
 
-def second_order(
-    function: Callable[[list[Any]], Any], arrays: Sequence[Array], weights: Array
-) -> Callable[[Array], list[Array]]:
-    """A map from `v` to `H v`, where H is the Hessian of `weights @ function(arrays)`."""
-
-    def gradient(boxes: list[Any]) -> Any:
-        rows, pull_back = trace(function, boxes)
-        pieces = pull_back(row_seed(getval(rows), weights))
-        return anp.concatenate([anp.ravel(p) for p in pieces]) if len(pieces) > 1 else pieces[0]
-
-    result, pull_back = trace(gradient, arrays, OUTER)
-    return lambda v: pull_back(v.reshape(np.shape(result)))
+notrace_primitives[_CountingNode] = notrace_primitives[VJPNode]
 
 
-def row_seed(losses: Array, weights: Array) -> Array:
-    """What each entry of `losses` counts for: its row's weight, shared among the columns."""
-    if losses.size == len(weights):
-        return weights.reshape(losses.shape)
-    return np.broadcast_to(weights[:, None] / losses.shape[1], losses.shape)
+def why_untraceable(function: Function, arrays: list[Array], most: float) -> str:
+    """What keeps autograd from tracing the function in `most` operations, if anything."""
+    root = _CountingNode()
+    root.most = most
+    try:
+        result = function([new_box(array, INNER, root) for array in arrays])
+    except Exception as error:  # code that was not written for autograd fails in every way
+        return f"{type(error).__name__}: {error}"
+    return "" if isbox(result) else "its result is not connected to its input"
+
+
+# A primitive that is pickled by value would lose its derivative rule, which autograd keeps apart.
+_PROCESS = uuid.uuid4()
+_unpickled: dict[Any, Any] = {}  # autograd never forgets a primitive, so each is made only once
+
+
+def _reduce_primitive(item: Any) -> Any:
+    if not isinstance(item, FunctionType) or item not in primitive_vjps:
+        return None
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("autograd.", "minilearn.")):
+            for attribute, value in vars(module).items():
+                if value is item:
+                    return _imported, (name, attribute)
+    state = vars(item)["fun"], primitive_vjps[item]
+    return _empty_primitive, ((_PROCESS, id(item)),), state, None, None, _fill_primitive
+
+
+def _imported(module: str, attribute: str) -> Any:
+    return getattr(import_module(module), attribute)
+
+
+def _empty_primitive(key: Any) -> Any:
+    """Made in two steps, because a primitive's function and rule may refer back to it."""
+    if key not in _unpickled:
+        _unpickled.setdefault(key, primitive(lambda *a, **k: _unpickled[key].fun(*a, **k)))
+    return _unpickled[key]
+
+
+def _fill_primitive(made: Any, state: tuple[Any, Any]) -> None:
+    made.fun, primitive_vjps[made] = state
+
+
+pickling.REDUCERS.append(_reduce_primitive)

@@ -8,22 +8,46 @@ import autograd.numpy as anp
 import numpy as np
 from autograd.tracer import getval, isbox
 
-from minilearn import arrays
-from minilearn.arrays import Array, NotFiniteError, listing
+from minilearn.checks import Array, NotFiniteError, listing
+from minilearn.data import inputs, sources
 from minilearn.nn import primitives
-from minilearn.nn.autodiff import row_seed
-from minilearn.nn.module import Watched
+from minilearn.nn.forward import ForwardPass, Link, Output, logits_of
+
+# The square of a probability below the first underflows. Within the second of 1, half of the
+# digits of 1 - p are gone.
+NEAR_0, NEAR_1 = 1e-150, 1e-8
+READS_PARAMETERS = (
+    "The loss reads a parameter, which would get no gradient from it. Keep parameters in the "
+    "model, and add a term on them with penalty=, as in "
+    "fit(X, y, penalty=lambda p: anp.sum(p['0.weight'] ** 4))."
+)
 
 
-class Loss(Watched):
-    """Subclass this and define `forward`, with `autograd.numpy`."""
+class Loss:
+    """Subclass this and define `forward`, with `autograd.numpy`. Calling it gives the mean.
 
-    links: ClassVar[tuple[str, ...]] = ()  # the final layers whose input `from_logits` can score
+    >>> class Hinge(Loss):
+    ...     takes = "scores"
+    ...     def forward(self, output, y):
+    ...         return anp.maximum(0, 1 - (2 * y - 1) * output)
+    >>> float(Hinge()([2.0, 0.0], [1, 0]))
+    0.5
+    """
+
+    # What a loss may declare. A subclass inherits these three.
+    takes: ClassVar[str | None] = None  # "probabilities", cut at 0.5, or "scores", cut at 0
+    has_minimum: ClassVar[bool | None] = None  # False if it falls for ever as a score grows
     complement: ClassVar[str | None] = None  # the name of 1 - loss, if it has one
+    # One with its own `forward` declares these afresh.
+    link: ClassVar[Link | None] = None  # the function whose input `from_logits` scores
+    static_graph: ClassVar[bool] = False  # what it computes depends on its input's shape alone
 
     def __init_subclass__(cls) -> None:
-        if "forward" in vars(cls) and "from_logits" not in vars(cls):
-            cls.links = ()  # a parent's shortcut is void
+        if cls.takes not in (None, "probabilities", "scores"):
+            raise ValueError(f"takes must be 'probabilities' or 'scores', not {cls.takes!r}.")
+        for name in ("link", "static_graph") if "forward" in vars(cls) else ():
+            if name not in vars(cls):
+                setattr(cls, name, getattr(Loss, name))
 
     def forward(self, output: Any, y: Array) -> Any:
         """The loss of each row: shape `(n,)`, or `(n, k)` to be averaged over the columns.
@@ -33,7 +57,7 @@ class Loss(Watched):
         raise NotImplementedError(f"{type(self).__name__} must define forward(self, output, y).")
 
     def from_logits(self, z: Any, y: Array) -> Any:
-        """What `forward` gives after one of `links`, from that layer's input."""
+        """What `forward` gives for `link(z)`, without the rounding of the probabilities."""
         raise NotImplementedError
 
     def check(self, y: Array, width: int) -> None:
@@ -41,22 +65,18 @@ class Loss(Watched):
         if y.shape[1] not in (1, width):
             raise _mismatch(self, y, width)
 
-    def targets(self, y: Any, width: int, first_row: int = 0) -> Array:
-        """The user's `y` as a checked 2-D array."""
-        y = arrays.as_numbers(y, "y")
-        if y.ndim not in (1, 2):
-            raise ValueError(f"y has shape {y.shape}. It must be (n,) or (n, {width}).")
-        arrays.check_finite(y, "y", first_row)
-        y = y[:, None] if y.ndim == 1 else y
-        self.check(y, width)
-        return y
-
-    def rows(self, z: Any, link: str | None, y: Array) -> Any:
+    def per_sample(self, output: Output, y: Array) -> Any:
         """The loss of each row, given what `Module.logits` returned."""
-        z = as_columns(z, len(y))
-        if link in self.links:
+        z, link = as_columns(output.values, len(y)), output.link
+        if link and link is type(self).link:
             return self.from_logits(z, y)
-        losses = self.forward(primitives.LINKS[link](z), y)
+        if link and self.takes == "scores":
+            raise ValueError(
+                f"{self!r} takes scores, but the model gives probabilities. Leave out its last "
+                "layer, the Sigmoid or Softmax."
+            )
+        with ForwardPass(refusal=READS_PARAMETERS):
+            losses = self.forward(Output(z, link).linked(), y)
         shape = np.shape(getval(losses))
         if shape[:1] != (len(y),) or shape[1:] not in ((), (1,), z.shape[1:]):
             raise ValueError(
@@ -66,20 +86,34 @@ class Loss(Watched):
         return losses
 
     def __call__(self, output: Any, y: Any, sample_weight: Any = None) -> Any:
-        """The mean loss of a model's output."""
-        given, output = output, output if isbox(output) else arrays.as_numbers(output, "output")
-        arrays.check_finite(getval(output), "output")
-        n = len(output)
-        arrays.check_aligned(given, n, y, "y")
-        weights = arrays.as_weights(sample_weight, y, n)
+        values, link = logits_of(output)
+        values = values if isbox(values) else inputs.as_numbers(values, "output").astype(float)
+        inputs.check_finite(getval(values), "output")
+        n = len(values)
+        inputs.check_aligned(output, n, y, "y")
+        weights = inputs.as_weights(sample_weight, y, n)
         weights = np.ones(n) if weights is None else weights
-        arrays.check_total(n, weights.sum())
-        output = as_columns(output, n).astype(float)
-        losses = self.rows(output, None, self.targets(y, output.shape[1]).astype(float))
-        return anp.sum(losses * row_seed(getval(losses), weights)) / weights.sum()
+        inputs.check_total(n, weights.sum())
+        values, y = as_columns(values, n), sources.as_targets(y).astype(float)
+        self.check(y, values.shape[1])
+        losses = self.per_sample(Output(values, link), y)
+        return primitives.weighted_sum(losses, weights) / weights.sum()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
+
+
+def as_scores(output: Output, loss: Loss | None) -> Array:
+    """One output for each label as scores, which predict 1 where they are above 0."""
+    if output.link or (loss and loss.takes == "scores"):
+        return output.values
+    if loss and loss.takes == "probabilities":
+        return output.values - 0.5
+    raise ValueError(
+        "It is not known whether the model gives probabilities, cut at 0.5, or scores, cut at 0. "
+        "End it with Sigmoid(), or give the class of its loss the attribute takes = 'scores' or "
+        "takes = 'probabilities'." + " Then pass that as loss=." * (loss is None)
+    )
 
 
 def as_columns(output: Any, rows: int) -> Any:
@@ -102,6 +136,10 @@ def class_numbers(values: Array) -> Array:
     return values.argmax(axis=1) if values.shape[1] > 1 else np.rint(values[:, 0]).astype(int)
 
 
+def _labels(y: Array) -> str:
+    return listing(int(label) if label.is_integer() else label for label in np.unique(y).tolist())
+
+
 def _mismatch(loss: Loss, y: Array, width: int) -> ValueError:
     return ValueError(
         f"{loss!r} cannot score {width} outputs against y of shape {y.shape}. For two classes use "
@@ -118,18 +156,21 @@ def _check_classes(loss: Loss, y: Array, width: int) -> None:
     elif ((y < 0) | (y >= max(width, 2)) | (y != np.floor(y))).any():
         raise ValueError(
             f"{loss!r} needs the labels 0 to {max(width, 2) - 1} for this model, but y holds "
-            f"{listing(np.unique(y))}. Number them with np.unique(y, return_inverse=True)[1]."
+            f"{_labels(y)}. Number them with np.unique(y, return_inverse=True)[1]."
+        )
+
+
+def _check_probabilities(p: Array, last_layer: str) -> None:
+    if ((p < 0) | (p > 1)).any():
+        raise ValueError(
+            "The loss needs probabilities, but the model gave values outside 0 to 1. "
+            f"End the model with {last_layer}()."
         )
 
 
 def _log_where_needed(p: Any, y: Array, floor: float, last_layer: str) -> Any:
     """`y log(p)` for a model that gives only probabilities. Below `floor`, p has lost digits."""
-    plain = getval(p)
-    if ((plain < 0) | (plain > 1)).any():
-        raise ValueError(
-            f"The loss needs probabilities, but the model gave values outside 0 to 1. "
-            f"End the model with {last_layer}()."
-        )
+    _check_probabilities(plain := getval(p), last_layer)
     if isbox(p) and ((plain < floor) & (y > 0)).any():
         raise NotFiniteError(
             "A probability has saturated against its label, so its gradient is lost. Return the "
@@ -140,31 +181,43 @@ def _log_where_needed(p: Any, y: Array, floor: float, last_layer: str) -> Any:
 
 
 class BCELoss(Loss):
-    """-y log(p) - (1 - y) log(1 - p), for labels of 0 and 1 or anything between."""
+    """-y log(p) - (1 - y) log(1 - p), for labels of 0 and 1 or anything between.
 
-    links = ("sigmoid",)
+    >>> round(float(BCELoss()([0.5, 0.5], [0, 1])), 4)
+    0.6931
+    """
+
+    takes, has_minimum = "probabilities", False
+    link, static_graph = primitives.sigmoid, True
 
     def check(self, y: Array, width: int) -> None:
         if y.shape[1] != width:
             raise _mismatch(self, y, width)
         if y.size and (y.min() < 0 or y.max() > 1):
             raise ValueError(
-                f"BCELoss needs labels from 0 to 1, but y holds {listing(np.unique(y))}. "
+                f"BCELoss needs labels from 0 to 1, but y holds {_labels(y)}. "
                 "Pass y == positive_label, or use CrossEntropyLoss for more than two classes."
             )
 
     def forward(self, output: Any, y: Array) -> Any:
-        ones = _log_where_needed(output, y, 1e-150, "Sigmoid")
-        return -ones - _log_where_needed(1 - output, 1 - y, 1e-8, "Sigmoid")
+        if (found := logits_of(output)).link is primitives.sigmoid:  # as when a subclass calls this
+            return primitives.binary_cross_entropy(found.values, y)
+        ones = _log_where_needed(output, y, NEAR_0, "Sigmoid")
+        return -ones - _log_where_needed(1 - output, 1 - y, NEAR_1, "Sigmoid")
 
     def from_logits(self, z: Any, y: Array) -> Any:
         return primitives.binary_cross_entropy(z, y)
 
 
 class CrossEntropyLoss(Loss):
-    """-log(p of the true class). Labels are class numbers from 0, or rows of probabilities."""
+    """-log(p of the true class). Labels are class numbers from 0, or rows of probabilities.
 
-    links = ("softmax",)
+    >>> round(float(CrossEntropyLoss()([[0.25, 0.25, 0.5]], [2])), 4)
+    0.6931
+    """
+
+    takes, has_minimum = "probabilities", False
+    link, static_graph = primitives.softmax, True
 
     def check(self, y: Array, width: int) -> None:
         if width < 2:
@@ -172,16 +225,25 @@ class CrossEntropyLoss(Loss):
         _check_classes(self, y, width)
 
     def forward(self, output: Any, y: Array) -> Any:
+        if (found := logits_of(output)).link is primitives.softmax:  # as when a subclass calls this
+            return CrossEntropyLoss.from_logits(self, found.values, y)
         if (np.abs(getval(output).sum(axis=1) - 1) > 1e-4).any():
             raise ValueError("The model's rows do not sum to 1. End the model with Softmax().")
-        return -_log_where_needed(output, one_hot(y, output.shape[1]), 1e-150, "Softmax").sum(1)
+        return -_log_where_needed(output, one_hot(y, output.shape[1]), NEAR_0, "Softmax").sum(1)
 
     def from_logits(self, z: Any, y: Array) -> Any:
         return primitives.cross_entropy(z, one_hot(y, getval(z).shape[1]))
 
 
 class MSELoss(Loss):
-    """(output - y)², averaged over the outputs."""
+    """(output - y)², averaged over the outputs.
+
+    >>> float(MSELoss()([1.0, 3.0], [0, 0]))
+    5.0
+    """
+
+    takes = "probabilities"  # its best output is the mean of y, which for 0 and 1 is one
+    has_minimum = static_graph = True
 
     def check(self, y: Array, width: int) -> None:
         if y.shape[1] != width:
@@ -195,15 +257,21 @@ class MSELoss(Loss):
 
 
 class ZeroOneLoss(Loss):
-    """1 - accuracy. One output predicts 1 above 0.5; several predict the largest."""
+    """1 - accuracy. One output predicts 1 above 0.5; several predict the largest.
 
-    links = ("sigmoid",)
-    complement = "accuracy"
+    >>> float(ZeroOneLoss()([0.9, 0.8], [1, 0]))
+    0.5
+    """
+
+    takes, has_minimum, complement = "probabilities", True, "accuracy"
+    link, static_graph = primitives.sigmoid, True
 
     def check(self, y: Array, width: int) -> None:
         _check_classes(self, y, width)
 
     def forward(self, output: Any, y: Array) -> Any:
+        if output.shape[1] == 1 and not isbox(output):
+            _check_probabilities(output, "Sigmoid")
         return self.from_logits(output - 0.5, y)
 
     def from_logits(self, z: Any, y: Array) -> Any:

@@ -11,53 +11,66 @@ import numpy as np
 from autograd.extend import defvjp, primitive
 from autograd.tracer import getval
 
-from minilearn.arrays import Array, Matrix
+from minilearn.checks import Array
+from minilearn.data.matrix import matrix
 
 
 @primitive
-def product(a: Matrix, b: Array) -> Array:
+def matmul(a: Any, b: Array) -> Array:
     """`a @ b`, where `a` may be sparse."""
-    if not isinstance(a, np.ndarray):
-        return a @ b
-    # `@` holds the GIL when its result is small, and `dot` copies what is not contiguous.
-    dot: Any = np.dot if a.flags.forc else np.matmul
-    if 1 < b.shape[1] <= 16:  # column order, in which NumPy reduces over classes much faster
-        return dot(b.T, a.T).T
-    if dot is np.matmul and b.shape[1] == 1 and len(a) <= 500:
-        return np.einsum("ij,j->i", a, b[:, 0])[:, None]
-    return dot(a, b)
+    return matrix(a).times(b)
 
 
 @primitive
-def affine(x: Matrix, weight: Array, bias: Array) -> Array:
-    z = product.fun(x, weight)
-    z += bias
-    return z
+def _transposed_matmul(a: Any, b: Array) -> Array:
+    """`a.T @ b`, summed over any leading axes."""
+    return matrix(a).transposed_times(b)
 
 
-_PRODUCT_RULES = (
-    lambda ans, a, b, *_: lambda g: product(g, b.T),
-    lambda ans, a, b, *_: lambda g: product(a.T, g),
+defvjp(
+    matmul,
+    lambda ans, a, b: lambda g: matmul(g, b.T),
+    lambda ans, a, b: lambda g: _transposed_matmul(a, g),
 )
-defvjp(product, *_PRODUCT_RULES)
-defvjp(affine, *_PRODUCT_RULES, lambda ans, *_: lambda g: g.sum(axis=0))
+defvjp(
+    _transposed_matmul,
+    lambda ans, a, b: lambda g: matmul(b, g.T),
+    lambda ans, a, b: lambda g: matmul(a, g),
+)
 
 
-def _tail(z: Any) -> Array:
-    """exp(-|z|), as plain numbers. A logistic function and all its derivatives share it."""
+@primitive
+def weighted_sum(losses: Array, weights: Array) -> float:
+    """`sum(weights * losses)`. Several losses in a row share its weight. No weight, no part."""
+    shares = _shares(weights, losses.shape)
+    total = np.vdot(shares, losses)
+    return total if np.isfinite(total) else np.vdot(shares, np.where(shares > 0, losses, 0))
+
+
+def _shares(weights: Array, shape: tuple[int, ...]) -> Array:
+    if shape[1:] in ((), (1,)):
+        return weights.reshape(shape)
+    return np.broadcast_to(weights[:, None] / shape[1], shape)
+
+
+defvjp(weighted_sum, lambda ans, losses, weights: lambda g: g * _shares(weights, losses.shape))
+
+
+def _exp_abs(z: Any) -> Array:
+    """exp(-|z|), as plain numbers. The sigmoid and all its derivatives share it."""
     return np.exp(-np.abs(getval(z)))
 
 
 @primitive
 def sigmoid(z: Array) -> Array:
     """1 / (1 + exp(-z)), arranged so that neither tail overflows or loses digits."""
-    return np.exp(np.minimum(z, 0)) / (1 + _tail(z))
+    return np.exp(np.minimum(z, 0)) / (1 + _exp_abs(z))
 
 
 @primitive
-def _bell(z: Array, tail: Array) -> Array:
-    """The sigmoid's derivative, p (1 - p), right in both tails."""
-    return tail / (1 + tail) ** 2
+def _sigmoid_derivative(z: Array, e: Array) -> Array:
+    """p (1 - p), right in both tails. `e` is exp(-|z|)."""
+    return e / (1 + e) ** 2
 
 
 @primitive
@@ -76,36 +89,34 @@ def relu(z: Array) -> Array:
     return np.maximum(z, 0)
 
 
-defvjp(sigmoid, lambda p, z: lambda g: g * _bell(z, _tail(z)))
-defvjp(_bell, lambda bell, z, tail: lambda g: -g * bell * tanh(z / 2))
+defvjp(sigmoid, lambda p, z: lambda g: g * _sigmoid_derivative(z, _exp_abs(z)))
+defvjp(_sigmoid_derivative, lambda ans, z, e: lambda g: -g * ans * tanh(z / 2))
 defvjp(softmax, lambda p, z: lambda g: p * (g - (g * p).sum(axis=-1, keepdims=True)))
 defvjp(tanh, lambda t, z: lambda g: g * (1 - t * t))
 defvjp(relu, lambda r, z: lambda g: g * (z > 0))
 
-LINKS: dict[str | None, Any] = {"sigmoid": sigmoid, "softmax": softmax, None: lambda z: z}
-
 
 def binary_cross_entropy(z: Any, y: Array) -> Any:
     """-y log(p) - (1 - y) log(1 - p) at p = sigmoid(z), without forming p."""
-    return _log_loss(z, y, _tail(z))
+    return _log_loss(z, y, _exp_abs(z))
 
 
 @primitive
-def _log_loss(z: Array, y: Array, tail: Array) -> Array:
-    return np.maximum(z, 0) - z * y + np.log1p(tail)
+def _log_loss(z: Array, y: Array, e: Array) -> Array:
+    return np.maximum(z, 0) - z * y + np.log1p(e)
 
 
 @primitive
-def _times_residual(g: Array, z: Array, y: Array, tail: Array) -> Array:
+def _times_residual(g: Array, z: Array, y: Array, e: Array) -> Array:
     """g (sigmoid(z) - y), which keeps its digits where the two nearly cancel."""
-    return ((~np.signbit(z) - y) - np.copysign(tail / (1 + tail), z)) * g
+    return ((~np.signbit(z) - y) - np.copysign(e / (1 + e), z)) * g
 
 
-defvjp(_log_loss, lambda ans, z, y, tail: lambda g: _times_residual(g, z, y, tail))
+defvjp(_log_loss, lambda ans, z, y, e: lambda g: _times_residual(g, z, y, e))
 defvjp(
     _times_residual,
-    lambda ans, g, z, y, tail: lambda h: _times_residual(h, z, y, tail),
-    lambda ans, g, z, y, tail: lambda h: _bell(z, tail) * g * h,
+    lambda ans, g, z, y, e: lambda h: _times_residual(h, z, y, e),
+    lambda ans, g, z, y, e: lambda h: _sigmoid_derivative(z, e) * g * h,
 )
 
 
@@ -117,12 +128,3 @@ def cross_entropy(z: Array, y: Array) -> Array:
 
 
 defvjp(cross_entropy, lambda ans, z, y: lambda g: g[:, None] * (softmax(z) - y))
-
-
-@primitive
-def half_squares(w: Array, factors: Array) -> float:
-    """sum(factors * w²) / 2: the L2 penalty. einsum's sum, unlike BLAS's, ignores threads."""
-    return float(np.einsum("i,i,i", factors, w, w)) / 2
-
-
-defvjp(half_squares, lambda ans, w, factors: lambda g: g * factors * w)

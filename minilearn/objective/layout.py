@@ -2,90 +2,82 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextvars import ContextVar
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
-from minilearn.arrays import Array
-from minilearn.nn.module import Call, Module, Parameter, light_copy, recorded
+from minilearn.checks import Array
+from minilearn.nn import tree
+from minilearn.nn.forward import EVALUATION, ForwardPass, Mode
+from minilearn.nn.gradient import by_name
+from minilearn.nn.module import Module
+from minilearn.nn.parameter import Parameter
 
-# A list that gets the calls of every `run` in this thread, for whoever sets it.
-witness: ContextVar[list[Call] | None] = ContextVar("witness", default=None)
+NOT_IN_THE_MODEL = (
+    "forward reads a parameter that is not a part of the model, and so would never be trained. "
+    "Make its layer in __init__ and keep it as an attribute, or freeze() it."
+)
 
 
 class Layout:
-    """Where each trainable parameter sits in the vector."""
+    """Where each trainable parameter sits in the vector, for the model as it was when asked."""
 
     def __init__(self, model: Module) -> None:
-        named = model.named_parameters()
-        self.model = model
-        self.names = [name for name, parameter in named.items() if not parameter.frozen]
-        self.parameters = [named[name] for name in self.names]
-        self.frozen = [parameter for parameter in named.values() if parameter.frozen]
-        self.shapes = [parameter.shape for parameter in self.parameters]
-        ends = np.cumsum([0, *(p.value.size for p in self.parameters)]).tolist()
+        self.model, self.modules = model, list(tree.modules(model).values())
+        self.all = model.named_parameters()
+        self.trainable = {name: p for name, p in self.all.items() if not p.frozen}
+        self.parameters = list(self.trainable.values())
+        ends = list(accumulate((p.array.size for p in self.parameters), initial=0))
         self.slices = [slice(start, stop) for start, stop in pairwise(ends)]
-        self.size: int = ends[-1]
+        self.size = ends[-1]
 
     def read(self) -> Array:
-        vector = np.empty(self.size)
-        for span, parameter in zip(self.slices, self.parameters):
-            vector[span] = parameter.value.ravel()
-        return vector
+        return self._concatenate(parameter.array for parameter in self.parameters)
 
     def write(self, vector: Array) -> None:
-        for parameter, piece in zip(self.parameters, self.split(vector)):
-            vars(parameter)["value"] = piece  # not an edit: the vector is an objective's argument
+        for parameter, array in zip(self.parameters, self.split(vector)):
+            parameter.array = array
 
     def split(self, vector: Array) -> list[Array]:
-        return [vector[span].reshape(shape) for span, shape in zip(self.slices, self.shapes)]
-
-    def join(self, pieces: Sequence[Array]) -> Array:
-        """The vector of these arrays, one for each parameter."""
-        vector = np.empty(self.size)
-        for name, span, shape, piece in zip(self.names, self.slices, self.shapes, pieces):
-            piece = np.asarray(piece)
-            if piece.shape != shape:
-                raise ValueError(
-                    f"{name} has shape {shape}, but its gradient has shape {piece.shape}: a "
-                    "derivative rule does not undo broadcasting. That of anp.where is one such: "
-                    "broadcast its branches first, as in b + 0 * x."
-                )
-            vector[span] = piece.ravel()
-        return vector
+        return [vector[span].reshape(p.shape) for span, p in zip(self.slices, self.parameters)]
 
     def named(self, vector: Array) -> dict[str, Array]:
-        return dict(zip(self.names, self.split(vector)))
+        return dict(zip(self.trainable, self.split(vector)))
+
+    def join(self, gradients: Sequence[Array]) -> Array:
+        """The vector of autograd's gradients, one for each parameter."""
+        return self._concatenate(by_name(self.trainable, gradients).values())
+
+    def _concatenate(self, arrays: Iterable[Array]) -> Array:
+        vector = np.empty(self.size)
+        for span, array in zip(self.slices, arrays):
+            vector[span] = array.ravel()
+        return vector
+
+    def forward_pass(
+        self, arrays: Sequence[Any], mode: Mode = EVALUATION, first_row: int = 0
+    ) -> ForwardPass:
+        """One in which the trainable parameters have these values."""
+        values = dict(zip(self.parameters, arrays))
+        return ForwardPass(self.model, values, mode, first_row, NOT_IN_THE_MODEL)
 
     @cached_property
-    def penalty(self) -> Array:
-        """What multiplies `l2` for each entry of the vector."""
-        pairs = zip(self.names, self.parameters)
-        return self.join([_penalty(name, parameter) for name, parameter in pairs])
+    def penalty_factors(self) -> Array:
+        """What multiplies `l2` and `l1` for each entry of the vector."""
+        return self._concatenate(penalty_factors(*named) for named in self.trainable.items())
 
-    def run(self, pieces: Sequence[Any], x: Any) -> tuple[tuple[Any, str | None], list[Call]]:
-        """`model.logits(x)` with `pieces` as parameters, and its calls. The model is untouched."""
-        copies = {}
-        for parameter, piece in zip(self.parameters, pieces):
-            copy = copies[id(parameter)] = object.__new__(Parameter)
-            copy.__dict__.update(parameter.__dict__, value=piece)
-        result, calls = recorded(light_copy(self.model, copies).logits, x)
-        if (seen := witness.get()) is not None:
-            seen += calls
-        return result, calls
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        """A place for what is found out about the model, which holds as long as this does."""
+        return {}
 
-    def frozen_squares(self) -> float:
-        """The frozen weights' part of the penalty: a constant, so freezing changes no value."""
-        if not self.frozen:
-            return 0.0
-        named = self.model.named_parameters().items()
-        return sum(float(np.sum(_penalty(name, p) * p.value**2)) for name, p in named if p.frozen)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Layout, (self.model,)
 
 
-def _penalty(name: str, parameter: Parameter) -> Array:
+def penalty_factors(name: str, parameter: Parameter) -> Array:
     factor = float(not name.endswith("bias")) if parameter.penalty is None else parameter.penalty
     return np.full(parameter.shape, factor, dtype=float)

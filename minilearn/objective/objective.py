@@ -1,97 +1,137 @@
-"""`Objective`: what optimizers ask for values and gradients."""
+"""`Objective`: what optimizers ask for values, gradients and curvature."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from minilearn import arrays
-from minilearn.arrays import Array, Matrix, NotFiniteError, Seed
-from minilearn.nn.autodiff import row_seed, trace
-from minilearn.nn.losses import Loss
-from minilearn.nn.module import Module, Parameter, Watched
-from minilearn.nn.primitives import half_squares
-from minilearn.objective.cluster import ClusterRows
+from minilearn.checks import Array, NotFiniteError, Seed, check_amount, check_count, check_instance
+from minilearn.data.rows import Batch
+from minilearn.nn.autodiff import value_and_grad
+from minilearn.nn.forward import EVALUATION, Mode, Output
+from minilearn.nn.gradient import training_mode
+from minilearn.nn.losses import Loss, as_columns
+from minilearn.nn.module import Module
+from minilearn.nn.primitives import weighted_sum
 from minilearn.objective.layout import Layout
-from minilearn.objective.rows import RowSource, checked_rows
-from minilearn.partitions import Whole, pieces_of
-from minilearn.threads import single_threaded_blas
+from minilearn.objective.penalty import Penalty, frozen_penalty, penalty_for
+from minilearn.objective.snapshot import Snapshot
+from minilearn.objective.validation import checked_rows
+
+
+class BatchLoss(NamedTuple):
+    """The loss of some rows, as a function of the trainable parameters' arrays."""
+
+    layout: Layout
+    loss: Loss
+    mode: Mode
+
+    def __call__(self, batch: Batch, arrays: list[Any]) -> Any:
+        output = self.output(batch, arrays)
+        return weighted_sum(self.loss.per_sample(output, batch.y), batch.weights)
+
+    def output(self, batch: Batch, arrays: list[Any]) -> Output:
+        with self.layout.forward_pass(arrays, self.mode, batch.first_row):
+            return self.layout.model.logits(batch.x)
+
+    def value(self, arrays: list[Array], batch: Batch) -> tuple[float, None]:
+        return float(self(batch, arrays)), None
+
+    def value_and_gradient(self, arrays: list[Array], batch: Batch) -> tuple[float, Array]:
+        value, gradients = value_and_grad(partial(self, batch), arrays)
+        gradient = self.layout.join(gradients)
+        if not batch.weights.all() and not np.isfinite(gradient).all():  # 0 times NaN is NaN
+            return self.value_and_gradient(arrays, batch.take(np.flatnonzero(batch.weights)))
+        return float(value), gradient
+
+
+def mean_loss(objective: Objective, vector: Array, with_gradient: bool) -> tuple[float, Any]:
+    """The objective without its penalty, and its gradient or None."""
+    batch_loss, rows = objective.batch_loss, objective.rows
+    function = batch_loss.value_and_gradient if with_gradient else batch_loss.value
+    value, gradient = rows.sum(partial(function, batch_loss.layout.split(vector)))
+    return value / rows.total, gradient / rows.total if with_gradient else None
 
 
 class Objective:
-    """The weighted mean loss of a model over rows, plus `l2 / 2` times its squared weights.
+    """The weighted mean loss of a model over rows, plus a penalty:
+
+        sum(w * loss) / sum(w) + l2 / 2 * sum(weight²) + l1 * sum(|weight|) + penalty(parameters)
 
     `value` and `gradient` speak of the model as it is, by parameter name. `vector`, `value_at`,
     `slope_at` and `move_to` offer the same function on one flat vector, for optimizers.
+
+    >>> from minilearn import Linear, MSELoss
+    >>> model = Linear(1, bias=False)
+    >>> model.set_parameters({"weight": [[3.0]]})
+    >>> Objective(model, MSELoss(), [[1.0]], [1.0]).value_and_gradient()
+    (4.0, {'weight': array([[4.]])})
     """
 
     def __init__(
-        self, model: Module, loss: Loss, X: Any, y: Any, sample_weight: Any = None, l2: float = 0.0
+        self,
+        model: Module,
+        loss: Loss,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        l2: float = 0.0,
+        l1: float = 0.0,
+        penalty: Callable[[dict[str, Any]], Any] | None = None,
     ) -> None:
         check_instance("model", model, Module, "Sequential(Linear(8, 1), Sigmoid())")
         check_instance("loss", loss, Loss, "BCELoss()")
-        if held := [n for n, item in vars(loss).items() if isinstance(item, Module | Parameter)]:
+        if not (penalty is None or callable(penalty)):
             raise TypeError(
-                f"The loss holds {held[0]!r}, which would get no gradient. Keep parameters in the "
-                "model, and penalise them with l2 and Parameter(value, penalty=...)."
+                f"penalty must be a function of the parameters by name, not {penalty!r}. For the "
+                "usual ones, pass a number as l2= or l1=."
             )
-        self.model, self.loss, self.l2 = model, loss, arrays.check_amount("l2", l2)
-        self.rows: RowSource
-        data = pieces_of(X, y, sample_weight)
-        if isinstance(data, Whole):
-            self.rows = checked_rows(model, loss, *data.piece)
-        else:
-            self.rows = ClusterRows(model, loss, data)
-        arrays.check_total(self.rows.shape[0], self.rows.total)
-        if model.columns is None and (columns := model.columns_for(data.example)):
-            model.columns = columns
-        self.is_batch = self._remembers = False
-        self._layout, self._edits = Layout(model), Watched.edits[0]
-        self._known: dict[Any, tuple[float, Array | None]] = {}
-
-    @property
-    def layout(self) -> Layout:
-        """The trainable parameters' places in the vector, as of the latest change to the model."""
-        if self._edits != Watched.edits[0]:
-            self._layout, self._edits, self._known = Layout(self.model), Watched.edits[0], {}
-        return self._layout
+        self.model, self.loss = model, loss
+        self.l2, self.l1 = check_amount("l2", l2), check_amount("l1", l1)
+        self.penalty_function = penalty
+        self.own_penalty: Penalty | None = None  # it takes the place of those three
+        self.mode, self.is_batch = EVALUATION, False
+        self.mean_loss = mean_loss  # a faster way to the same numbers may take its place
+        self._layout = Layout(model)
+        self.rows, self.is_noisy = checked_rows(self._layout, loss, X, y, sample_weight)
+        self.snapshot = Snapshot(model, loss)
 
     def value(self) -> float:
-        return self._evaluate(self.vector(), False)[0]
+        return self.value_at(self.vector())
 
     def gradient(self) -> dict[str, Array]:
         """The gradient of each trainable parameter, by name."""
         return self.value_and_gradient()[1]
 
     def value_and_gradient(self) -> tuple[float, dict[str, Array]]:
-        value, gradient = self._evaluate(self.vector(), True)
-        check_slope(value, gradient)
-        return value, self.layout.named(gradient)
-
-    def batches(self, size: int, rng: Seed = None) -> Iterator[Objective]:
-        """Objectives over `size` shuffled rows each, which together hold every row once."""
-        size = arrays.check_count("The batch size", size)
-        if size >= self.rows.shape[0]:
-            return iter([self])
-        shuffled = self.rows.batches(size, np.random.default_rng(rng))
-        return (self.over(rows, is_batch=True) for rows in shuffled)
-
-    def over(self, rows: RowSource, is_batch: bool = False) -> Objective:
-        """The same model, loss and penalty over other rows."""
-        other = object.__new__(type(self))
-        layout = self.layout
-        other.__dict__ = vars(self).copy()
-        other.rows, other.is_batch, other._layout, other._known = rows, is_batch, layout, {}
-        return other
+        """As in an optimizer's step, the model is in training for this."""
+        value, gradient = self.in_training(self.slope_at, self.vector())
+        return value, self._layout.named(gradient)
 
     def vector(self) -> Array:
         """A copy of the trainable parameters, end to end."""
         return self.layout.read()
+
+    def value_at(self, vector: Array) -> float:
+        """The value that the model would have at `vector`. It may be NaN or infinite."""
+        return self.mean_loss(self, vector, False)[0] + self._penalty_at(vector)
+
+    def slope_at(self, vector: Array) -> tuple[float, Array]:
+        """The value and the flat gradient at `vector`, or `NotFiniteError`."""
+        self.check_trainable()
+        value, gradient = self.mean_loss(self, vector, True)
+        if self.is_penalised:
+            value += self._penalty_at(vector)
+            gradient = self.penalty.add_gradient(vector, gradient)
+        if not math.isfinite(value):
+            raise NotFiniteError(f"The loss is {value}.")
+        if not np.isfinite(gradient).all():
+            raise NotFiniteError("The gradient holds NaN or infinity.")
+        return value, gradient
 
     def move_to(self, vector: Array) -> None:
         """Make this vector the model's parameters."""
@@ -102,103 +142,69 @@ class Objective:
             raise NotFiniteError("The step would make a parameter NaN or infinite.")
         layout.write(vector)
 
-    def value_at(self, vector: Array) -> float:
-        """The value that the model would have at `vector`. It may be NaN or infinite."""
-        return self._recall(vector, False)[0]
+    def batches(self, size: int | None, rng: Seed = None) -> Iterator[Objective]:
+        """Objectives over `size` shuffled rows each, which together hold every row once."""
+        size = None if size is None else check_count("The batch size", size)
+        parts = self.rows.batches(size, np.random.default_rng(rng))
+        return (self if r is self.rows else self.replace(rows=r, is_batch=True) for r in parts)
 
-    def slope_at(self, vector: Array) -> tuple[float, Array]:
-        """The value and the flat gradient at `vector`, or `NotFiniteError`."""
-        value, gradient = self._recall(vector, True)
-        check_slope(value, gradient)
-        return value, gradient.copy()
+    def replace(self, **attributes: Any) -> Objective:
+        """The same objective but for these, such as `rows`."""
+        other = object.__new__(type(self))
+        other.__dict__ = vars(self) | attributes
+        return other
 
-    @contextmanager
-    def remembering(self) -> Iterator[None]:
-        """Meanwhile, reuse the last few results. Nothing may be changed in place but by `move_to`.
-
-        The trainer and the optimizer ask about the same points, and a pass over the rows is dear.
-        """
-        outermost, self._remembers = not self._remembers, True
+    def in_training(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call the function as one step of training: all its passes see the same random layers."""
+        if self.mode.training:
+            return function(*arguments)
+        self.mode = training_mode(self.layout.modules)
         try:
-            yield
+            return function(*arguments)
         finally:
-            if outermost:
-                self._remembers, self._known = False, {}
+            self.mode = EVALUATION
 
-    def forget(self) -> None:
-        self._known = {}
+    def sum_outputs(self, function: Callable[[Output, Batch], Any], gather: bool = False) -> Any:
+        """`rows.sum`, or `rows.gather`, of a function that also gets the model's output."""
+        arrays = self.layout.split(self.vector())
+        of_block = partial(_with_output, self.batch_loss, arrays, function)
+        return self.rows.gather(of_block) if gather else self.rows.sum(of_block)
 
-    def _recall(self, vector: Array, with_gradient: bool) -> tuple[float, Any]:
-        if self.is_batch or not self._remembers:
-            return self._evaluate(vector, with_gradient)
-        key = vector.tobytes(), self.l2, self.layout
-        known = self._known.pop(key, None)
-        if known is None or (with_gradient and known[1] is None):
-            known = self._evaluate(vector, with_gradient)
-        self._known[key] = known
-        if len(self._known) > 3:
-            del self._known[next(iter(self._known))]
-        return known
-
-    def _evaluate(self, vector: Array, with_gradient: bool) -> tuple[float, Any]:
-        layout = self.layout
-        if with_gradient and not layout.size:
+    def check_trainable(self) -> None:
+        if not self.layout.size:
             raise ValueError("The model has nothing to train. Add a parameter, or call unfreeze().")
-        block = partial(_block_sums, layout, self.loss, layout.split(vector), with_gradient)
-        if layout.size > 4096:  # then even a few rows make products that BLAS would thread
-            with single_threaded_blas():
-                value, gradient = self.rows.sum(block)
-        else:
-            value, gradient = self.rows.sum(block)
-        value /= self.rows.total
-        if with_gradient:
-            gradient /= self.rows.total
-        if self.l2:
-            factors = self.l2 * layout.penalty
-            penalty, pull_back = trace(lambda boxes: half_squares(boxes[0], factors), [vector])
-            value += penalty + self.l2 / 2 * layout.frozen_squares()
-            if with_gradient and math.isfinite(penalty):
-                gradient += pull_back(1.0)[0]
-        return value, gradient
+
+    @property
+    def layout(self) -> Layout:
+        """The trainable parameters' places in the vector, for the model as it is now."""
+        if self.snapshot.has_changed():
+            self._layout, self.snapshot = Layout(self.model), Snapshot(self.model, self.loss)
+        return self._layout
+
+    @property
+    def batch_loss(self) -> BatchLoss:
+        return BatchLoss(self.layout, self.loss, self.mode)
+
+    @property
+    def is_penalised(self) -> bool:
+        return bool(self.l2 or self.l1 or self.penalty_function or self.own_penalty)
+
+    @property
+    def penalty(self) -> Penalty:
+        return self.own_penalty or penalty_for(self.layout, self.l2, self.l1, self.penalty_function)
+
+    def _penalty_at(self, vector: Array) -> float:
+        if not self.is_penalised:
+            return 0.0
+        return self.penalty.value(vector) + frozen_penalty(self.layout, self.l2, self.l1)
+
+    def __repr__(self) -> str:
+        given = {"l2": self.l2, "l1": self.l1, "penalty": self.penalty_function}
+        penalties = "".join(f", {name}={value!r}" for name, value in given.items() if value)
+        sizes = f"{self.layout.size:,} parameters, {self.loss!r}, {self.rows.shape[0]:,} rows"
+        return f"{type(self).__name__}({type(self.model).__name__} of {sizes}{penalties})"
 
 
-def row_losses(layout: Layout, loss: Loss, x: Matrix, y: Array, pieces: list[Any]) -> Any:
-    (z, link), _ = layout.run(pieces, x)
-    return loss.rows(z, link, y)
-
-
-def _block_sums(
-    layout: Layout,
-    loss: Loss,
-    pieces: list[Array],
-    with_gradient: bool,
-    x: Matrix,
-    y: Array,
-    weights: Array,
-) -> tuple[float, Array | None]:
-    """One block's weighted sum of losses, and its gradient."""
-    if with_gradient:
-        losses, pull_back = trace(partial(row_losses, layout, loss, x, y), pieces)
-    else:
-        losses = row_losses(layout, loss, x, y, pieces)
-    seed = row_seed(losses, weights)
-    value = float(np.vdot(seed, losses))
-    if not math.isfinite(value) and not weights.all():  # a row of no weight must not count
-        keep = weights > 0
-        return _block_sums(layout, loss, pieces, with_gradient, x[keep], y[keep], weights[keep])
-    return value, layout.join(pull_back(seed)) if with_gradient else None
-
-
-def check_slope(value: float, gradient: Array) -> None:
-    if not math.isfinite(value):
-        raise NotFiniteError(f"The loss is {value}.")
-    if not np.isfinite(gradient).all():
-        raise NotFiniteError("The gradient holds NaN or infinity.")
-
-
-def check_instance(name: str, value: Any, kind: type, example: str) -> None:
-    if not isinstance(value, kind):
-        raise TypeError(
-            f"{name} must be an instance of minilearn.{kind.__name__}, such as {example}, "
-            f"not {value!r}."
-        )
+def _with_output(batch_loss: BatchLoss, arrays: list[Array], function: Any, batch: Batch) -> Any:
+    values, link = batch_loss.output(batch, arrays)
+    return function(Output(as_columns(values, len(batch.y)), link), batch)

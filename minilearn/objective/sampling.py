@@ -6,65 +6,70 @@ from functools import partial
 
 import numpy as np
 
-from minilearn.arrays import Array, Matrix
+from minilearn.checks import Array
+from minilearn.data.budgets import CHEAP_WORK, MEMORY_CELLS, PILOT_ROWS, SAMPLE_ROWS
+from minilearn.data.matrix import matrix
+from minilearn.data.rows import HEAD_ROWS, Batch, InMemory, Rows
 from minilearn.nn.losses import class_numbers
 from minilearn.objective.objective import Objective
-from minilearn.objective.rows import PILOT_ROWS, Rows, RowSource
+from minilearn.objective.structure import is_linear
 
-MOST_CELLS = 2**23  # 64 MB
-
-
-def sample_size(objective: Objective) -> int:
-    """How many rows a useful sample has, or 0 if the objective is too small to gain from one."""
-    rows, width = objective.rows.shape
-    size = min(rows // 8, MOST_CELLS // max(1, width), 2**16)
-    return size if size >= max(2000, 8 * objective.layout.size) else 0
+SAVING = 8  # a sample has at most this share of the rows, and at least as many for each parameter
+BALANCED_SHARE = 0.3  # of the sample is spread evenly over the classes
+ROWS_OF_A_COLUMN = 200  # that it should hold of those in which a column is not at its usual value
 
 
-def sample(objective: Objective, size: int) -> Objective:
-    """The objective on a sample, which is drawn once and kept with the rows."""
-    rows, key = objective.rows, (size, bool(objective.loss.links))
-    if key not in rows.samples:
+def has_cheap_hessian(objective: Objective) -> bool:
+    """Whether forming the Hessian costs about what a gradient does."""
+    return objective.rows.shape[0] * objective.layout.size**2 <= CHEAP_WORK
+
+
+def has_dear_passes(objective: Objective) -> bool:
+    return objective.rows.shape[0] * objective.layout.size > CHEAP_WORK
+
+
+def sampled(objective: Objective) -> Objective | None:
+    """A linear objective on far fewer rows, if it has rows to spare. They are drawn only once."""
+    rows = objective.rows
+    cells = matrix(rows.head.x).cells / len(rows.head.y)
+    size = min(rows.shape[0] // SAVING, int(MEMORY_CELLS / max(1, cells)), SAMPLE_ROWS)
+    if size < max(PILOT_ROWS, SAVING * objective.layout.size):
+        return None
+    if has_cheap_hessian(objective) or not is_linear(objective):
+        return None
+    if (key := (size, objective.loss.has_minimum is False)) not in rows.samples:
         rows.samples[key] = _draw(rows, *key)
-    return objective.over(rows.samples[key])
+    return objective.replace(rows=rows.samples[key])
 
 
-def _draw(rows: RowSource, size: int, has_classes: bool) -> Rows:
+def _draw(rows: Rows, size: int, has_classes: bool) -> InMemory:
     """About `size` rows, with rare classes and the rows of rare columns over-represented.
 
     A plain sample would miss those, and with them whole directions of the Hessian.
     """
-    pilot = rows.thin(PILOT_ROWS)
-    x, y = pilot.X, pilot.y
-    weights = np.ones(len(y)) if pilot.weights is None else pilot.weights
-    unit = rows.total / len(y)  # the weight that one pilot row stands for
-    weights = weights * rows.shape[0] / len(y)
-    rate = size / rows.total
-    by_class, rare = np.full(1, rate), np.zeros(0, int)
-    usual = by_column = np.zeros(0)
+    pilot = rows.pilot.batch.block(slice(0, rows.pilot.shape[0]))
+    weights, rate = pilot.weights * rows.shape[0] / len(pilot.y), size / rows.total
+    unit = rows.total / len(pilot.y)  # the weight that one pilot row stands for
+    by_class, rare, usual, by_column = np.full(1, rate), np.zeros(0, int), np.zeros(0), np.zeros(0)
     if has_classes:
-        counts = np.bincount(class_numbers(y.astype(float)), weights, minlength=2) + unit
-        by_class = np.maximum(0.7 * rate, 0.3 * size / len(counts) / counts)
-    if not pilot.is_sparse:
-        usual = np.median(x[:: len(y) // 5 + 1].astype(float), axis=0)  # mostly 0
-        counts = weights @ (x != usual) + unit
-        rare = np.flatnonzero(counts * rate < 100)
-        by_column = min(200, size / 4 / max(1, len(rare))) / counts[rare]
-    if pilot.weights is None and not len(rare) and np.ptp(by_class) == 0:
-        return rows.thin(size)
-    return rows.draw(partial(_chance, by_class, rare, usual[rare], by_column))
+        counts = np.bincount(class_numbers(pilot.y), weights, minlength=2) + unit
+        by_class = np.maximum(
+            (1 - BALANCED_SHARE) * rate, BALANCED_SHARE * size / len(counts) / counts
+        )
+    if isinstance(pilot.x, np.ndarray) and pilot.x.ndim == 2:
+        usual = np.median(pilot.x[:: len(pilot.y) // HEAD_ROWS + 1], axis=0)
+        counts = weights @ (pilot.x != usual) + unit
+        rare = np.flatnonzero(counts * rate < ROWS_OF_A_COLUMN / 2)
+        by_column = min(ROWS_OF_A_COLUMN, BALANCED_SHARE * size / max(1, len(rare))) / counts[rare]
+    if rows.pilot.batch.weights is None and not len(rare) and np.ptp(by_class) == 0:
+        return rows.sample(size)
+    return rows.sample(size, partial(_probability, by_class, rare, usual[rare], by_column))
 
 
-def _chance(
-    by_class: Array,
-    rare: Array,
-    usual: Array,
-    by_column: Array,
-    x: Matrix,
-    y: Array,
-    weights: Array,
+def _probability(
+    by_class: Array, rare: Array, usual: Array, by_column: Array, block: Batch
 ) -> Array:
-    chance = by_class.take(class_numbers(y), mode="clip")
+    probability = by_class.take(class_numbers(block.y), mode="clip")
     if len(rare):
-        chance = chance + (x[:, rare] != usual) @ by_column
-    return chance * weights
+        probability = probability + (block.x[:, rare] != usual) @ by_column
+    return probability * block.weights

@@ -2,44 +2,54 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from minilearn.arrays import Array
+from minilearn.checks import Array
 from minilearn.objective.objective import Objective
+from minilearn.optim.state import State
 
 
 class Optimizer:
-    """Subclass this and define `step`."""
+    """Subclass this and define `step`.
+
+    >>> class SignDescent(Optimizer):
+    ...     def step(self, objective):
+    ...         loss, gradient = objective.slope_at(objective.vector())
+    ...         objective.move_to(objective.vector() - 0.01 * np.sign(gradient))
+    ...         return loss
+    """
 
     stop_reason: str | None = None  # set it in `step` to end a fit
     tried: tuple[Array, float] | None = None  # the last candidate vector and its loss, if any
     patience = 2  # for how many epochs the loss must stay within `tol` to count as converged
-    _trained: Any = None
+
+    def __init_subclass__(cls) -> None:
+        if "step" in vars(cls):
+            cls.step = _in_training(cls.step)  # type: ignore[method-assign]
 
     def step(self, objective: Objective) -> float:
         """Update the model in place, and return the last loss measured for it."""
         raise NotImplementedError(f"{type(self).__name__} must define step(self, objective).")
-
-    def is_new(self, objective: Objective) -> bool:
-        """Whether the trainable parameters are other ones than at the last call."""
-        layout = objective.layout
-        before, self._trained = self._trained, (layout.names, layout.shapes)
-        return before != self._trained
 
     def release(self) -> None:
         """A fit has ended: let go of its objective, so that the rows can be freed."""
 
     def get_state(self) -> dict[str, Any]:
         """What a checkpoint keeps: by default every attribute but functions."""
-        return {name: value for name, value in vars(self).items() if not callable(value)}
+        own = {name: value for name, value in vars(self).items() if not callable(value)}
+        return {name: v.to_saved() if isinstance(v, State) else v for name, v in own.items()}
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Take back what `get_state` gave."""
         for name, value in state.items():
-            if isinstance(own := vars(self).get(name), np.random.Generator):
+            if isinstance(own := vars(self).get(name), State):
+                own.restore(value)
+            elif isinstance(own, np.random.Generator):
                 own.bit_generator.state = value.bit_generator.state  # in place: it may be shared
             else:
                 setattr(self, name, value)
@@ -53,3 +63,13 @@ class Optimizer:
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in self.settings().items())
         return f"{type(self).__name__}({settings})"
+
+
+def _in_training(step: Callable[..., Any]) -> Any:
+    """Whoever wrote `step`, and whoever calls it, the model's `training` is True inside it."""
+
+    @functools.wraps(step)
+    def wrapped(self: Optimizer, objective: Objective, *more: Any, **options: Any) -> Any:
+        return objective.in_training(functools.partial(step, self, objective, *more, **options))
+
+    return wrapped

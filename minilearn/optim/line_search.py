@@ -7,8 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minilearn.arrays import Array, NotFiniteError
+from minilearn.checks import Array, NotFiniteError
 from minilearn.objective.objective import Objective
+
+# Wolfe's conditions: the value falls by the first share of what the slope promised, and the slope
+# flattens to the second. The third is for a direction that was dear, to make the most of it.
+SUFFICIENT_DECREASE, LOOSE, TIGHT = 1e-4, 0.9, 0.1
+MOST_TRIALS = 40
+MOST_GROWTH, MOST_SHRINKING = 4, 10  # of the step, from one trial to the next
+OVERSHOOT = 1.3  # a longer step goes a little past where the slope would reach 0
+ROUNDING = float(np.finfo(float).resolution)
 
 
 class Point(NamedTuple):
@@ -25,34 +33,38 @@ def point_at(objective: Objective, vector: Array) -> Point:
         return Point(vector, math.inf, np.zeros_like(vector))
 
 
-def search(objective: Objective, start: Point, direction: Array, flatten: float = 0.9) -> Point:
+def line_search(objective: Objective, start: Point, direction: Array, flatten: float) -> Point:
     """A point along `direction` that meets Wolfe's conditions, or else the lowest one found.
 
-    They ask that the value has fallen enough, and that the slope has flattened to that share of
-    what it was. The result is never higher than `start`, and is `start` if no step helps.
+    It is never higher than `start`, and is `start` if no step helps.
     """
-    slope = float(start.gradient @ direction)
+    slope, penalty = float(start.gradient @ direction), objective.penalty
     if not -math.inf < slope <= 0:
         return start
     # Losses are rarely negative, so a step that promises to fall far below 0 is too long.
-    t = min(1.0, 4 * abs(start.value) / -slope) if start.value and slope else 1.0
+    t = min(1.0, MOST_GROWTH * abs(start.value) / -slope) if start.value and slope else 1.0
     best, short, long = start, 0.0, math.inf
-    for _ in range(40):
-        point = point_at(objective, start.vector + t * direction)
-        if point.value <= min(best.value, start.value + 1e-4 * t * slope):
+    for _ in range(MOST_TRIALS):
+        vector = start.vector + t * direction
+        point = point_at(
+            objective, vector if penalty.bounds is None else vector.clip(*penalty.bounds)
+        )
+        if point.value <= min(best.value, start.value + SUFFICIENT_DECREASE * t * slope):
             best, short = point, t
             left = point.gradient @ direction / slope if slope else 0
-            if left <= (flatten if t <= 1 and long == math.inf else 0.9):
+            is_at_kink = t == 1 and not penalty.is_smooth
+            if is_at_kink or left <= (flatten if t <= 1 and long == math.inf else LOOSE):
                 break
         else:
             long = t
-        if -t * slope <= 1e-15 * abs(start.value) and long < math.inf:
+        if -t * slope <= ROUNDING * abs(start.value) and long < math.inf:
             break  # rounding would hide whatever a shorter step gains
         if long == math.inf:
-            t /= max(1 - 1.3 * left, 0.25)  # a little past where the slope would reach 0
+            t /= max(1 - OVERSHOOT * left, 1 / MOST_GROWTH)
+            t = t if penalty.is_smooth else min(t, 1)
         elif short:
             t = (short + long) / 2
         else:  # the bottom of the parabola through what we know
             bottom = -slope * t / (2 * (point.value - start.value - slope * t))
-            t *= min(max(bottom, 0.1), 0.5)
+            t *= min(max(bottom, 1 / MOST_SHRINKING), 0.5)
     return best

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
-from minilearn.arrays import Seed, check_amount
+from minilearn.checks import Seed, check_amount
 from minilearn.objective.objective import Objective
 from minilearn.optim.base import Optimizer
+from minilearn.optim.state import ParameterState
 
+FIRST_WIDTH = 0.1
 WIDEN, NARROW = 1.4, 1.4**-0.25  # the two balance when one step in five succeeds
 
 
@@ -26,24 +29,35 @@ class RandomPerturbation(Optimizer):
 
     def __init__(self, scale: float | None = None, rng: Seed = None) -> None:
         self.scale = None if scale is None else check_amount("scale", scale)
-        self.rng = np.random.default_rng(rng)
-        self.width = 0.1
+        self.seed, self.rng = rng, np.random.default_rng(rng)
+        self.state = ParameterState()
 
     def step(self, objective: Objective) -> float:
+        objective.check_trainable()
+        states = self.state.of(objective.layout.all).values()
+        if not any(states):  # a new model
+            self.rng = np.random.default_rng(self.seed)
+        width = next((state["width"] for state in states if state), FIRST_WIDTH)
+        scale = width if self.scale is None else self.scale
+
         best = objective.vector()
-        if not best.size:
-            raise ValueError("The model has nothing to train. Add a parameter, or call unfreeze().")
         best_loss = objective.value_at(best)  # on this batch: scores of two batches never meet
-        scale = self.width if self.scale is None else self.scale
         candidate = best + scale * self.rng.standard_normal(best.size)
+        if objective.is_penalised:
+            candidate = objective.penalty.project(best, candidate)
         loss = objective.value_at(candidate)
         self.tried = candidate, loss
+
         if math.isfinite(loss) and not loss >= best_loss:
             objective.move_to(candidate)
-            self.width = scale * WIDEN
-            return loss
-        if loss == best_loss:
-            self.width = float(np.sqrt(np.mean(best**2))) / 2 or 2 * scale
+            best_loss, width = loss, scale * WIDEN
+        elif loss == best_loss:
+            width = float(np.sqrt(np.mean(best**2))) / 2 or 2 * scale
         else:
-            self.width = scale * NARROW
+            width = scale * NARROW
+        for state in states:
+            state["width"] = width
         return best_loss
+
+    def get_state(self) -> dict[str, Any]:
+        return {name: value for name, value in super().get_state().items() if name != "seed"}

@@ -10,8 +10,7 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from sklearn.metrics import auc, roc_curve
 from sklearn.utils.validation import check_is_fitted
 
-from minilearn.arrays import Array, check_count
-from minilearn.objective.objective import check_instance
+from minilearn.checks import Array, check_count, check_instance
 from minilearn.plots.canvas import legend, panels, text
 from minilearn.tables.classifier import LogisticClassifier
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
-from minilearn import arrays
+from minilearn.data import inputs
+from minilearn.data.matrix import matrix
 from minilearn.nn.losses import as_columns, class_numbers
 from minilearn.nn.module import Module
 from minilearn.plots.canvas import legend, panels, text
@@ -84,13 +85,13 @@ def plot_parameters(
 
 def plot_decision_boundary(model: Module, X: Any, y: Any, ax: Any = None) -> Any:
     """The rows of a two-feature model, over the regions where it predicts each class."""
-    x = arrays.as_matrix(X, model.columns)
+    x = inputs.as_matrix(X, model.columns)
     if x.ndim != 2 or x.shape[1] != 2:
         raise ValueError(f"A boundary needs exactly two columns, but X has shape {x.shape}.")
-    x = (x.toarray() if arrays.is_sparse(x) else x).astype(float)
-    arrays.check_finite(x, "X")
-    arrays.check_aligned(X, len(x), y, "y")
-    labels = class_numbers(arrays.as_numbers(y, "y").reshape(len(x), -1).astype(float))
+    x = matrix(x).dense().astype(float)
+    inputs.check_finite(x, "X")
+    inputs.check_aligned(X, len(x), y, "y")
+    labels = class_numbers(inputs.as_numbers(y, "y").reshape(len(x), -1).astype(float))
     margin = 0.1 * np.where(np.ptp(x, axis=0) > 0, np.ptp(x, axis=0), 1)
     across, up = np.meshgrid(*np.linspace(x.min(0) - margin, x.max(0) + margin, 300).T)
     p = as_columns(model(np.column_stack([across.ravel(), up.ravel()])), across.size)
@@ -104,7 +105,7 @@ def plot_decision_boundary(model: Module, X: Any, y: Any, ax: Any = None) -> Any
             ax.contour(across, up, lead, [0], colors="0.3", linewidths=1)
     classes = np.unique(labels).tolist()
     dots = [ax.scatter(*x[labels == k].T, color=f"C{k}", edgecolor="white") for k in classes]
-    names = model.columns or arrays.column_names(X) or ["column 0", "column 1"]
+    names = model.columns or inputs.column_names(X) or ["column 0", "column 1"]
     ax.set(xlabel=text(names[0]), ylabel=text(names[1]))
     legend(ax, dots, [f"class {k}" for k in classes], loc="upper left", bbox_to_anchor=(1, 1))
     return ax

@@ -14,10 +14,11 @@ from typing import Any
 
 import safetensors.numpy
 
-from minilearn.arrays import Array
+from minilearn.checks import Array
+from minilearn.saving import format1
 from minilearn.saving.values import pack, unpack
 
-FORMAT = 1
+FORMAT = 2
 MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
 BLANK = "0" * 64  # stands in the checksum's place while it is computed
 
@@ -35,7 +36,7 @@ def write(path: PathLike, kind: str, content: Any) -> None:
     data = safetensors.numpy.save(tensors, {"minilearn": json.dumps(header, separators=(",", ":"))})
     data = data.replace(BLANK.encode(), hashlib.sha256(data).hexdigest().encode(), 1)
     target = writable(path)
-    temporary = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.tmp")
+    temporary = target.with_name(f".minilearn-{uuid.uuid4().hex}.tmp")
     try:
         with open(temporary, "xb") as file:
             with suppress(FileNotFoundError):
@@ -61,6 +62,11 @@ def writable(path: PathLike) -> Path:
         raise FileNotFoundError(f"The folder {str(target.parent)!r} does not exist. Make it first.")
     if target.is_dir():
         raise IsADirectoryError(f"{str(path)!r} is a folder. Give the name of a file.")
+    if target.exists() and not target.is_file():
+        raise ValueError(
+            f"{str(path)!r} is a pipe or a device, which saving would replace. Give the name of a "
+            "regular file."
+        )
     return target
 
 
@@ -83,7 +89,11 @@ def read(path: PathLike) -> tuple[str, Any]:
         digest.update(rest)
         if digest.hexdigest() != header["sha256"]:
             raise ValueError("its checksum does not match")
-        return header["kind"], unpack(header["content"], safetensors.numpy.load(start + rest))
+        kind, content = (
+            header["kind"],
+            unpack(header["content"], safetensors.numpy.load(start + rest)),
+        )
+        return kind, format1.migrate(kind, content) if header["format"] == 1 else content
 
 
 @contextmanager

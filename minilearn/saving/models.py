@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
-from minilearn.arrays import listing
+from minilearn.checks import listing
 from minilearn.nn.module import Module
 from minilearn.saving import container, modules
 from minilearn.saving.container import PathLike
+
+# For each kind of file that a higher layer writes, by its `to_saved`, what rebuilds its content.
+READERS: dict[str, Callable[[Any], Any]] = {}
 
 
 def save(model: Any, path: PathLike) -> None:
@@ -29,13 +33,11 @@ def load(path: PathLike, into: Module | None = None) -> Any:
     A module of your own is loaded `into` one that you have made, which is then returned.
     """
     kind, content = container.read(path)
-    if into is not None and (kind == "classifier" or not isinstance(into, Module)):
+    if into is not None and (kind in READERS or not isinstance(into, Module)):
         raise TypeError("into= is only for modules. A classifier loads with load(path) alone.")
     with container.damage_reported(path):
-        if kind == "classifier":
-            from minilearn.tables.classifier import LogisticClassifier
-
-            return LogisticClassifier.from_saved(content)
+        if kind in READERS:
+            return READERS[kind](content)
         saved = content["model"]
         own = modules.own_layers(saved)
         if into is None and not own:

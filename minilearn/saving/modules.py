@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from minilearn.arrays import listing
+from minilearn.checks import listing
+from minilearn.nn import tree
 from minilearn.nn.layers import Linear, ReLU, Sequential, Sigmoid, Softmax, Standardize, Tanh
-from minilearn.nn.module import Module, Parameter
+from minilearn.nn.module import Module
+from minilearn.nn.parameter import Parameter
 
 BUILT_IN = {
     kind.__name__: kind for kind in (Linear, ReLU, Sequential, Sigmoid, Softmax, Standardize, Tanh)
@@ -16,16 +18,12 @@ BUILT_IN = {
 MOST_DEPTH = 100
 
 
-def _modules(model: Module) -> dict[str, Module]:
-    return {"": model} | {name: item for name, item in model.walk() if isinstance(item, Module)}
-
-
 def _below(path: str, name: Any) -> str:
     return f"{path}.{name}" if path else str(name)
 
 
 def describe(model: Module) -> dict[str, Any]:
-    modules, named = _modules(model), model.named_parameters()
+    modules, named = tree.modules(model), model.named_parameters()
     if any(path.count(".") >= MOST_DEPTH for path in modules):
         raise ValueError(f"Modules nested over {MOST_DEPTH} deep cannot be saved. Flatten them.")
     first = {parameter: name for name, parameter in named.items()}
@@ -36,7 +34,7 @@ def describe(model: Module) -> dict[str, Any]:
         },
         "parameters": {name: p.value for name, p in named.items()},
         "ties": {
-            n: first[p] for n, p in model.walk() if isinstance(p, Parameter) and first[p] != n
+            n: first[p] for n, p in tree.walk(model) if isinstance(p, Parameter) and first[p] != n
         },
         "frozen": [name for name, p in named.items() if p.frozen],
         "penalties": {name: p.penalty for name, p in named.items() if p.penalty is not None},
@@ -113,7 +111,7 @@ def fill(model: Module, saved: dict[str, Any]) -> None:
     model.set_parameters(saved["parameters"])
     for name, parameter in model.named_parameters().items():
         parameter.frozen, parameter.penalty = name in frozen, penalties.get(name)
-    for path, module in _modules(model).items():
+    for path, module in tree.modules(model).items():
         if module.columns != columns.get(path):
             module.columns = columns.get(path)
         for name in module.buffers:

@@ -6,43 +6,14 @@ import math
 import sys
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from minilearn.arrays import Array, check_amount, check_count
+from minilearn.checks import Array, check_amount, check_count
 from minilearn.training.history import describe, not_logged
 from minilearn.training.metrics import NAMES
-
-if TYPE_CHECKING:
-    from minilearn.training.trainer import Run
-
-
-class Callback:
-    """Subclass this and define any of the four hooks."""
-
-    shows_progress = False  # if one does, the trainer adds no progress bar of its own
-    only_watches = False  # it changes nothing in mid-fit, so losses need not be measured again
-    runs_last = False  # it is called after all callbacks without this mark
-
-    def on_fit_start(self, run: Run) -> None:
-        """Before the first step."""
-
-    def on_step_end(self, run: Run) -> None:
-        """After each step of the optimizer."""
-
-    def on_epoch_end(self, run: Run) -> None:
-        """After the epoch's row has joined the history."""
-
-    def on_fit_end(self, run: Run) -> None:
-        """At the end, also if an exception ended the fit."""
-
-    def get_state(self) -> dict[str, Any]:
-        """What a checkpoint keeps: numbers, text, arrays, generators, lists and dicts."""
-        return {}
-
-    def set_state(self, state: dict[str, Any]) -> None:
-        """Take back what `get_state` gave. It is called after `on_fit_start`."""
+from minilearn.training.run import Callback, Run
 
 
 class _Best:
@@ -80,8 +51,6 @@ class EarlyStopping(Callback):
     Improvements count towards patience once they add up to more than `min_delta`.
     """
 
-    only_watches = True
-
     def __init__(
         self,
         monitor: str | None = None,
@@ -118,6 +87,8 @@ class EarlyStopping(Callback):
 
     def on_fit_end(self, run: Run) -> None:
         run.model.set_parameters(self.best_parameters)
+        if self.best_epoch != len(run.history):
+            run.history.restored_epoch = self.best_epoch
 
     def get_state(self) -> dict[str, Any]:
         return {
@@ -133,7 +104,7 @@ class EarlyStopping(Callback):
 class Logger(Callback):
     """Write a line every `every` epochs, or with `on_improvement` only for a new best."""
 
-    shows_progress = only_watches = True
+    shows_progress = True
 
     def __init__(
         self,
@@ -162,14 +133,14 @@ class ProgressBar(Callback):
     `show` is True, False, or by default only in a terminal or a notebook.
     """
 
-    shows_progress = only_watches = True
+    shows_progress = True
 
     def __init__(self, show: bool | None = None, delay: float = 2.0) -> None:
         self.show, self.delay = show, check_amount("delay", delay)
         self._bar: Any = None
 
     def on_fit_start(self, run: Run) -> None:
-        watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+        watched = "ipykernel" in sys.modules or getattr(sys.stderr, "isatty", bool)()
         show = watched if self.show is None else self.show
         self._due = time.monotonic() + self.delay if show else math.inf
 
@@ -197,8 +168,6 @@ class ParameterHistory(Callback):
     of numbers. `path(name)` stacks one parameter over the epochs.
     """
 
-    only_watches = True
-
     def __init__(self) -> None:
         self.epochs: list[int] = []
         self.parameters: list[dict[str, Array]] = []
@@ -212,7 +181,7 @@ class ParameterHistory(Callback):
         if not run.history:
             vars(self).update(vars(ParameterHistory()))
         self.columns = run.model.columns
-        self.complement = None if run.objective.l2 else run.objective.loss.complement
+        self.complement = None if run.objective.is_penalised else run.objective.loss.complement
 
     def on_epoch_end(self, run: Run) -> None:
         self.epochs.append(run.epoch)

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import math
 import os
+import time
 from typing import Any
 
 import numpy as np
 
-from minilearn.arrays import check_count
+from minilearn.checks import check_count
 from minilearn.saving import container, modules
 from minilearn.saving.container import PathLike
-from minilearn.training.callbacks import Callback
-from minilearn.training.trainer import Run
+from minilearn.training.run import Callback, Run
 
 FINAL = ("converged", "early_stopping")  # any other stop is a pause, which resuming lifts
+# A file holds the whole history, so writing each of very many quick epochs would take quadratic
+# time. A write is left out if the last one is younger than both of these.
+SHARE_OF_EPOCHS, SECONDS = 0.01, 1.0
 
 
 class Checkpoint(Callback):
     """Write all that `fit(..., resume=path)` needs, every `every` epochs and after the last."""
 
-    only_watches = True
     runs_last = True  # so that it stores the other callbacks as this epoch left them
 
     def __init__(self, path: PathLike, every: int = 1) -> None:
@@ -28,13 +31,17 @@ class Checkpoint(Callback):
 
     def on_fit_start(self, run: Run) -> None:
         container.writable(self.path)
+        self._written = 0, -math.inf  # the epoch and the time
         if not (run.history and self._first_settings):
             self._first_settings = run.optimizer.settings()
 
     def on_epoch_end(self, run: Run) -> None:
         reason = run.history.stop_reason
-        if run.epoch % self.every and run.epoch < run.last_epoch and not reason:
+        epochs, seconds = run.epoch - self._written[0], time.monotonic() - self._written[1]
+        is_fresh = epochs < SHARE_OF_EPOCHS * run.epoch and seconds < SECONDS
+        if (run.epoch % self.every or is_fresh) and run.epoch < run.last_epoch and not reason:
             return
+        self._written = run.epoch, time.monotonic()
         content = {
             "model": modules.describe(run.model),
             "setup": _setup(run),
@@ -44,7 +51,7 @@ class Checkpoint(Callback):
             "history": run.history.rows,
             "first_epoch": run.first_epoch,
             "stop_reason": reason if reason in (*FINAL, run.optimizer.stop_reason) else None,
-            "callbacks": [(type(c).__name__, c.get_state()) for c in _with_state(run)],
+            "callbacks": [(type(c).__name__, c.get_state()) for c in run.callbacks],
         }
         container.write(self.path, "checkpoint", content)
 
@@ -55,15 +62,13 @@ class Checkpoint(Callback):
         self._first_settings = state["first_settings"]
 
 
-def _with_state(run: Run) -> list[Callback]:
-    return [c for c in run.callbacks if type(c).get_state is not Callback.get_state]
-
-
 def _setup(run: Run) -> dict[str, Any]:
-    return {
+    return run.setup | {
         "optimizer": type(run.optimizer).__name__,
         "loss": type(run.objective.loss).__name__,
         "l2": run.objective.l2,
+        "l1": run.objective.l1,
+        "penalty function": run.objective.penalty_function is not None,
         "batch_size": run.batch_size,
         "shape of X": tuple(run.objective.rows.shape),
         "shape of the validation X": run.validation and tuple(run.validation.rows.shape),
@@ -96,9 +101,10 @@ class Resumption:
 
     def _differences(self, run: Run) -> list[str]:
         saved = self.saved
-        pairs = {name: (saved["setup"][name], own) for name, own in _setup(run).items()}
+        pairs = {name: (saved["setup"].get(name), own) for name, own in _setup(run).items()}
         pairs["columns"] = saved["model"]["columns"].get(""), run.model.columns
-        if (settings := run.optimizer.settings()) not in saved["settings"]:
+        settings = run.optimizer.settings()
+        if not any(settings == dict.fromkeys(settings) | own for own in saved["settings"]):
             pairs["optimizer settings"] = saved["settings"][0], settings
         found = modules.differences(run.model, saved["model"])
         own, stored = modules.describe(run.model)["penalties"], saved["model"]["penalties"]
@@ -107,11 +113,11 @@ class Resumption:
         found += [f"{name}: {a} in the file, {b} here" for name, (a, b) in pairs.items() if a != b]
         left = list(saved["callbacks"])
         self.states = []
-        for callback in _with_state(run):
+        for callback in run.callbacks:
             name = type(callback).__name__
             if (i := next((i for i, (n, _) in enumerate(left) if n == name), None)) is not None:
                 self.states.append((callback, left.pop(i)[1]))
-            elif not callback.runs_last:
+            elif type(callback).get_state is not Callback.get_state and not callback.runs_last:
                 found.append(f"{name}: absent in the file, a callback here")
         return found
 

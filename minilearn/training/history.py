@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from minilearn.arrays import listing
+from minilearn.checks import listing
 
 
 class History:
@@ -16,6 +16,7 @@ class History:
     def __init__(self) -> None:
         self.rows: list[dict[str, Any]] = []
         self.stop_reason: str | None = None
+        self.restored_epoch: int | None = None  # the earlier one whose parameters the model has
 
     @property
     def names(self) -> list[str]:
@@ -44,8 +45,12 @@ class History:
         return pd.DataFrame(self.rows)
 
     def __repr__(self) -> str:
-        last = f", {describe(self.rows[-1])}" if self.rows else ""
-        return f"History({len(self)} epochs, stop_reason={self.stop_reason!r}{last})"
+        shown = [f"{len(self)} epochs", f"stop_reason={self.stop_reason!r}"]
+        if self.restored_epoch:
+            shown.append(f"restored epoch {self.restored_epoch}")
+        if self.rows:
+            shown.append(describe(self.rows[(self.restored_epoch or 0) - 1]))
+        return f"History({', '.join(shown)})"
 
 
 def describe(row: dict[str, Any]) -> str:

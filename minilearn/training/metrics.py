@@ -8,16 +8,18 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from minilearn.arrays import Array, Matrix, listing
+from minilearn.checks import Array, listing
+from minilearn.data.rows import Batch
+from minilearn.nn.forward import Output
 from minilearn.nn.losses import (
     BCELoss,
     CrossEntropyLoss,
+    Loss,
     ZeroOneLoss,
-    as_columns,
+    as_scores,
     class_numbers,
 )
-from minilearn.nn.primitives import LINKS
-from minilearn.objective.layout import Layout
+from minilearn.nn.primitives import sigmoid, softmax, weighted_sum
 from minilearn.objective.objective import Objective
 
 Metric = str | Callable[..., float]
@@ -62,21 +64,21 @@ class Scores:
     @cached_property
     def predictions(self) -> tuple[Array, Array, Array]:
         """Labels, outputs and weights, row by row."""
-        parts = self.objective.rows.collect(partial(_predictions, self.objective.layout))
+        parts = self.objective.sum_outputs(_predictions, gather=True)
         y, output, weights = map(np.concatenate, parts)
         return y, output, weights
 
     @cached_property
     def confusion(self) -> Array:
         """The weight of each true class (rows) predicted as each class (columns)."""
-        return self.objective.rows.sum(partial(_confusion, self.objective.layout))
+        return self.objective.sum_outputs(partial(_confusion, self.objective.loss))
 
     def accuracy(self) -> float:
         return np.trace(self.confusion) / self.confusion.sum()
 
     def log_loss(self) -> float:
-        rows = self.objective.rows
-        return rows.sum(partial(_log_loss, self.objective.layout)) / rows.total
+        summed = self.objective.sum_outputs(partial(_log_loss, self.objective.loss))
+        return summed / self.objective.rows.total
 
     def precision(self) -> float:
         return self._hits_over(self.confusion.sum(axis=0))
@@ -112,36 +114,34 @@ def _area(positive: Array, score: Array, weights: Array) -> float:
     return ones @ (np.cumsum(zeros) - zeros / 2) / (ones.sum() * zeros.sum())
 
 
-def _logits(layout: Layout, x: Matrix) -> tuple[Array, str | None]:
-    (z, link), _ = layout.run(layout.split(layout.read()), x)
-    return as_columns(z, x.shape[0]), link
+def _predictions(output: Output, block: Batch) -> tuple[list[Array], ...]:
+    return [block.y], [output.linked()], [block.weights]
 
 
-def _predictions(layout: Layout, x: Matrix, y: Array, weights: Array) -> tuple[list[Array], ...]:
-    z, link = _logits(layout, x)
-    return [y], [LINKS[link](z)], [weights]
-
-
-def _confusion(layout: Layout, x: Matrix, y: Array, weights: Array) -> Array:
-    z, link = _logits(layout, x)
-    k = max(2, z.shape[1])
-    if z.shape[1] == 1:
-        predicted = z[:, 0] > (0 if link == "sigmoid" else 0.5)
+def _confusion(loss: Loss, output: Output, block: Batch) -> Array:
+    y, width = block.y, output.values.shape[1]
+    if width == 1:
+        predicted = as_scores(output, loss)[:, 0] > 0
         y = np.where((y > 0) & (y < 1), y > 0.5, y)  # a soft label counts for its likelier class
     else:
-        predicted = z.argmax(axis=1)
+        predicted = output.values.argmax(axis=1)
     try:
-        ZeroOneLoss().check(y, z.shape[1])
+        ZeroOneLoss().check(y, width)
     except ValueError as error:
         raise ValueError(
             "accuracy, precision, recall and f1 need one class for each row, numbered from 0. "
             "For other targets, pass a function of (y, output) as the metric."
         ) from error
-    return np.bincount(class_numbers(y) * k + predicted, weights, k * k).reshape(k, k)
+    k = max(2, width)
+    return np.bincount(class_numbers(y) * k + predicted, block.weights, k * k).reshape(k, k)
 
 
-def _log_loss(layout: Layout, x: Matrix, y: Array, weights: Array) -> float:
-    z, link = _logits(layout, x)
-    loss = BCELoss() if z.shape[1] == 1 or link == "sigmoid" else CrossEntropyLoss()
-    loss.check(y, z.shape[1])
-    return weights @ loss.rows(z, link, y).reshape(len(y), -1).mean(axis=1)
+def _log_loss(trained_on: Loss, output: Output, block: Batch) -> float:
+    width = output.values.shape[1]
+    if not output.link and trained_on.takes != "probabilities":
+        output = Output(
+            as_scores(output, trained_on), trained_on.link or (sigmoid if width == 1 else softmax)
+        )
+    loss = BCELoss() if width == 1 or output.link is sigmoid else CrossEntropyLoss()
+    loss.check(block.y, width)
+    return weighted_sum(loss.per_sample(output, block.y), block.weights)

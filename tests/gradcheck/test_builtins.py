@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import minilearn as ml
-from minilearn.objective.curvature import hessian_times
+from minilearn.objective.curvature.base import hessian_product
 
 seeds = st.integers(0, 2**32)
 
@@ -107,7 +107,7 @@ def test_layers_and_losses_at_first_and_second_order(middle, end, seed, m, d, k,
         return anp.sum(weights * plain_loss(z, y)) / weights.sum() + 0.05 * squares
 
     value, gradient = objective.slope_at(vector)
-    product = hessian_times(objective, vector, direction[:, None])[:, 0]
+    product = hessian_product(objective, vector, direction[:, None])[:, 0]
     close = {"rtol": 1e-9, "atol": 1e-11}
     np.testing.assert_allclose(value, plain(vector), **close)
     np.testing.assert_allclose(gradient, autograd.grad(plain)(vector), **close)

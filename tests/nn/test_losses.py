@@ -4,7 +4,7 @@ import pytest
 from sklearn import metrics
 
 import minilearn as ml
-from minilearn.objective.curvature import hessian_times
+from minilearn.objective.curvature.base import hessian_product
 from tests.helpers import logistic, noisy_rows
 
 
@@ -44,7 +44,7 @@ def test_a_home_made_sigmoid_that_saturates_names_the_fix():
 def test_derivatives_at_logit_zero(y):
     objective = ml.Objective(logistic(1, weight=0.0), ml.BCELoss(), [[1.0]], [y])
     assert objective.gradient()["0.bias"] == pytest.approx(0.5 - y)
-    assert hessian_times(objective, np.zeros(2), np.eye(2)).tolist() == [[0.25] * 2] * 2
+    assert hessian_product(objective, np.zeros(2), np.eye(2)).tolist() == [[0.25] * 2] * 2
 
 
 def test_losses_agree_with_scikit_learn():

@@ -64,20 +64,18 @@ def test_freezing_takes_effect_between_steps(optimizer):
         model.freeze("hid")
 
 
-def test_layers_in_containers_and_stored_activations():
+def test_layers_in_containers():
     class Stack(ml.Module):
         def __init__(self):
             self.parts = {"body": [ml.Linear(2, 1, rng=0)]}
 
         def forward(self, x):
-            self.z = self.parts["body"][0](x)
-            return ml.Sigmoid()(self.z)
+            return ml.Sigmoid()(self.parts["body"][0](x))
 
     X, y = noisy_rows(20, 2)
     model = Stack()
     gradient = ml.Objective(model, ml.BCELoss(), X, y).gradient()["parts.body.0.weight"]
     assert gradient == pytest.approx(ml.logistic_gradients(X, y, *model.parameters().values())[0])
-    assert not hasattr(model, "z")
 
 
 def test_a_layer_hidden_in_a_closure_is_refused():

@@ -20,7 +20,7 @@ from autograd.extend import defvjp, primitive
 from dask.distributed import Client, LocalCluster
 
 import minilearn as ml
-from minilearn.partitions import Partitions
+from minilearn.data.dask import OnDask
 from tests.helpers import Hook, flat, logistic, noisy_rows
 from tests.tables.frames import mixed
 
@@ -161,8 +161,8 @@ def test_a_large_fit_takes_at_most_five_rounds_and_finds_bad_cells_on_the_way(mo
     parts = [dask.delayed(rows)(seed) for seed in range(4)]
     X = da.concatenate([da.from_delayed(part[0], (150_000, 40), float) for part in parts])
     y = da.concatenate([da.from_delayed(part[1], (150_000,), bool) for part in parts])
-    rounds, original = [], Partitions.reduce
-    monkeypatch.setattr(Partitions, "reduce", lambda *given: rounds.append(1) or original(*given))
+    rounds, original = [], OnDask.reduce
+    monkeypatch.setattr(OnDask, "reduce", lambda *given: rounds.append(1) or original(*given))
     here, there = logistic(40), logistic(40)
     ml.Trainer(there, ml.BCELoss(), ml.Newton()).fit(X, y)
     assert 0 < len(rounds) <= 5

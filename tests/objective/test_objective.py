@@ -11,8 +11,8 @@ import scipy.special
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import minilearn as ml
-from minilearn.objective.curvature import hessian_times, linear_hessian
-from minilearn.objective.features import Features
+from minilearn.objective.curvature import curvature_at
+from minilearn.objective.curvature.base import hessian_product
 from tests.helpers import (
     BASE_WEIGHTS,
     BASE_X,
@@ -102,8 +102,10 @@ def test_the_cheap_hessian_is_autograds(bias, classes, kind):
 
     vector = objective.vector()
     expected = autograd.hessian(plain)(vector)
-    assert linear_hessian(objective, Features(objective), vector) == pytest.approx(expected)
-    assert hessian_times(objective, vector, np.eye(len(vector))) == pytest.approx(expected)
+    curvature = curvature_at(objective, vector)
+    slope = objective.slope_at(vector)[1]
+    assert expected @ curvature.solve(slope) == pytest.approx(slope)
+    assert hessian_product(objective, vector, np.eye(len(vector))) == pytest.approx(expected)
 
 
 def test_a_wide_layer_makes_the_blocks_shorter():
@@ -122,7 +124,7 @@ def test_threads_can_share_a_model():
     vector = objective.vector()
 
     def curvature(_):
-        return hessian_times(objective, vector, np.eye(len(vector))[:, :3]).tobytes()
+        return hessian_product(objective, vector, np.eye(len(vector))[:, :3]).tobytes()
 
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(curvature, range(100))) == {curvature(0)}

@@ -1,12 +1,15 @@
-"""Weighted means and spreads of columns, in a form that merges across blocks of rows."""
+"""Weighted means and standard deviations of columns, in a form that merges across blocks."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from minilearn.arrays import Array, Matrix, is_sparse
+from minilearn.checks import Array
+
+MOST_CANCELLED = 1e-3  # a difference of sums that keeps this share of them has 13 digits left
 
 
 @dataclass
@@ -18,19 +21,15 @@ class Moments:
     squares: Array
 
     @staticmethod
-    def of(x: Matrix, w: Array) -> Moments:
+    def of_dense(x: Array, w: Array) -> Moments:
         """Of one float64 block. NaN cells are left out. A constant column gets exactly 0."""
         weight = np.full(x.shape[1], w.sum())
         if not weight.any():
             return Moments(weight, weight, weight)
-        if is_sparse(x):
-            mean, raw = x.T @ w / weight, x.multiply(x).T @ w
-            squares = raw - weight * mean**2
-            return Moments(weight, mean, np.where(squares > 1e-11 * raw, squares, 0))
         if (w == 1).all():  # the quick way, good unless a column is far from 0 or has gaps
             mean, raw = np.einsum("ij->j", x) / weight, np.einsum("ij,ij->j", x, x)
             squares = raw - weight * mean**2
-            if (squares >= 1e-3 * raw).all():
+            if (squares >= MOST_CANCELLED * raw).all():
                 return Moments(weight, mean, squares)
         origin = x[np.argmax(w)]  # measuring from a real row keeps the digits of far-off columns
         deviation = x - origin
@@ -45,15 +44,26 @@ class Moments:
         squares = w @ np.square(deviation, out=deviation) - total * shift
         return Moments(weight, origin + shift, np.maximum(squares, 0))
 
+    @staticmethod
+    def of_sparse(x: Any, w: Array) -> Moments:
+        """Digits cancel only in a column that is hardly ever 0, so that one is made dense."""
+        weight = np.full(x.shape[1], w.sum())
+        mean, raw = x.T @ w / (w.sum() or 1), x.multiply(x).T @ w
+        squares = raw - weight * mean**2
+        if len(far := np.flatnonzero(squares < MOST_CANCELLED * raw)):
+            exact = Moments.of_dense(x[:, far].toarray(), w)
+            mean[far], squares[far] = exact.mean, exact.squares
+        return Moments(weight, mean, squares)
+
     def __add__(self, other: Moments) -> Moments:
         weight = self.weight + other.weight
         share = other.weight / np.where(weight > 0, weight, 1)
-        gap = other.mean - self.mean
-        squares = self.squares + other.squares + gap * (gap * self.weight * share)
-        return Moments(weight, self.mean + gap * share, squares)
+        change = other.mean - self.mean
+        squares = self.squares + other.squares + change * (change * self.weight * share)
+        return Moments(weight, self.mean + change * share, squares)
 
     @property
-    def spread(self) -> Array:
+    def std(self) -> Array:
         """The standard deviation, or 0 where it is only the rounding of the mean."""
-        spread = np.sqrt(self.squares / np.where(self.weight > 0, self.weight, 1))
-        return np.where(spread > 1e-15 * np.abs(self.mean), spread, 0)
+        std = np.sqrt(self.squares / np.where(self.weight > 0, self.weight, 1))
+        return np.where(std > np.finfo(float).resolution * np.abs(self.mean), std, 0)

@@ -1,0 +1,1 @@
+"""Where rows live, and how they are read. Nothing here knows of models."""

@@ -1,0 +1,64 @@
+"""The gradient of any function of a model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from autograd.tracer import getval
+
+from minilearn.checks import Array, check_instance
+from minilearn.nn import tree
+from minilearn.nn.autodiff import vjp
+from minilearn.nn.forward import ForwardPass, Mode
+from minilearn.nn.module import Module
+from minilearn.nn.parameter import Parameter
+
+
+def value_and_gradient(
+    function: Callable[[Any], Any], model: Module
+) -> tuple[float, dict[str, Array]]:
+    """`function(model)`, which is one number, and its gradient for each trainable parameter.
+
+    >>> from minilearn import Linear
+    >>> model = Linear(1, bias=False)
+    >>> model.set_parameters({"weight": [[3.0]]})
+    >>> value_and_gradient(lambda m: m([[2.0]]).sum() ** 2, model)
+    (36.0, {'weight': array([[24.]])})
+    """
+    check_instance("model", model, Module, "Sequential(Linear(8, 1), Sigmoid())")
+    trainable = {name: p for name, p in model.named_parameters().items() if not p.frozen}
+    mode = training_mode(tree.modules(model).values())
+
+    def of_arrays(arrays: list[Any]) -> Any:
+        with ForwardPass(model, dict(zip(trainable.values(), arrays)), mode) as running:
+            running.takes_data = True
+            return function(model)
+
+    value, backward = vjp(of_arrays, [parameter.array for parameter in trainable.values()])
+    if np.size(getval(value)) != 1:
+        raise ValueError(
+            f"The function returned shape {np.shape(value)}, but a gradient is that of one number. "
+            "Return the mean or the sum, with autograd.numpy."
+        )
+    return float(np.reshape(value, ())), by_name(trainable, backward(np.ones(np.shape(value))))
+
+
+def training_mode(modules: Iterable[Module]) -> Mode:
+    """That of one step. Each random layer draws one seed, for all the step's passes."""
+    random: dict[int, Any] = {id(module): module for module in modules if module.is_random}
+    return Mode(True, tuple((layer, int(layer.rng.integers(2**63))) for layer in random.values()))
+
+
+def by_name(parameters: Mapping[str, Parameter], gradients: Iterable[Any]) -> dict[str, Array]:
+    """autograd's gradients by name. It does not check their shapes itself."""
+    named = dict(zip(parameters, map(np.asarray, gradients)))
+    for name, gradient in named.items():
+        if gradient.shape != parameters[name].shape:
+            raise ValueError(
+                f"{name} has shape {parameters[name].shape}, but its gradient has shape "
+                f"{gradient.shape}: a derivative rule does not undo broadcasting. That of "
+                "anp.where is one such: broadcast its branches first, as in b + 0 * x."
+            )
+    return named

@@ -1,0 +1,62 @@
+"""The one cache. The trainer and the optimizer ask about the same points, and a pass is dear."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from minilearn.checks import Array
+from minilearn.objective.objective import Objective
+
+MOST_POINTS = 4  # a line search's start, its best point and its latest, and a sample's
+
+
+class Cache:
+    """Stands in for `Objective.mean_loss`. The rows must not be changed in place meanwhile.
+
+    It knows a point by the rows, the vector and all that the model and the loss hold. The penalty
+    is no part of it, so a change of penalty costs no pass.
+    """
+
+    def __init__(self, mean_loss: Callable[..., tuple[float, Any]]) -> None:
+        self.mean_loss = mean_loss
+        self.known: dict[Any, tuple[float, Any]] = {}
+        self.hessian: tuple[Any, Any] = None, None  # the latest one, after its key
+
+    def __call__(
+        self, objective: Objective, vector: Array, with_gradient: bool
+    ) -> tuple[float, Any]:
+        if objective.is_batch:
+            return self.mean_loss(objective, vector, with_gradient)
+        key = key_of(objective, vector)
+        known = self.known.pop(key, None)
+        if known is None or (with_gradient and known[1] is None):
+            known = self.mean_loss(objective, vector, with_gradient)
+        self.known[key] = known
+        if len(self.known) > MOST_POINTS:
+            del self.known[next(iter(self.known))]
+        return known[0], known[1].copy() if with_gradient else None
+
+
+def key_of(objective: Objective, vector: Array) -> tuple[Any, ...]:
+    layout, (training, seeds) = objective.layout, objective.mode
+    can_tell = training and not all(module.static_graph for module in layout.modules)
+    arrays = [array.tobytes() for array in (vector, *objective.snapshot.arrays)]
+    return objective.rows, layout, can_tell, *(seed for _, seed in seeds), *arrays
+
+
+def cached(objective: Objective) -> Objective:
+    """The same objective, which now reuses its last few results."""
+    if isinstance(objective.mean_loss, Cache):
+        return objective
+    return objective.replace(mean_loss=Cache(objective.mean_loss))
+
+
+def cached_hessian(objective: Objective, vector: Array, options: Any, measure: Any) -> Any:
+    """`measure()`, unless the objective is cached and was last asked for this very Hessian."""
+    if not isinstance(cache := objective.mean_loss, Cache):
+        return measure()
+    if cache.hessian[0] != (key := (options, *key_of(objective, vector))):
+        cache.hessian = None, None  # two need not fit in memory together
+        cache.hessian = key, measure()
+    return cache.hessian[1]

@@ -1,0 +1,114 @@
+"""The inverse Hessian that `Newton` and `LBFGS` step by: the last one measured, with BFGS updates."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from autograd.tracer import getval
+
+from minilearn.checks import Array
+from minilearn.nn.forward import Output
+from minilearn.nn.losses import Loss, as_columns
+from minilearn.objective.curvature import curvature_at
+from minilearn.objective.curvature.base import Curvature, conjugate_gradients
+from minilearn.objective.objective import Objective, mean_loss
+from minilearn.objective.sampling import sampled
+from minilearn.objective.separation import row_slopes
+from minilearn.optim.active_set import constrained_step, free_entries
+from minilearn.optim.line_search import ROUNDING, Point
+
+SLOPE_AS_CURVATURE = 0.1
+
+
+class Measurement(NamedTuple):
+    """Where and how a Hessian was measured, which is all that a checkpoint needs of it."""
+
+    vector: Array
+    is_sampled: bool = False
+    is_damped: bool = False
+    most_formed: int | None = None
+
+
+class _Damped(Loss):
+    """A row that is saturated against its label has a slope but no curvature, and so asks for an
+    endless step. This loss counts a share of each slope as curvature."""
+
+    def __init__(self, loss: Loss) -> None:
+        self.loss = loss
+
+    def per_sample(self, output: Output, y: Array) -> Any:
+        z, losses = as_columns(output.values, len(y)), self.loss.per_sample(output, y)
+        extra = SLOPE_AS_CURVATURE * np.abs(row_slopes(self.loss, output, y)) * (z - getval(z)) ** 2
+        return losses.reshape(len(y), -1).mean(axis=1) + extra.sum(axis=1) / 2
+
+
+class InverseHessian:
+    def __init__(self, memory: int) -> None:
+        self.memory = memory
+        self.measurement: Measurement | None = None
+        self.pairs: list[tuple[Array, Array]] = []  # steps, each with the gradient's change
+        self._curvature: Curvature | None = None
+
+    def measure(self, objective: Objective, point: Point, measurement: Measurement) -> Curvature:
+        self.measurement, self._curvature = measurement, None
+        curvature = self.curvature(objective, point)
+        if curvature.is_formed:
+            self.pairs = []
+        return curvature
+
+    def curvature(self, objective: Objective, point: Point) -> Curvature:
+        """That of the last measurement. It is made again after `release`."""
+        if self._curvature is None:
+            assert self.measurement
+            vector, is_sampled, is_damped, most_formed = self.measurement
+            objective = (is_sampled and sampled(objective)) or objective
+            if is_damped:
+                objective = objective.replace(loss=_Damped(objective.loss), mean_loss=mean_loss)
+            free = None if objective.penalty.is_smooth else free_entries(objective.penalty, point)
+            self._curvature = curvature_at(objective, vector, free, most_formed)
+        return self._curvature
+
+    def direction(self, objective: Objective, point: Point, accuracy: float | None = None) -> Array:
+        """`-B g`. Given an `accuracy`, products with the Hessian itself refine it to that."""
+        curvature = self.curvature(objective, point)
+
+        def solve(gradient: Array, free: Array) -> Array:
+            own = curvature if np.array_equal(free, curvature.free) else curvature.restricted(free)
+            guess = partial(self._times, own)
+            if accuracy is None or (own.is_formed and not own.is_singular):
+                return guess(gradient)
+            return conjugate_gradients(
+                own.product, guess, gradient, accuracy, ROUNDING * abs(point.value)
+            )
+
+        if objective.penalty.is_smooth:
+            return -solve(point.gradient, curvature.free)
+        return constrained_step(objective.penalty, point, solve)
+
+    def _times(self, curvature: Curvature, gradient: Array) -> Array:
+        """The two-loop recursion of L-BFGS, around the curvature's own inverse."""
+        shares = []
+        for step, change in reversed(self.pairs):
+            shares.append(step @ gradient / (step @ change))
+            gradient = gradient - shares[-1] * change
+        result = curvature.precondition(gradient)
+        if self.pairs and not curvature.is_formed:  # the latest pair gives a guess its size
+            step, change = self.pairs[-1]
+            result *= step @ change / (change @ curvature.precondition(change))
+        for (step, change), share in zip(self.pairs, reversed(shares)):
+            result += (share - change @ result / (step @ change)) * step
+        return result
+
+    def update(self, objective: Objective, start: Point, end: Point) -> None:
+        """Learn from a step. Across a kink, the change of the gradient is no curvature."""
+        step, change = end.vector - start.vector, end.gradient - start.gradient
+        if objective.penalty.is_smooth and step @ change > 0:
+            self.pairs = [*self.pairs, (step, change)][-self.memory :]
+
+    def release(self) -> None:
+        self._curvature = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_curvature": None}  # a pickle must not carry the training rows
