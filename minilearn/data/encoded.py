@@ -29,7 +29,7 @@ class Encoded(Matrix):
         self.shape = basis.shape[0], numbers.shape[1] + transform.shape[1]
 
     @property
-    def x(self) -> Encoded:  # type: ignore[override]
+    def x(self) -> Encoded:
         return self
 
     @property

@@ -197,7 +197,7 @@ class Stream(Rows):
         for item in self.source:
             if not isinstance(item, tuple | list) or len(item) not in (2, 3):
                 raise TypeError(
-                    "y is missing. Pass X and y, or batches that each are (x, y) or (x, y, weights)."
+                    "y is missing. Pass X and y, or batches of (x, y) or (x, y, weights)."
                 )
             batch = Batch(*item)._replace(first_row=first_row)
             yield functools.reduce(lambda batch, step: step(batch), self.steps, batch)

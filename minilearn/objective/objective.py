@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,8 @@ from minilearn.objective.snapshot import Snapshot
 from minilearn.objective.validation import checked_rows
 
 
-class BatchLoss(NamedTuple):
+@dataclass
+class BatchLoss:
     """The loss of some rows, as a function of the trainable parameters' arrays."""
 
     layout: Layout

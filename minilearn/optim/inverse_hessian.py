@@ -1,4 +1,4 @@
-"""The inverse Hessian that `Newton` and `LBFGS` step by: the last one measured, with BFGS updates."""
+"""The inverse Hessian of `Newton` and `LBFGS`: the last one measured, with BFGS updates."""
 
 from __future__ import annotations
 

@@ -81,7 +81,7 @@ class Run:
         return row
 
     def train(self, restore: Callable[[Run], None] | None = None) -> None:
-        """`restore` is called once the callbacks have started, and may put back an earlier state."""
+        """`restore` may put back an earlier state, once the callbacks have started."""
         self.history.stop_reason = self.history.restored_epoch = self.optimizer.stop_reason = None
         started = []
         try:

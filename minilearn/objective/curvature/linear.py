@@ -151,6 +151,7 @@ class LinearCurvature(Curvature):
         sparse = scipy_sparse()
         c = sparse.csr_array(combinations)
         for layer, centre in self.centring.centres:
+            assert layer.bias is not None
             places = np.broadcast_to(layer.bias, centre.shape).ravel(), layer.weight.ravel()
             c = c - c @ sparse.csr_array((centre.ravel(), places), (c.shape[1],) * 2)
         dense, own = (
