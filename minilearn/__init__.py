@@ -33,8 +33,8 @@ from minilearn.training.trainer import Trainer
 if TYPE_CHECKING:
     from minilearn import plots
     from minilearn.gradcheck.check import assert_gradients, check_gradients
-    from minilearn.tables.classifier import LogisticClassifier
     from minilearn.tables.encoder import TableEncoder
+    from minilearn.tables.model.classifier import LogisticClassifier
 
 __version__ = "0.1.0"
 __all__ = [
@@ -85,7 +85,7 @@ __all__ = [
 _LATER = {
     "assert_gradients": "gradcheck.check",
     "check_gradients": "gradcheck.check",
-    "LogisticClassifier": "tables.classifier",
+    "LogisticClassifier": "tables.model.classifier",
     "TableEncoder": "tables.encoder",
 }
 

@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from minilearn.checks import Array, check_count, check_instance
 from minilearn.plots.canvas import legend, panels, text
-from minilearn.tables.classifier import LogisticClassifier
+from minilearn.tables.model.classifier import LogisticClassifier
 
 MOST_PANELS, MOST_LEVELS = 24, 12
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from minilearn.saving.format1_tables import migrate_classifier
+
 # What version 0.1.0's Newton and LBFGS kept. They now measure their curvature again.
 CURVATURE = {"_problem", "last", "root", "pairs", "gaps", "is_sampled", "needs_products", "floor"}
 
@@ -17,7 +19,7 @@ def migrate(kind: str, content: dict[str, Any]) -> dict[str, Any]:
         content["optimizer"] = _optimizer(
             content["optimizer"], list(content["model"]["parameters"])
         )
-    return content
+    return migrate_classifier(content) if kind == "classifier" else content
 
 
 def _optimizer(old: dict[str, Any], parameters: list[str]) -> dict[str, Any]:

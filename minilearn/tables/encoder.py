@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -10,19 +11,31 @@ import pandas as pd
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from minilearn import arrays
-from minilearn.arrays import Array, Matrix, listing
-from minilearn.partitions import Partitions, Whole, map_rows, pieces_of
-from minilearn.tables import flags, survey
+from minilearn.checks import Array, check_amount, check_count, listing
+from minilearn.data.inputs import is_dask
+from minilearn.data.matrix import is_sparse, matrix
+from minilearn.data.sources import map_parts, rows_of
+from minilearn.tables.columns import flags
+from minilearn.tables.columns.labels import NotClasses
+from minilearn.tables.columns.readings import NUMBER
+from minilearn.tables.columns.table import Table
 from minilearn.tables.encoding import Encoding
-from minilearn.tables.labels import Labels, NotClasses
-from minilearn.tables.table import Table
+from minilearn.tables.survey import Settings, Survey, survey
+from minilearn.tables.terms import Curve
+from minilearn.tables.training_rows import TrainingRows, training_rows
+
+MOST_DENSE_LEVELS = 1000  # with more in one column, `transform` returns a sparse matrix
+FEWEST_ROWS_TO_WARN = 100  # in a smaller table, a column may give the label away by design
 
 
 class TakesTables(BaseEstimator):
-    """What the encoder and the classifier both tell scikit-learn about their input."""
+    """What the encoder and the classifier share."""
 
     encoding_: Encoding
+    categorical: Any
+    curves: bool
+    min_count: float
+    max_levels: int | None
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -35,7 +48,7 @@ class TakesTables(BaseEstimator):
 
     @property
     def feature_names_in_(self) -> Array:
-        names = self.encoding_.names
+        names = self.encoding_.given_names
         if not self.encoding_.by_name or not all(isinstance(name, str) for name in names):
             raise AttributeError("feature_names_in_ needs a frame whose columns are named by text.")
         return np.array(names, dtype=object)
@@ -44,25 +57,46 @@ class TakesTables(BaseEstimator):
     def columns_(self) -> pd.DataFrame:
         """How each input column was treated and why, its number of terms, and any flag."""
         encoding, numbers = self.encoding_, self.encoding_.numbers
-        treatment = ["ignored"] * len(encoding.names)
-        for j, i in enumerate(numbers.columns):
-            if numbers.spread[j] or numbers.gap_share[j]:
-                treatment[i] = numbers.kinds.get(j, "number") + " curve" * (j in numbers.curves)
-        for levels in encoding.categories:
-            treatment[levels.column] = "category"
-        index = range(len(treatment))
+        count, treatment = len(encoding.names), ["ignored"] * len(encoding.names)
+        with_terms = {term.columns[0] for term in encoding.terms}
+        curved = {term.columns[0] for term in encoding.terms if isinstance(term, Curve)}
+        for i, j in numbers.places.items():
+            if numbers.std[j] or i in with_terms:
+                treatment[i] = numbers.readings.get(j, NUMBER).kind + " curve" * (i in curved)
+        for i in encoding.categories:
+            treatment[i] = "category"
         columns = {
             "treatment": treatment,
-            "terms": np.bincount(encoding.terms.source, minlength=len(treatment)),
-            "flag": [encoding.flags.get(i, "") for i in index],
-            "reason": [encoding.reasons.get(i, "by its dtype") for i in index],
+            "terms": np.bincount(encoding.sources[encoding.reported], minlength=count)[:count],
+            "flag": [encoding.flags.get(i, "") for i in range(count)],
+            "reason": [encoding.reasons.get(i, "by its dtype") for i in range(count)],
         }
         return pd.DataFrame(columns, pd.Index(encoding.names, name="column", tupleize_cols=False))
 
-    def _encode(self, X: Any) -> Matrix:
+    def _survey(self, data: TrainingRows, standardize: bool, **more: Any) -> Survey:
+        if not isinstance(self.curves, bool | np.bool_):
+            raise ValueError(f"curves must be True or False, not {self.curves!r}.")
+        most = None if self.max_levels is None else check_count("max_levels", self.max_levels)
+        least = check_amount("min_count", self.min_count)
+        found = survey(
+            data, Settings(self.categorical, self.curves, standardize, least, most, **more)
+        )
+        encoding, used = found.encoding, set(found.encoding.sources.tolist())
+        leaks = [
+            i for i, flag in sorted(encoding.flags.items()) if flags.LEAK in flag and i in used
+        ]
+        if leaks and encoding.by_name and data.count >= FEWEST_ROWS_TO_WARN:
+            warnings.warn(
+                f"{listing(encoding.names[i] for i in leaks)} alone gives the label away. Drop it "
+                "unless it will be known when you predict.",
+                stacklevel=3,
+            )
+        return found
+
+    def _cells(self, X: Any) -> Any:
         if "encoding_" not in vars(self):
             check_is_fitted(self)
-        return self.encoding_.matrix(Table(X), type(self).__name__)
+        return self.encoding_.cells(Table(X), type(self).__name__)
 
 
 class TableEncoder(TransformerMixin, TakesTables):
@@ -72,6 +106,11 @@ class TableEncoder(TransformerMixin, TakesTables):
     indicator for each level but the most frequent. `categorical` names columns of codes. Levels
     with fewer than `min_count` rows, or beyond the first `max_levels`, are pooled. `curves` adds
     ramps for each number. With `standardize=False`, numbers keep their scale.
+
+    >>> X = pd.DataFrame({"age": [20, 40, 20, 40], "job": ["cook", "cook", "nurse", "nurse"]})
+    >>> encoder = TableEncoder().fit(X)
+    >>> encoder.get_feature_names_out().tolist(), encoder.transform(X)[2].tolist()
+    (['age', 'job=nurse'], [-1.0, 1.0])
     """
 
     def __init__(
@@ -80,7 +119,7 @@ class TableEncoder(TransformerMixin, TakesTables):
         curves: bool = False,
         standardize: bool = True,
         min_count: float = 5,
-        max_levels: int = 100,
+        max_levels: int | None = None,
     ) -> None:
         self.categorical = categorical
         self.curves = curves
@@ -90,43 +129,55 @@ class TableEncoder(TransformerMixin, TakesTables):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Learn from the training rows. `y` only serves to flag columns that give it away."""
-        try:
-            self.learn(pieces_of(X, y, sample_weight), labelled=y is not None)
-        except NotClasses:
-            self.learn(pieces_of(X, None, sample_weight), labelled=False)
+        self._learn(X, y, sample_weight)
         return self
 
-    def learn(self, data: Whole | Partitions, labelled: bool) -> tuple[Any, Labels | None]:
-        """`fit`, returning the checked data and its labels."""
-        if not isinstance(self.curves, bool | np.bool_):
-            raise ValueError(f"curves must be True or False, not {self.curves!r}.")
-        settings = survey.Settings(
-            self.categorical,
-            self.curves,
-            bool(self.standardize),
-            arrays.check_amount("min_count", self.min_count),
-            arrays.check_count("max_levels", self.max_levels),
-        )
-        data, rows = survey.prepare(data, labelled)
-        encoding, labels = survey.learn(data, rows, settings)
-        used = set(encoding.terms.source.tolist())
-        leaks = [i for i, flag in encoding.flags.items() if flags.LEAK in flag and i in used]
-        if leaks and encoding.by_name and rows >= 100:
-            warnings.warn(
-                f"{listing(encoding.names[i] for i in leaks)} alone gives the label away. Drop it "
-                "unless it will be known when you predict.",
-                stacklevel=3,
-            )
-        self.encoding_ = encoding
-        return data, labels
+    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
+        """`fit` and `transform`, reading the cells only once."""
+        found = self._learn(X, y, sample_weight)
+        if is_dask(X):
+            return self.transform(X)
+        return found.cells.reduce(lambda batch: self._reported(batch.x, found.has_gaps))
+
+    def _learn(self, X: Any, y: Any, sample_weight: Any) -> Survey:
+        try:
+            data = training_rows(rows_of(X, y, sample_weight), labelled=y is not None)
+            found = self._survey(data, bool(self.standardize))
+        except NotClasses:
+            data = training_rows(rows_of(X, None, sample_weight), labelled=False)
+            found = self._survey(data, bool(self.standardize))
+        self.encoding_ = found.encoding
+        return found
 
     def transform(self, X: Any) -> Any:
         """A float64 array with a column for each term. Sparse stays sparse, and Dask lazy."""
-        if arrays.is_dask(X):
-            return map_rows(self.transform, X)
-        matrix = self._encode(X)
-        return matrix[:] if isinstance(matrix, arrays.LazyMatrix) else matrix.astype(float)
+        return map_parts(lambda part: self._reported(*self._cells(part)), X)
+
+    def _reported(self, *cells: Any) -> Any:
+        encoding = self.encoding_
+        design = matrix(encoding.design(*cells))
+        if not encoding.terms:
+            return design.x.astype(float)
+        if is_sparse(design.x) or any(
+            len(c.means) > MOST_DENSE_LEVELS for c in encoding.categories.values()
+        ):
+            return design.sparse()[:, encoding.reported]
+        result = np.empty((design.x.shape[0], len(encoding.reported)))
+        for rows in design.blocks(encoding.size):
+            result[rows] = matrix(design.block(rows)).dense()[:, encoding.reported]
+        return result
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
         check_is_fitted(self)
-        return np.array(self.encoding_.terms.names, dtype=object)
+        encoding = self.encoding_
+        if input_features is not None:
+            names = list(input_features)
+            if hasattr(self, "feature_names_in_") and names != encoding.given_names:
+                raise ValueError("input_features is not equal to feature_names_in_. Pass None.")
+            if len(names) != len(encoding.names):
+                raise ValueError(
+                    f"input_features should have length equal to number of features "
+                    f"({len(encoding.names)}), got {len(names)}."
+                )
+            encoding = replace(encoding, given_names=names)
+        return np.array(encoding.coefficient_names, dtype=object)[encoding.reported]

@@ -1,132 +1,171 @@
-"""A learned encoding, and its use: from a table to the matrix that a linear model reads."""
+"""A learned encoding, and its use: from a table to the design matrix of a linear model."""
 
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from minilearn import arrays
-from minilearn.arrays import Array, LazyMatrix, Matrix
-from minilearn.tables.levels import UNSEEN, Levels
-from minilearn.tables.table import Table
-
-MOST_CELLS_BUILT = 2**23  # 64 MB. A larger matrix is built a block at a time, for each pass.
-# An indicator has no units, so it is penalised as a balanced one. Its own standard deviation would
-# leave the rarest levels, which have the least evidence, the least restrained.
-INDICATOR_SPREAD = 0.5
-
-
-@dataclass
-class Curve:
-    """Ramps for one number: ramp k rises from 0 at `knots[k]` to 1 at `knots[k + 1]`."""
-
-    knots: Array
-    means: Array  # of the ramps in training
-
-    def ramps(self, x: Array) -> Array:
-        """Shape `(ramps, rows)`."""
-        ramps = (x - self.knots[:-1, None]) / np.diff(self.knots)[:, None]
-        return np.clip(ramps, 0, 1, out=ramps)
+from minilearn.checks import Array
+from minilearn.data import inputs
+from minilearn.data.encoded import Encoded
+from minilearn.data.matrix import is_sparse, matrix
+from minilearn.tables.columns.counts import UNSEEN
+from minilearn.tables.columns.table import Table, clean_name
+from minilearn.tables.terms import KINDS, Category, Indicator, Term
+from minilearn.tables.terms.base import Cells, local_basis
+from minilearn.tables.terms.indicator import MISSING
+from minilearn.tables.terms.numbers import Numbers
 
 
-@dataclass
-class Numbers:
-    """All number columns at once. Each becomes `(x - shift) * factor`, with `mean` for a gap."""
-
-    columns: Array
-    kinds: dict[int, str]  # those that are dates or durations, by their place in `columns`
-    mean: Array
-    spread: Array
-    gap_share: Array  # where it is above 0, the gaps get an indicator
-    shift: Array
-    factor: Array
-    ranges: Array  # the least and the greatest value in a sample, shape (2, columns)
-    curves: dict[int, Curve]
-
-
-class Terms(NamedTuple):
-    """For each column of the encoded matrix, which holds `(x - shift) * factor` for some x."""
-
-    names: list[str]
-    source: Array  # the input column
-    mean: Array  # in training, as encoded
-    spread: Array
-    shift: Array
-    factor: Array
-    is_ramp: Array
-
-
-@dataclass
+@dataclass(eq=False)
 class Encoding:
-    names: list[Any]  # of every input column; x0, x1, ... for an array
+    """The design matrix has the numbers' columns, and then each term's.
+
+    What users see is `reported`: in the order of their own columns, and without reference levels.
+    """
+
+    given_names: list[Any]  # of every input column; x0, x1, ... for an array
     by_name: bool
     numbers: Numbers
-    categories: list[Levels]
+    terms: list[Term]
     reasons: dict[int, str]
     flags: dict[int, str]
-    cores: dict[int, float] = field(default_factory=dict)  # by term: the spread without outliers
 
     @cached_property
-    def _starts(self) -> Array:
-        """Where each input column's terms begin, and then the number of terms."""
-        numbers, widths = self.numbers, np.zeros(len(self.names) + 1, int)
-        widths[numbers.columns + 1] = 1 + (numbers.gap_share > 0)
-        for j, curve in numbers.curves.items():
-            widths[numbers.columns[j] + 1] += len(curve.means)
-        for levels in self.categories:
-            widths[levels.column + 1] = len(levels.names) - 1
-        return np.cumsum(widths)
-
-    @property
-    def width(self) -> int:
-        return int(self._starts[-1])
-
-    @property
-    def number_terms(self) -> Array:
-        """The place of each number column's linear term."""
-        return self._starts[self.numbers.columns]
-
-    def span(self, column: int) -> slice:
-        """An input column's terms: a number, its ramps and its gap indicator; or its levels."""
-        return slice(self._starts[column], self._starts[column + 1])
+    def names(self) -> list[Any]:
+        return [clean_name(name) for name in self.given_names]
 
     @cached_property
-    def terms(self) -> Terms:
-        numbers, source = self.numbers, np.repeat(np.arange(len(self.names)), np.diff(self._starts))
-        names = [str(self.names[column]) for column in source]
-        mean, shift = np.zeros((2, self.width))
-        spread, factor = np.ones((2, self.width))
-        is_ramp = np.zeros(self.width, bool)
+    def spans(self) -> dict[Term, slice]:
+        """Each term's columns of the design matrix."""
+        ends = accumulate(
+            (len(term.means) for term in self.terms), initial=len(self.numbers.columns)
+        )
+        return {term: slice(*span) for term, span in zip(self.terms, pairwise(ends))}
 
-        def indicators(stop: int, labels: list[str], shares: Array) -> None:
-            span = slice(stop - len(labels), stop)
-            names[span] = [f"{name}={label}" for name, label in zip(names[span], labels)]
-            mean[span], spread[span] = shares, INDICATOR_SPREAD
+    @cached_property
+    def means(self) -> Array:
+        """Of the design matrix in training."""
+        return np.concatenate([self.numbers.means, *(term.means for term in self.terms)])
 
-        at = self.number_terms
-        shift[at], factor[at] = numbers.shift, numbers.factor
-        mean[at] = (numbers.mean - numbers.shift) * numbers.factor
-        spread[at] = numbers.spread * np.sqrt(1 - numbers.gap_share) * numbers.factor
-        for j, curve in numbers.curves.items():
-            span = slice(at[j] + 1, at[j] + len(curve.knots))
-            names[span] = [f"{name}:ramp{k}" for k, name in enumerate(names[span])]
-            mean[span], is_ramp[span] = curve.means, True
-        for j in np.flatnonzero(numbers.gap_share).tolist():
-            indicators(self._starts[numbers.columns[j] + 1], ["(missing)"], numbers.gap_share[[j]])
-        for levels in self.categories:
-            indicators(self._starts[levels.column + 1], levels.names[1:], levels.shares[1:])
-        return Terms(names, source, mean, spread, shift, factor, is_ramp)
+    @property
+    def size(self) -> int:
+        return len(self.means)
+
+    @cached_property
+    def coefficient_names(self) -> list[str]:
+        own = [name for term in self.terms for name in term.names(self.names)]
+        return self.numbers.names(self.names) + own
+
+    @cached_property
+    def effects(self) -> list[tuple[int, ...]]:
+        """The input columns of each effect: every column by itself, and then any that are joint."""
+        single = [(i,) for i in range(len(self.names))]
+        return single + list(dict.fromkeys(t.columns for t in self.terms if len(t.columns) > 1))
+
+    @cached_property
+    def sources(self) -> Array:
+        """The number of the effect that each coefficient is a part of."""
+        joint = {columns: i for i, columns in enumerate(self.effects) if len(columns) > 1}
+        own = [np.full(len(t.means), joint.get(t.columns, t.columns[0])) for t in self.terms]
+        return np.concatenate([self.numbers.columns, *own]).astype(int)
+
+    def terms_of(self, columns: tuple[int, ...]) -> list[Term]:
+        return [term for term in self.terms if term.columns == columns]
+
+    @cached_property
+    def categories(self) -> dict[int, Category]:
+        return {term.columns[0]: term for term in self.terms if isinstance(term, Category)}
+
+    @cached_property
+    def references(self) -> Array:
+        """For each coefficient, the one that reports measure it from, or -1."""
+        references = np.full(self.size, -1)
+        for term, span in self.spans.items():
+            if term.reference is not None:
+                references[span] = span.start + term.reference
+        return references
+
+    @cached_property
+    def reported(self) -> Array:
+        """The coefficients that users see. In an array, far values do not move a column's place."""
+        keys = self.sources.copy()
+        for term, span in self.spans.items():
+            if isinstance(term, Indicator) and term.case != MISSING and not self.by_name:
+                keys[span] += len(self.effects)
+        order = np.argsort(keys, kind="stable")
+        return order[self.references[order] != order]
+
+    @cached_property
+    def to_reported(self) -> Any:
+        """From the coefficients and then the bias, to the reported ones and their bias."""
+        count, references = len(self.reported), self.references[self.reported]
+        relative, bases = np.flatnonzero(references >= 0), np.unique(references[references >= 0])
+        rows = np.concatenate([np.arange(count), relative, np.full(len(bases) + 1, count)])
+        columns = np.concatenate([self.reported, references[relative], bases, [self.size]])
+        values = np.concatenate([np.ones(count), -np.ones(len(relative)), np.ones(len(bases) + 1)])
+        return sparse.csr_array((values, (rows, columns)), (count + 1, self.size + 1))
+
+    @cached_property
+    def to_own_units(self) -> Any:
+        """The same, for the columns as they came: neither shifted nor scaled."""
+        numbers, count = self.numbers, len(self.numbers.columns)
+        scaled = sparse.diags_array(np.append(numbers.factor, np.ones(self.size + 1 - count)))
+        places = np.full(count, self.size), np.arange(count)
+        shifted = sparse.csr_array((numbers.shift * numbers.factor, places), scaled.shape)
+        return self.to_reported @ (scaled - shifted)
+
+    def with_terms(self, terms: list[Term]) -> Encoding:
+        """The same encoding with more terms, whose coefficients come last."""
+        return replace(self, terms=self.terms + terms)
+
+    def cells(self, table: Table, owner: str, warn: bool = True) -> tuple[Cells, bool]:
+        """A new table's cells, checked, and whether its numbers have gaps."""
+        numbers, places = self.numbers, self._places(table, owner)
+        count = len(numbers.columns)
+        values = table.numbers(places[:count], numbers.readings)
+        columns = zip(self.categories.items(), places[count:])
+        codes = {i: category.levels.read(table.column(at)) for (i, category), at in columns}
+        gaps = count_gaps(values, table.first_row, self._number_names)
+        if warn:
+            self._warn_of_unseen(codes, gaps, table.rows)
+        return Cells(values, numbers.places, codes), bool(gaps.any())
+
+    def design(self, cells: Cells, has_gaps: bool) -> Any:
+        """The design matrix. Numbers that need no change are passed through, not copied."""
+        if not self.terms:
+            return self.numbers.design(cells.numbers, has_gaps)
+        basis, numbers = (
+            local_basis(self.terms, cells),
+            self.numbers.design(cells.numbers, has_gaps),
+        )
+        if is_sparse(numbers):
+            return sparse.hstack([numbers, basis @ self._transform], format="csr")
+        return Encoded(numbers, basis, self._transform, self._exclusive)
+
+    @cached_property
+    def _transform(self) -> Any:
+        return sparse.block_diag([term.transform for term in self.terms], format="csr")
+
+    @cached_property
+    def _exclusive(self) -> list[Array]:
+        return [np.arange(s.start, s.stop) for term, s in self.spans.items() if term.is_exclusive]
+
+    @cached_property
+    def _number_names(self) -> list[Any]:
+        return [self.names[i] for i in self.numbers.columns.tolist()]
 
     def _places(self, table: Table, owner: str) -> list[int]:
         """Where the numbers, and then the categories, are in this table."""
-        used = [*self.numbers.columns.tolist(), *(levels.column for levels in self.categories)]
+        used = [*self.numbers.columns.tolist(), *self.categories]
         if self.by_name and table.names is not None:
-            return arrays.find_columns(table.names, [self.names[i] for i in used])
+            return inputs.find_columns(table.names, [self.names[i] for i in used])
         if table.width != len(self.names):
             raise ValueError(
                 f"X has {table.width} features, but {owner} is expecting {len(self.names)} "
@@ -134,94 +173,51 @@ class Encoding:
             )
         return used
 
-    def matrix(
-        self, table: Table, owner: str, warn: bool = True, is_checked: bool = False
-    ) -> Matrix:
-        """The encoded table. Data that needs no change is passed through, not copied.
-
-        `is_checked` says that these very rows were surveyed, which saves a pass over them.
-        """
-        numbers, places = self.numbers, self._places(table, owner)
-        count = len(numbers.columns)
-        values = table.numbers(places[:count], numbers.kinds)
-        codes = [c.read(table.column(i)) for c, i in zip(self.categories, places[count:])]
-        unlearned = [
-            (c.column, np.count_nonzero(own == UNSEEN)) for c, own in zip(self.categories, codes)
-        ]
-        gaps = np.zeros(count, int)
-        if not is_checked or not numbers.spread.all():
-            gaps = count_gaps(values, table.first_row, [self.names[i] for i in numbers.columns])
-            unlearned += zip(
-                numbers.columns, gaps * (numbers.gap_share == 0) * (numbers.spread > 0)
-            )
-        if warn and (found := [(self.names[i], n) for i, n in unlearned if n]):
+    def _warn_of_unseen(self, codes: dict[int, Array], gaps: Array, rows: int) -> None:
+        unseen = {i: np.count_nonzero(own == UNSEEN) for i, own in codes.items()}
+        if gaps.any():
+            learned = {
+                t.columns[0] for t in self.terms if isinstance(t, Indicator) and t.case == MISSING
+            }
+            counts = zip(self.numbers.columns.tolist(), gaps * (self.numbers.std > 0))
+            unseen |= {i: count for i, count in counts if i not in learned}
+        if found := [
+            f"{n:,} of {rows:,} rows in {self.names[i]!r}" for i, n in unseen.items() if n
+        ]:
             warnings.warn(
                 "Levels or gaps that training never saw count as the column's average: "
-                + ", ".join(f"{n:,} of {table.rows:,} rows in {name!r}" for name, n in found[:20]),
-                stacklevel=4,
+                + ", ".join(found[:20]),
+                stacklevel=5,
             )
-        if self.width == count and not numbers.shift.any() and not gaps.any():
-            if (numbers.factor == 1).all():
-                return values
-            if arrays.is_sparse(values):
-                return values.multiply(numbers.factor).tocsr()
-        encoded = Encoded(self, values, codes)
-        return encoded[:] if table.rows * self.width <= MOST_CELLS_BUILT else encoded
 
-    def for_training(self, matrix: Matrix) -> Matrix:
-        """Sparse, if levels make nearly all cells 0: many passes over it then cost far less."""
-        ramps = sum(len(curve.means) for curve in self.numbers.curves.values())
-        if self.width <= 25 * (len(self.numbers.columns) + ramps + len(self.categories)):
-            return matrix
-        blocks = (sparse.csr_array(matrix[rows]) for rows in arrays.block_slices(matrix))
-        return sparse.vstack(list(blocks), format="csr")
+    def to_saved(self) -> dict[str, Any]:
+        return {
+            "names": self.given_names,
+            "by_name": self.by_name,
+            "numbers": self.numbers.to_saved(),
+            "terms": [{"kind": term.kind} | term.to_saved() for term in self.terms],
+            "reasons": self.reasons,
+            "flags": self.flags,
+        }
 
-    def write_number(self, j: int, x: Array, out: Array) -> None:
-        """Write the ramps and the gap indicator of number `j` to `out`, of shape (terms, rows)."""
-        gaps = np.isnan(x)
-        if self.numbers.gap_share[j]:
-            out[-1] = gaps
-        if curve := self.numbers.curves.get(j):
-            out[1 : len(curve.knots)] = curve.ramps(np.where(gaps, self.numbers.mean[j], x))
+    @staticmethod
+    def from_saved(saved: dict[str, Any]) -> Encoding:
+        terms = [KINDS[term["kind"]].from_saved(term) for term in saved["terms"]]
+        numbers = Numbers.from_saved(saved["numbers"])
+        return Encoding(
+            saved["names"], saved["by_name"], numbers, terms, saved["reasons"], saved["flags"]
+        )
 
 
-class Encoded(LazyMatrix):
-    """Keeps one number or small code for each cell, and widens only the rows asked for."""
-
-    def __init__(self, encoding: Encoding, values: Matrix, codes: list[Array]) -> None:
-        self.encoding, self.values, self.codes = encoding, values, codes
-        self.shape = (values.shape[0], encoding.width)
-        self.nbytes = values.shape[0] * (8 * values.shape[1] + len(codes))
-
-    def __getitem__(self, rows: slice | Array) -> Array:
-        encoding, numbers = self.encoding, self.encoding.numbers
-        values = self.values[rows]
-        values = (values.toarray() if arrays.is_sparse(values) else values).T
-        out = np.zeros((self.shape[1], values.shape[1]))  # transposed: each term is contiguous
-        scaled = values - numbers.shift[:, None]
-        if (gaps := np.isnan(scaled)).any():
-            np.copyto(scaled, (numbers.mean - numbers.shift)[:, None], where=gaps)
-        scaled *= numbers.factor[:, None]
-        out[encoding.number_terms] = scaled
-        for j in {*numbers.curves, *np.flatnonzero(numbers.gap_share).tolist()}:
-            encoding.write_number(j, values[j], out[encoding.span(numbers.columns[j])])
-        for levels, codes in zip(encoding.categories, self.codes):
-            own, codes = out[encoding.span(levels.column)], codes[rows]
-            np.equal(codes, np.arange(1, len(own) + 1, dtype=codes.dtype)[:, None], out=own)
-            if (unseen := codes == UNSEEN).any():
-                own[:, unseen] = levels.shares[1:, None]
-        return out.T
-
-
-def count_gaps(values: Matrix, first_row: int, names: list[Any]) -> Array:
+def count_gaps(values: Any, first_row: int, names: list[Any]) -> Array:
     """The NaN cells of each column. Infinity is an error, and in a sparse matrix so is NaN."""
     gaps = np.zeros(values.shape[1], int)
-    for rows in arrays.block_slices(values):
-        block = arrays.block(values, rows)
-        if arrays.is_sparse(block):
-            arrays.check_finite(block, "The sparse X", first_row + rows.start, names)
+    for rows in matrix(values).blocks():
+        block = matrix(values).block(rows)
+        if is_sparse(block):
+            inputs.check_finite(block, "The sparse X", first_row + rows.start, names)
         elif not np.isfinite(block).all():
             missing = np.isnan(block)
-            arrays.check_finite(np.where(missing, 0, block), "X", first_row + rows.start, names)
+            inputs.check_finite(np.where(missing, 0, block), "X", first_row + rows.start, names)
             gaps += missing.sum(axis=0)
     return gaps

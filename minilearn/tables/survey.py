@@ -1,209 +1,203 @@
-"""Learning an encoding from statistics that add up over the pieces of the data."""
+"""Learning an encoding, from statistics that add up over the parts of the data and a sample."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from minilearn import arrays
-from minilearn.arrays import Array, listing
-from minilearn.moments import Moments
-from minilearn.partitions import Partitions, Whole
-from minilearn.tables import flags
-from minilearn.tables.cells import kind_of
-from minilearn.tables.curves import learn_curves
-from minilearn.tables.encoding import Encoding, Numbers, count_gaps
-from minilearn.tables.labels import Labels, as_labels, check_present
-from minilearn.tables.levels import Levels, Tally, learn_levels
-from minilearn.tables.table import Table, clean_name
-from minilearn.threads import map_and_add
+from minilearn.checks import listing
+from minilearn.data import inputs, sample
+from minilearn.data.budgets import MEMORY_CELLS, PILOT_ROWS
+from minilearn.data.matrix import is_sparse, matrix
+from minilearn.data.rows import Batch, Rows
+from minilearn.tables.columns import flags
+from minilearn.tables.columns.counts import UNSEEN, Counts
+from minilearn.tables.columns.detection import Evidence, choose_readings, needs_counts
+from minilearn.tables.columns.labels import Labels
+from minilearn.tables.columns.levels import learn_levels
+from minilearn.tables.columns.readings import NUMBER, Reading
+from minilearn.tables.columns.table import Table, clean_name
+from minilearn.tables.encoding import Encoding
+from minilearn.tables.number_survey import NumberSurvey, Sample
+from minilearn.tables.terms import Category, Term
+from minilearn.tables.terms.base import Cells
+from minilearn.tables.training_rows import TrainingRows
 
-DTYPE_KINDS = dict.fromkeys("biuf", "number") | {"M": "date", "m": "duration"}
+SAMPLE_ROWS, CURVE_ROWS, FEWEST_ROWS = 2 * PILOT_ROWS, 10 * PILOT_ROWS, 200
 
 
-@dataclass
-class Settings:
+class Settings(NamedTuple):
+    """`TableEncoder`'s, and two that only the classifier has."""
+
     categorical: Any
     curves: bool
     standardize: bool
     min_count: float
-    max_levels: int
+    max_levels: int | None
+    reference: Any = None
+    clips: bool = True  # far values are pulled in
 
 
-def checked_piece(labelled: bool, X: Any, y: Any, weights: Any, first_row: int) -> tuple[Any, ...]:
-    table = Table(X, first_row)
-    if labelled:
-        y = as_labels(X, table.rows, y)
-        check_present(y, first_row)
-    return (
-        table.X,
-        y,
-        arrays.as_weights(weights, X if arrays.is_pandas(X) else y, table.rows, first_row),
-        first_row,
-    )
+class Survey(NamedTuple):
+    encoding: Encoding
+    labels: Labels | None
+    cells: Rows  # each batch's x is its `Cells`
+    has_gaps: bool
 
 
-def _weight(X: Any, y: Any, weights: Array | None, first_row: int) -> tuple[int, float, int]:
-    n = X.shape[0]
-    return (n, n, n) if weights is None else (n, weights.sum(), int(np.sum(weights > 0)))
-
-
-def _scaled(factor: float, X: Any, y: Any, weights: Array, first_row: int) -> tuple[Any, ...]:
-    return X, y, weights * factor, first_row
-
-
-def prepare(data: Whole | Partitions, labelled: bool) -> tuple[Whole | Partitions, int]:
-    """The checked pieces, and the number of rows.
-
-    A weight counts as that many rows. Weights that average below 1 cannot mean that, and are
-    scaled up until they do: shares that sum to 1 would otherwise count as a single row.
-    """
-    Table(data.example).check_layout()
-    data = data.map(partial(checked_piece, labelled), data.example)
-    rows, total, positive = data.reduce(_weight)
-    arrays.check_total(rows, total)
-    if total < positive:
-        data = data.map(partial(_scaled, positive / total), data.example)
-    return data, rows
-
-
-def _count(
-    columns: list[int], wanted: Array, X: Any, y: Any, weights: Array | None, first_row: int
-) -> tuple[Any, ...]:
-    """The tallies of these columns and of y, and this piece's part of the sample."""
-    table = Table(X, first_row)
-    own = arrays.rows_within(wanted, first_row, table.rows)
-    own = own if weights is None else own[weights[own] > 0]
-    tallies = tuple(Tally.of(table.column(i), weights) for i in columns)
-    sample = table.take(own), np.ones(len(own)) if weights is None else weights[own]
-    if y is None:
-        return tallies, None, [(*sample, None)]
-    return tallies, Tally.of(y, weights), [(*sample, getattr(y, "iloc", y)[own])]
-
-
-def _measure(
-    columns: list[int], kinds: dict[int, str], X: Any, y: Any, weights: Array | None, first_row: int
-) -> tuple[Moments, Array]:
-    """The moments of the number columns, and the weight of their gaps."""
-    table = Table(X, first_row)
-    values, names = table.numbers(columns, kinds), [table.name(i) for i in columns]
-
-    @np.errstate(all="ignore")
-    def of_block(rows: slice) -> tuple[Moments, Array]:
-        block = arrays.block(values, rows)
-        w = np.ones(block.shape[0]) if weights is None else weights[rows]
-        moments = Moments.of(block, w)
-        if not np.isfinite(moments.squares + moments.mean).all() or not w.all():
-            count_gaps(block, first_row + rows.start, names)
-        gaps = w.sum() - moments.weight
-        return moments, np.where(gaps > 1e-9 * w.sum(), gaps, 0)
-
-    return map_and_add(of_block, arrays.block_slices(values))
-
-
-def _marked(table: Table, categorical: Any) -> set[int]:
-    if categorical is None:
-        return set()
-    one = isinstance(categorical, str) or not isinstance(categorical, Iterable)
-    names = table.names or list(range(table.width))
-    wanted = [clean_name(name) for name in ([categorical] if one else categorical)]
-    if unknown := [name for name in wanted if name not in names]:
-        raise ValueError(f"categorical names {listing(unknown)}, but X has {listing(names, 30)}.")
-    return {names.index(name) for name in wanted}
-
-
-def learn(
-    data: Whole | Partitions, rows: int, settings: Settings
-) -> tuple[Encoding, Labels | None]:
-    """Two passes over prepared data: one counts levels, and one measures the numbers."""
-    table = Table(data.example)
-    dtypes, marked, sparse = (
-        table.dtypes,
-        _marked(table, settings.categorical),
-        arrays.is_sparse(table.X),
-    )
-    if sparse and (marked or settings.curves):
+def survey(data: TrainingRows, settings: Settings) -> Survey:
+    """First what each column is, then its levels, and then the statistics of the numbers."""
+    table = Table(data.rows.example)
+    marked = set(positions(table, settings.categorical, "categorical"))
+    if is_sparse(table.X) and (marked or settings.curves):
         raise ValueError("categorical and curves would make a sparse X dense. Pass a DataFrame.")
-    if complex_ := [table.name(i) for i, dtype in enumerate(dtypes) if dtype.kind == "c"]:
-        raise ValueError(f"Complex data not supported: split {listing(complex_)} into two parts.")
-    kinds = {i: DTYPE_KINDS.get(dtype.kind) for i, dtype in enumerate(dtypes)}
-    texts = [i for i, kind in kinds.items() if kind is None or i in marked]
-    size = 2 if sparse else min(20_000 if settings.curves else 2000, max(200, 2**22 // table.width))
-    tallies, label_tally, parts = data.reduce(
-        partial(_count, texts, arrays.spread_rows(rows, size))
+    if found := [table.name(i) for i, dtype in enumerate(table.dtypes) if dtype.kind == "c"]:
+        raise ValueError(f"Complex data not supported: split {listing(found)} into two parts.")
+    marked |= {i for i, dtype in enumerate(table.dtypes) if isinstance(dtype, pd.CategoricalDtype)}
+    readings = {i: Reading.of_dtype(d) for i, d in enumerate(table.dtypes) if i not in marked}
+    texts = [i for i, reading in readings.items() if reading is None]
+
+    size = _sample_size(table, settings.curves)
+    evidence, label_counts, parts = data.rows.reduce(partial(_first_look, texts, data.count, size))
+    labels = label_counts and Labels.learn(label_counts, parts[0][2].dtype)
+    codes = [i for i in readings if table.names and flags.is_named_like_a_code(table.name(i))]
+    counted = sorted({*marked, *codes, *(i for i, e in zip(texts, evidence) if needs_counts(e))})
+    counts = dict(zip(counted, data.rows.reduce(partial(_count, counted)) if counted else ()))
+    chosen = choose_readings((table.name(i), e, counts.get(i)) for i, e in zip(texts, evidence))
+    readings |= dict(zip(texts, chosen))
+    reasons = {i: f"text or objects that all read as {r}" for i, r in zip(texts, chosen) if r}
+    readings |= {i: None for i in codes if _are_codes(readings[i], counts[i])}
+
+    numbers = {i: reading for i, reading in readings.items() if reading}
+    categories = _categories(
+        table, {i: c for i, c in counts.items() if i not in numbers}, settings, reasons
     )
-    labels = label_tally and Labels.learn(label_tally, parts[0][2].dtype)
-
-    categories: list[Levels] = []
-    reasons: dict[int, str] = {}
-    for i, tally in zip(texts, tallies):
-        exact = isinstance(dtypes[i], pd.CategoricalDtype)
-        kinds[i] = "category" if exact or i in marked else kind_of(table.name(i), tally.weights)
-        if kinds[i] != "category":
-            reasons[i] = f"text or objects that all read as {kinds[i]}s"
-            continue
-        limits = settings.min_count, settings.max_levels
-        levels, reasons[i] = learn_levels(i, table.name(i), tally, exact, *limits)
-        categories += [levels] if levels else []
-
-    columns = [i for i, kind in kinds.items() if kind != "category"]
-    special = {j: str(kinds[i]) for j, i in enumerate(columns) if kinds[i] != "number"}
-    moments, gaps = data.reduce(partial(_measure, columns, special))
-    if len(huge := np.flatnonzero(~np.isfinite(moments.squares))):
-        shown = listing(table.name(columns[j]) for j in huge)
-        raise ValueError(f"The numbers in {shown} are too large to square. Use a larger unit.")
-
-    sample = flags.Sample.join(parts, columns, special, labels)
-    found = flags.find(sample, columns, categories)
-    gap_share = gaps / (gaps + moments.weight)
-    gap_share[gap_share == 1] = 0
-    useful = (moments.spread > 0) | (gap_share > 0)
-    for j, i in enumerate(columns):
-        if not useful[j]:
-            reasons[i] = "constant" if moments.weight[j] else "empty"
-        elif flags.ROW_NUMBERS in found.get(i, "") and flags.is_named_like_a_key(table.name(i)):
-            useful[j], reasons[i] = (
-                False,
-                "an identifier, by its name and values; rename it to use it",
-            )
-        elif gap_share[j]:
-            filled = f"{gap_share[j]:.1%} gaps get the mean and an indicator"
-            reasons[i] = f"{reasons[i]}; {filled}" if i in reasons else filled
-
-    # An array keeps even its useless columns, so that each coefficient stays at its column's place.
-    keep = np.flatnonzero(useful | (table.names is None))
-    mean, spread = (moments.mean * useful)[keep], (moments.spread * useful)[keep]
-    centred = (settings.standardize | (np.abs(mean) > 30 * spread)) & (not sparse)
-    factor = 1 / np.where(spread > 0, spread, 1) if settings.standardize else np.ones(len(keep))
-    factor[(spread == 0) & (moments.mean[keep] != 0)] = 0
-    values = None if sparse else sample.numbers[:, keep]
-    numbers = Numbers(
-        columns=np.array(columns, int)[keep],
-        kinds={new: special[old] for new, old in enumerate(keep.tolist()) if old in special},
-        mean=mean,
-        spread=spread,
-        gap_share=(gap_share * useful)[keep],
-        shift=mean * centred,
-        factor=factor,
-        ranges=_ranges(values, mean, spread),
-        curves={},
-    )
-    if settings.curves and values is not None:
-        others = len(keep) + np.count_nonzero(gap_share) + sum(len(c.names) for c in categories)
-        classes = len(labels.classes) if labels else 2
-        numbers.curves = learn_curves(values, sample.weights, mean, int(others), classes)
+    special = {j: reading for j, reading in enumerate(numbers.values()) if reading != NUMBER}
+    read = partial(_read, list(numbers), special, categories)
+    rows = data.rows.map(read)
+    few = _sample(parts, read, labels)
     names = [table.name(i) for i in range(table.width)]
-    return Encoding(names, table.names is not None, numbers, categories, reasons, found), labels
+    found_in = NumberSurvey(
+        rows, few, list(numbers), special, names, table.names is not None, reasons
+    )
+    linear, terms = found_in.learn(settings, categories)
+    for i, category in categories.items():
+        if few.classes is not None and flags.gives_label_away(few.cells.codes[i], few.classes):
+            found_in.flags[i] = flags.LEAK
+    all_terms: list[Term] = sorted([*terms, *categories.values()], key=lambda term: term.columns)
+    given = names if table.names is None else list(table.X.columns)
+    encoding = Encoding(given, table.names is not None, linear, all_terms, reasons, found_in.flags)
+    if len(linear.columns) < len(numbers):
+        rows = rows.map(partial(_keep_numbers, linear.places))
+    return Survey(encoding, labels, rows, found_in.has_gaps)
 
 
-def _ranges(values: Array | None, mean: Array, spread: Array) -> Array:
-    low, high = mean - spread, mean + spread
-    if values is not None and len(values):
-        seen = np.fmin.reduce(values, axis=0), np.fmax.reduce(values, axis=0)
-        low, high = np.where((seen[0] < seen[1]) & (spread > 0), seen, (low, high))
-    return np.array([low, high])
+def positions(table: Table, wanted: Any, argument: str) -> list[int]:
+    """Of the columns that an argument names: one, several, or None."""
+    if wanted is None:
+        return []
+    is_one = isinstance(wanted, str) or not isinstance(wanted, Iterable)
+    names = table.names or list(range(table.width))
+    wanted = [clean_name(name) for name in ([wanted] if is_one else wanted)]
+    if unknown := [name for name in wanted if name not in names]:
+        raise ValueError(f"{argument} names {listing(unknown)}, but X has {listing(names, 30)}.")
+    return [names.index(name) for name in wanted]
+
+
+def _sample_size(table: Table, curves: bool) -> int:
+    width = 1 if is_sparse(table.X) else table.width
+    return min(CURVE_ROWS if curves else SAMPLE_ROWS, max(FEWEST_ROWS, MEMORY_CELLS // 2 // width))
+
+
+def _first_look(texts: list[int], count: int, size: int, batch: Batch) -> tuple[Any, ...]:
+    """How these columns could be read, the counts of y, and this part's share of the sample."""
+    table, y, weights = Table(batch.x, batch.first_row), batch.y, batch.weights
+    evidence = tuple(Evidence.of(table.column(i), weights) for i in texts)
+    own = sample.stratified(count, size, batch.first_row, table.rows)
+    own = own if weights is None else own[weights[own] > 0]
+    part = table.take(own), np.ones(len(own)) if weights is None else weights[own]
+    if y is None:
+        return evidence, None, [(*part, None)]
+    return evidence, Counts.of(y, weights), [(*part, getattr(y, "iloc", y)[own])]
+
+
+def _count(columns: list[int], batch: Batch) -> tuple[Counts, ...]:
+    table = Table(batch.x, batch.first_row)
+    return tuple(Counts.of(table.column(i), batch.weights) for i in columns)
+
+
+def _are_codes(reading: Reading | None, counts: Counts) -> bool:
+    """Whether a column with a name like `zip` holds whole numbers that recur."""
+    if not reading or reading.kind != "number":
+        return False
+    values = reading.read(counts.values)
+    are_whole = not np.nan_to_num(values % 1).any()
+    return (
+        are_whole
+        and 2 < len(values) <= flags.DISTINCT_SHARE * counts.rows.sum()
+        and not counts.is_truncated
+    )
+
+
+def _categories(
+    table: Table, counts: dict[int, Counts], settings: Settings, reasons: dict[int, str]
+) -> dict[int, Category]:
+    if not isinstance(settings.reference, Mapping | None):
+        raise TypeError("reference must map columns to levels, as in reference={'race': 'white'}.")
+    asked = settings.reference or {}
+    references = dict(zip(positions(table, list(asked), "reference"), asked.values()))
+    categories = {}
+    for i, own in counts.items():
+        limits = settings.min_count, settings.max_levels
+        levels, reasons[i] = learn_levels(table.name(i), own, table.dtypes[i], *limits)
+        if levels:
+            categories[i] = Category(
+                i,
+                levels,
+                _reference(table.name(i), levels, references.pop(i)) if i in references else 0,
+            )
+            reasons[i] += f"; the reference is {levels.names[categories[i].reference or 0]!r}"
+    if names := [table.name(i) for i in references]:
+        raise ValueError(
+            f"reference names {listing(names)}, which has no levels. If it holds codes, also pass "
+            f"categorical={names!r}."
+        )
+    return categories
+
+
+def _reference(name: Any, levels: Any, value: Any) -> int:
+    code = levels.names.index(value) if value in levels.names else levels.find(value)
+    if code == UNSEEN or (code not in levels.codes.values() and value not in levels.names):
+        raise ValueError(
+            f"The reference {value!r} is not a level of {name!r}, or is too rare to be kept. Use "
+            f"one of {listing(levels.names, 30)}."
+        )
+    return code
+
+
+def _read(
+    columns: list[int], readings: dict[int, Reading], categories: dict[int, Category], batch: Batch
+) -> Batch:
+    table = Table(batch.x, batch.first_row)
+    codes = {i: category.levels.read(table.column(i)) for i, category in categories.items()}
+    places = dict(zip(columns, range(len(columns))))
+    return batch._replace(x=Cells(table.numbers(columns, readings), places, codes))
+
+
+def _keep_numbers(places: dict[int, int], batch: Batch) -> Batch:
+    cells = batch.x
+    kept = cells.numbers[:, [cells.places[column] for column in places]]
+    return batch._replace(x=Cells(kept, places, cells.codes))
+
+
+def _sample(parts: list[Any], read: Any, labels: Labels | None) -> Sample:
+    X, weights, y = zip(*parts)
+    joined = pd.concat(X) if inputs.is_pandas(X[0]) else matrix(X[0]).stack(X)
+    cells = read(Batch(joined)).x
+    cells.numbers = cells.numbers.astype(float)
+    classes = None if labels is None else np.concatenate([labels.read(part) for part in y])
+    return Sample(cells, np.concatenate(weights), classes)

@@ -140,7 +140,8 @@ def _log_loss(trained_on: Loss, output: Output, block: Batch) -> float:
     width = output.values.shape[1]
     if not output.link and trained_on.takes != "probabilities":
         output = Output(
-            as_scores(output, trained_on), type(trained_on).link or (sigmoid if width == 1 else softmax)
+            as_scores(output, trained_on),
+            type(trained_on).link or (sigmoid if width == 1 else softmax),
         )
     loss = BCELoss() if width == 1 or output.link is sigmoid else CrossEntropyLoss()
     loss.check(block.y, width)

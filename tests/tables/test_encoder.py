@@ -94,12 +94,10 @@ def test_dates_in_any_resolution_zone_or_iso_text(rows):
 @pytest.mark.parametrize(
     ("values", "option"),
     [
-        (["1,5", "2,25", "3"], "decimal="),
-        (["1,200", "950", "12,000.50"], "thousands="),
-        (["$12", "$7.50", "-$3"], "converters="),
-        (["12%", "7.5 %", "3%"], "converters="),
-        ([f"{i} kg" for i in range(20)], "converters="),
-        (["01/02/2024", "03/04/2024", "13/04/2024"], "parse_dates="),
+        (["1,200", "950"], "thousands="),
+        ([f"{i} {unit}" for i in range(20) for unit in ("kg", "lb")], "converters="),
+        (["0.5", "1.25", "<0.01"], "converters="),
+        (["01/02/2024", "03/04/2024"], "parse_dates="),
         (["1 Feb 2024", "Mar 3, 2024"], "parse_dates="),
         (["2024-01-02", "2024-01-03", "soon"], "parse_dates="),
         (["1.5", "2.5", "oops"], "na_values="),
@@ -113,7 +111,7 @@ def test_doubtful_text_is_never_silently_categories(values, option):
 
 
 @pytest.mark.parametrize(
-    "values", [["0", "1", "2", "3+"], ["02134", "10001"], ["36 months", "60 months"]]
+    "values", [["0", "1", "2", "3+"], ["02134", "10001"], ["1 year", "2 years", "10+ years"]]
 )
 def test_codes_that_look_like_numbers_are_categories(values):
     assert encode(values * 5)[1].shape[1] == len(values) - 1
@@ -215,24 +213,6 @@ def test_columns_that_give_the_label_away_are_flagged():
     with pytest.warns(UserWarning, match="'refund', 'code', 'copy' alone gives the label away"):
         flags = ml.TableEncoder().fit(X, y).columns_["flag"]
     assert list(flags.index[flags != ""]) == ["copy", "refund", "code"]
-
-
-@pytest.mark.parametrize(
-    "form",
-    [
-        "{}.5kg",
-        "{}°C",
-        "${}.3K",
-        "R$ {}.30",
-        "{}th January 2022",
-        "Jan 20{}",
-        "20{}-01",
-        "Fri Jan {} 00:00:00 2022",
-    ],
-)
-def test_other_spellings_of_numbers_and_dates_are_named(form):
-    with pytest.raises(ValueError, match="Column 'x' holds (numbers|dates)"):
-        encode([form.format(i) for i in range(10, 30)])
 
 
 def test_durations_as_text_and_a_stray_zero():

@@ -15,6 +15,7 @@ from minilearn.nn.autodiff import hvp
 from minilearn.nn.forward import Output
 from minilearn.nn.losses import Loss
 from minilearn.nn.primitives import weighted_sum
+from minilearn.objective.curvature.base import MOST_PRODUCTS
 from minilearn.objective.layout import Layout
 from minilearn.objective.objective import Objective
 from minilearn.objective.structure import InputLayer, layer_inputs
@@ -33,11 +34,12 @@ class Columns(NamedTuple):
         nothing = np.zeros(0, int)
         groups = sorted(matrix(x).exclusive, key=len)
         left = np.ones(len(wanted), bool) if len(wanted) <= budget else wanted.copy()
-        # Eliminating a group costs more than it saves unless it is larger than all the rest.
-        is_large = (
-            groups and budget >= 0 and (left.sum() > budget or 2 * len(groups[-1]) > left.sum())
+        # Eliminating a group pays only if it is large, and larger than all the rest or in its way.
+        largest = len(groups[-1]) if groups and budget >= 0 else 0
+        is_eliminated = largest > MOST_PRODUCTS and left.sum() > min(
+            budget, 2 * (left.sum() - largest)
         )
-        exclusive = groups.pop() if is_large else nothing
+        exclusive = groups.pop() if is_eliminated else nothing
         left[exclusive] = False
         dense = left.copy()
         while dense.sum() > budget and groups:

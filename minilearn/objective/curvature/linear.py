@@ -8,6 +8,7 @@ R = S^(-1/2) for the dense entries, and `-W^T W B R` for the others.
 from __future__ import annotations
 
 import copy
+from itertools import accumulate, pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -18,12 +19,19 @@ from minilearn.data.matrix import matrix, scipy_sparse
 from minilearn.data.rows import Batch
 from minilearn.nn.primitives import softmax
 from minilearn.objective.cache import cached_hessian
-from minilearn.objective.curvature.base import DAMPING, Curvature, check_overflow, unit_scales
+from minilearn.objective.curvature.base import (
+    DAMPING,
+    MOST_PRODUCTS,
+    Curvature,
+    check_overflow,
+    unit_scales,
+)
 from minilearn.objective.curvature.hessian import Columns, Hessian
 from minilearn.objective.objective import Objective
 from minilearn.objective.structure import Centring, layer_inputs, structure_of
 
 SINGULAR = 100 * DAMPING  # a pivot below this owes over 1% to the damping
+ALIASED = 1e-13  # and one below this is rounding
 
 
 class LinearCurvature(Curvature):
@@ -38,7 +46,10 @@ class LinearCurvature(Curvature):
         self.has_intercept = bias is not None and not self.penalty.diagonal[bias].any()
         self.has_free_shift = self.has_intercept and link is softmax
         self.offsets = layer.offsets * self.has_intercept
-        budget = (DENSE_PARAMETERS if most_formed is None else most_formed) // layer.weight.shape[1]
+        if most_formed is None:  # with fewer rows than columns, products are the quicker way
+            by_rank = (objective.rows.shape[0] + 1) * layer.weight.shape[1]
+            most_formed = min(DENSE_PARAMETERS, max(by_rank, MOST_PRODUCTS))
+        budget = most_formed // layer.weight.shape[1]
         columns = Columns.within(budget - 1, objective.rows.head.x, free[layer.weight].any(axis=1))
         self.hessian: Hessian = cached_hessian(
             objective,
@@ -56,13 +67,6 @@ class LinearCurvature(Curvature):
         other._factorise()
         return other
 
-    def with_penalty(self, objective: Objective) -> Self:
-        """The same Hessian of the loss, under another objective's penalty."""
-        other = copy.copy(self)
-        other.objective, other.penalty = objective, objective.penalty
-        other._factorise()
-        return other
-
     @property
     def _places(self) -> tuple[Array, Array, Array]:
         """Those in the vector of the dense, the exclusive and the diagonal columns."""
@@ -73,21 +77,13 @@ class LinearCurvature(Curvature):
     def _factorise(self) -> None:
         hessian, penalty, k = self.hessian, self.penalty.diagonal, self.layer.weight.shape[1]
         dense, self.exclusive, self.rest = self._places
-        kept = np.flatnonzero(self.free[dense])
-        self.dense = dense[kept]
-        schur = (
-            hessian.dense.copy() if len(kept) == len(dense) else hessian.dense[np.ix_(kept, kept)]
-        )
-        schur.flat[:: len(schur) + 1] += penalty[self.dense]
-        if self.has_free_shift:  # adding one number to every bias changes nothing: hold that at 0
-            schur[-k:, -k:] += schur[-k:, -k:].trace() / k**2
-        scales = unit_scales(schur.diagonal())
+        self.dense = dense[self.free[dense]]
         if len(self.exclusive):
             self.whitener = self._whitener()
-            self.border = (self.whitener @ hessian.border[:, kept]).tocsr()
-            schur -= matrix(self.border).gram(np.ones((len(self.exclusive), 1)))[0]
-            self.border = (self.whitener.T @ self.border).tocsr()
-        self.root, self.is_singular = inverse_root(schur, scales)
+            whitened = (self.whitener @ hessian.border[:, np.flatnonzero(self.free[dense])]).tocsr()
+            self.eliminated = matrix(whitened).gram(np.ones((len(self.exclusive), 1)))[0]
+            self.border = (self.whitener.T @ whitened).tocsr()
+        self.root, self.is_singular = inverse_root(*self._schur_complement())
         self.is_formed = not self.free[self.rest].any()
 
         # Columns that have only their diagonal are centred, which makes that a far better guess.
@@ -102,6 +98,33 @@ class LinearCurvature(Curvature):
         is_useful = self.free[self.rest] & (diagonal > DAMPING * np.abs(hessian.squares).ravel())
         self.rest_variances = is_useful / unit_scales(diagonal) ** 2
         self.centre, self.centring = centre, Centring([(self.layer, centre)] * bool(centre.any()))
+
+    def _schur_complement(self) -> tuple[Array, Array]:
+        """S, and the units of its entries."""
+        kept, k = np.flatnonzero(self.free[self._places[0]]), self.layer.weight.shape[1]
+        schur = self.hessian.dense
+        schur = schur.copy() if len(kept) == len(schur) else schur[np.ix_(kept, kept)]
+        schur.flat[:: len(schur) + 1] += self.penalty.diagonal[self.dense]
+        if self.has_free_shift:  # adding one number to every bias changes nothing: hold that at 0
+            schur[-k:, -k:] += schur[-k:, -k:].trace() / k**2
+        scales = unit_scales(schur.diagonal())
+        if len(self.exclusive):
+            schur -= self.eliminated
+        return schur, scales
+
+    def aliased(self, order: Array) -> Array:
+        """Which entries those before them in `order`, and any that were eliminated, span."""
+        found, places = np.zeros(len(self.vector), bool), np.full(len(self.vector), -1)
+        places[self.dense] = np.arange(len(self.dense))
+        order = order[places[order] >= 0]
+        schur, scales = self._schur_complement()
+        gram = (schur / scales / scales[:, None])[np.ix_(places[order], places[order])]
+        factor = np.zeros_like(gram)
+        for j, entry in enumerate(order):  # a Cholesky factorisation that skips empty pivots
+            left = gram[j:, j] - factor[j:, :j] @ factor[j, :j]
+            found[entry] = not left[0] > ALIASED
+            factor[j:, j] = 0 if found[entry] else left / np.sqrt(left[0])
+        return found
 
     def _whitener(self) -> Any:
         """W, whose rows are 0 for entries that are not free."""
@@ -143,8 +166,25 @@ class LinearCurvature(Curvature):
             parts.append(np.einsum("ij,ij->i", shared, shared) + own.multiply(own).sum(axis=1))
         return np.concatenate(parts)
 
-    def inverse_diagonal(self) -> Array:
-        return self.variances(scipy_sparse().eye_array(len(self.vector), format="csr"))
+    def inverse_diagonal(self, entries: Array) -> Array:
+        return self.variances(self._selecting(entries))
+
+    def inverse_blocks(self, groups: list[Array]) -> list[Array]:
+        """The square block of the inverse for each group of entries."""
+        if not groups:
+            return []
+        shared, own = self._roots(self._selecting(np.concatenate(groups)))
+        spans = [slice(*span) for span in pairwise(accumulate(map(len, groups), initial=0))]
+        blocks = [shared[span] @ shared[span].T for span in spans]
+        return (
+            [b + (own[s] @ own[s].T).toarray() for b, s in zip(blocks, spans)]
+            if own.nnz
+            else blocks
+        )
+
+    def _selecting(self, entries: Array) -> Any:
+        ones, starts = np.ones(len(entries)), np.arange(len(entries) + 1)
+        return scipy_sparse().csr_array((ones, entries, starts), (len(entries), len(self.vector)))
 
     def _roots(self, combinations: Any) -> tuple[Array, Any]:
         """`C L`, and the sparse remainder of a root of the covariance."""

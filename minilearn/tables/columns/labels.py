@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from sklearn.exceptions import DataConversionWarning
 
-from minilearn import arrays
-from minilearn.arrays import Array, listing
-from minilearn.tables.cells import as_text, is_gap
-from minilearn.tables.levels import Spellings, Tally
-from minilearn.tables.table import map_cells
+from minilearn.checks import Array, listing
+from minilearn.data import inputs
+from minilearn.data.frames import to_pandas
+from minilearn.tables.columns.cells import as_text, is_gap, map_cells
+from minilearn.tables.columns.counts import Counts, Spellings, merge_spellings
+from minilearn.tables.columns.table import is_blank
 
 MOST_CLASSES = 1000
+PROPORTIONS = (
+    "If these are proportions of n trials, give each row twice, weighted by its successes and by "
+    "its failures: fit(pd.concat([X, X]), np.repeat([1, 0], len(X)), "
+    "sample_weight=np.concatenate([n * y, n * (1 - y)]))."
+)
 
 
 class NotClasses(ValueError):
@@ -27,31 +33,39 @@ def as_labels(X: Any, rows: int, y: Any) -> Any:
     """`y` as one column that belongs to X."""
     if y is None:
         raise ValueError("This requires y to be passed, but the target y is None.")
-    if not arrays.is_pandas(y):
+    y = to_pandas(y)
+    if not inputs.is_pandas(y):
         values = np.asarray(y)  # in a list of text, this would turn NaN into "nan"
         y = np.array(y, dtype=object) if values.dtype.kind in "US" else values
     if y.ndim == 2 and y.shape[1] == 1:
         message = "A column-vector y was passed when a 1d array was expected. Pass its one column."
         warnings.warn(message, DataConversionWarning, stacklevel=2)
-        y = y.iloc[:, 0] if arrays.is_pandas(y) else y[:, 0]
+        y = y.iloc[:, 0] if inputs.is_pandas(y) else y[:, 0]
     if y.ndim != 1:
         raise NotClasses(f"y should be a 1d array with a label for each row, not shape {y.shape}.")
-    arrays.check_aligned(X, rows, y, "y")
+    inputs.check_aligned(X, rows, y, "y")
     return y
 
 
-def check_present(y: Any, first_row: int) -> None:
-    if y.dtype.kind in "biuf":
-        missing = np.asarray(pd.isna(y))
-    else:
-        missing = map_cells(lambda value: not as_text(value), y, bool)
+def check_present(y: Any, first_row: int, skipped: Array | None = None) -> None:
+    """Refuse a missing label, except in the rows at the positions `skipped`."""
+    missing = is_blank(y)
+    if skipped is not None:
+        missing[skipped] = False
     if missing.any():
         raise NotClasses(
             f"y is missing in row {listing(first_row + np.flatnonzero(missing))}, counting from 0: "
             "it is NaN, blank or '?'. Fill in those labels or drop the rows, as with "
-            "df.dropna(subset=[label]) after read_csv(..., na_values='?', skipinitialspace=True). "
-            "Rows of bare separators in a file count too."
+            "df.dropna(subset=[label]) after read_csv(..., na_values='?', skipinitialspace=True)."
         )
+
+
+class Contrasts(NamedTuple):
+    """`logits @ matrix` are the log-odds of each of `classes` against `base`."""
+
+    matrix: Array
+    classes: list[Any]
+    base: Any
 
 
 @dataclass
@@ -64,16 +78,18 @@ class Labels:
     exact: bool
 
     @staticmethod
-    def learn(tally: Tally, dtype: Any) -> Labels:
-        values = list(tally.weights)
+    def learn(counts: Counts, dtype: Any) -> Labels:
+        values = counts.values.tolist()
         exact = isinstance(dtype, pd.CategoricalDtype)
         fractions = [v for v in values if isinstance(v, float) and not v.is_integer()]
         if fractions and not exact:
+            are_shares = all(isinstance(v, float | int) and 0 <= v <= 1 for v in values)
+            advice = PROPORTIONS if are_shares else "Cut it into some, as with y > threshold."
             raise NotClasses(
                 f"Unknown label type: continuous. y holds {listing(fractions, 3)}, but a "
-                "classifier needs classes. Cut it into some, as with y > threshold."
+                f"classifier needs classes. {advice}"
             )
-        groups = tally.groups("y", exact)
+        groups = merge_spellings(counts, "y", exact)
         if len(groups) < 2:
             raise NotClasses(f"y holds one class, {listing(values[:1])}. It needs two or more.")
         if len(groups) > MOST_CLASSES:
@@ -99,9 +115,39 @@ class Labels:
         else:
             plain = len(set(map(type, usual))) == 1 and type(usual[0]) in (bool, int, float)
             classes = np.fromiter(usual, type(usual[0]) if plain else object)
-        shares = np.array([sum(cells.values()) for cells in groups]) / tally.total
+        shares = np.array([sum(cells.values()) for cells in groups]) / counts.total
         codes = {as_text(value, exact): k for k, cells in enumerate(groups) for value in cells}
         return Labels(classes, shares, codes, exact)
+
+    def to_saved(self) -> dict[str, Any]:
+        return {
+            "classes": self.classes,
+            "shares": self.shares,
+            "codes": self.codes,
+            "exact": self.exact,
+        }
+
+    @staticmethod
+    def from_saved(saved: dict[str, Any]) -> Labels:
+        return Labels(saved["classes"], saved["shares"], saved["codes"], saved["exact"])
+
+    def contrasts(self, positive: Any = None) -> Contrasts:
+        """What people read: the positive class against the other, or each against the first."""
+        classes = self.classes.tolist()
+        if len(classes) > 2:
+            if positive is not None:
+                raise ValueError(
+                    f"positive needs two classes, but y has {len(classes)}. Leave it out."
+                )
+            return Contrasts(
+                np.eye(len(classes))[:, 1:] - np.eye(len(classes))[:, :1], classes[1:], classes[0]
+            )
+        k = 1 if positive is None else Spellings(self.codes, self.exact)(positive)
+        if k not in (0, 1):
+            raise ValueError(
+                f"positive is {positive!r}, but the classes are {listing(classes)}. Use one of them."
+            )
+        return Contrasts(np.array([[2.0 * k - 1]]), [classes[k]], classes[1 - k])
 
     def read(self, y: Any) -> Array:
         """Each label's class number, or UNSEEN."""

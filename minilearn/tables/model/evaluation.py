@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from minilearn.tables.labels import Labels
+from minilearn.tables.columns.labels import Labels
 from minilearn.training.metrics import Scores
 
 

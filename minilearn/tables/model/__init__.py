@@ -1,0 +1,1 @@
+"""The fit of a classifier, its priors and its reports."""

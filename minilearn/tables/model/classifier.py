@@ -1,0 +1,360 @@
+"""`LogisticClassifier`: an encoder, `Linear` and `Sigmoid` or `Softmax`, as one estimator."""
+
+from __future__ import annotations
+
+from copy import deepcopy
+from functools import partial
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from scipy.special import log_expit, log_softmax
+from sklearn.base import ClassifierMixin
+from sklearn.utils.validation import check_is_fitted
+
+from minilearn.checks import Array, Seed, check_count, listing
+from minilearn.data import inputs
+from minilearn.data.matrix import matrix
+from minilearn.data.rows import Batch
+from minilearn.data.sources import map_parts, rows_of
+from minilearn.data.threads import single_threaded_blas
+from minilearn.nn.layers import Sequential
+from minilearn.nn.primitives import sigmoid, softmax
+from minilearn.objective.objective import Objective
+from minilearn.optim.base import Optimizer
+from minilearn.optim.newton import Newton
+from minilearn.tables.columns.counts import UNSEEN
+from minilearn.tables.columns.labels import Contrasts
+from minilearn.tables.columns.table import clean_name
+from minilearn.tables.encoder import TableEncoder, TakesTables
+from minilearn.tables.encoding import Encoding
+from minilearn.tables.model import effects, saved
+from minilearn.tables.model.evaluation import Evaluation
+from minilearn.tables.model.fit import Options, fit
+from minilearn.tables.model.inference import Inference
+from minilearn.tables.model.problem import held_out_objective, linear_model
+from minilearn.tables.model.strengths import MOST_EPOCHS
+from minilearn.tables.model.summary import summary_table
+from minilearn.tables.training_rows import checked_batch, training_rows
+from minilearn.training.history import History
+from minilearn.training.metrics import Scores
+from minilearn.training.trainer import Trainer
+
+MOST_EXPLAINED = 2**28  # cells in one result: 2 GB
+
+
+class LogisticClassifier(ClassifierMixin, TakesTables):
+    """Logistic regression on a raw DataFrame, an array, a sparse matrix or Dask data.
+
+        log-odds = intercept + the effect of each column (+ the effect of each pair of columns)
+
+    `l2` and `l1` penalise the standardised coefficients: "auto" chooses the strength from the
+    data, and `l2=0` is plain maximum likelihood. `curves=True` gives each number a learned curve,
+    `interactions` adds pairs, and `monotone` keeps effects from turning. `reference` sets the level
+    that reports measure a column's others from, `positive` the class that they speak of, and
+    `threshold` the probability above which that is predicted. `categorical`, `min_count` and
+    `max_levels` are `TableEncoder`'s. The rest are `Trainer`'s; the optimizer is `Newton()`.
+
+    >>> X = pd.DataFrame({"hours": [0, 1, 2, 3, 4, 5, 6, 7]})
+    >>> y = ["fail", "fail", "pass", "fail", "pass", "fail", "pass", "pass"]
+    >>> classifier = LogisticClassifier(l2=0).fit(X, y)
+    >>> classifier.coef_.round(3), classifier.predict({"hours": 6}).tolist()
+    (array([[0.594]]), ['pass'])
+    """
+
+    def __init__(
+        self,
+        l2: float | str = "auto",
+        curves: bool = False,
+        categorical: Any = None,
+        optimizer: Optimizer | None = None,
+        callbacks: Any = (),
+        metrics: Any = (),
+        epochs: int = 1000,
+        batch_size: int | None = None,
+        tol: float | None = None,
+        min_count: float = 5,
+        max_levels: int | None = None,
+        rng: Seed = 0,
+        *,
+        l1: float | str = 0,
+        interactions: Any = None,
+        monotone: Any = None,
+        reference: Any = None,
+        positive: Any = None,
+        threshold: float = 0.5,
+    ) -> None:
+        self.l2 = l2
+        self.curves = curves
+        self.categorical = categorical
+        self.optimizer = optimizer
+        self.callbacks = callbacks
+        self.metrics = metrics
+        self.epochs = epochs
+        self.batch_size = batch_size
+        self.tol = tol
+        self.min_count = min_count
+        self.max_levels = max_levels
+        self.rng = rng
+        self.l1 = l1
+        self.interactions = interactions
+        self.monotone = monotone
+        self.reference = reference
+        self.positive = positive
+        self.threshold = threshold
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        validation: Any = None,
+        resume: Any = None,
+        *,
+        weight_kind: str | None = None,
+        clusters: Any = None,
+    ) -> Self:
+        """Fit from scratch. An error changes nothing.
+
+        `weight_kind` is "counts" or "sampling". `clusters` labels rows that are not independent.
+        """
+        l2, l1 = _strength("l2", self.l2), _strength("l1", self.l1)
+        l2 = 0.0 if l2 is None and l1 != 0 else l2  # unless both are given, l1 takes l2's place
+        data = training_rows(rows_of(X, y, sample_weight, clusters), True, weight_kind)
+        with single_threaded_blas():
+            # Newton needs no scaling, and without it an array of numbers is used where it lies.
+            clips = l2 != 0 or l1 != 0
+            survey = self._survey(
+                data, self.optimizer is not None, reference=self.reference, clips=clips
+            )
+            assert survey.labels is not None
+            asked = (
+                self.optimizer,
+                self.batch_size,
+                self.tol,
+                validation,
+                resume,
+                self.callbacks,
+                self.metrics,
+            )
+            is_own = any(asked) or check_count("epochs", self.epochs, least=0) < MOST_EPOCHS
+            train = partial(self._train, survey.labels, validation, resume) if is_own else None
+            contrasts = survey.labels.contrasts(self.positive)
+            found = fit(
+                data, survey, Options(l2, l1, contrasts, self.interactions, self.monotone, train)
+            )
+            inference = Inference.of(found)
+            self.posterior_, self.spreads_ = (
+                effects.Posterior.of(found),
+                effects.effect_spreads(found),
+            )
+        self.encoding_, self.labels_, self.coefficients_ = (
+            found.encoding,
+            found.labels,
+            found.coefficients,
+        )
+        self.l2_, self.l1_ = found.priors.l2, float(found.priors.l1)
+        self.history_, self.inference_ = found.history, inference
+        return self
+
+    def _train(
+        self, labels: Any, validation: Any, resume: Any, objective: Objective, encoding: Encoding
+    ) -> History:
+        """Under the user's own optimizer, callbacks and limits."""
+        model, optimizer = objective.model, deepcopy(self.optimizer) or Newton()
+        trainer = Trainer(model, objective.loss, optimizer, self.callbacks, self.metrics, self.rng)
+        held_out = held_out_objective(model, encoding, labels, *validation) if validation else None
+        penalty = objective.penalty
+        strengths = [penalty.diagonal.sum(), 0 if penalty.l1 is None else penalty.l1.sum()]
+        setup = {"terms": encoding.coefficient_names, "penalty": [f"{s:.4g}" for s in strengths]}
+        return trainer.run(
+            objective, held_out, self.epochs, self.batch_size, self.tol, resume, setup
+        ).history
+
+    @property
+    def classes_(self) -> Array:
+        return self.labels_.classes
+
+    @property
+    def contrasts_(self) -> Contrasts:
+        """The log-odds that reports speak of."""
+        return self.labels_.contrasts(self.positive)
+
+    @property
+    def encoder_(self) -> TableEncoder:
+        """The fitted encoder: `model_(encoder_.transform(X))` gives the probabilities."""
+        limits = self.min_count, self.max_levels
+        encoder = TableEncoder(self.categorical, self.curves, self.optimizer is not None, *limits)
+        encoder.encoding_ = self.encoding_
+        return encoder
+
+    @property
+    def model_(self) -> Sequential:
+        """The fit as a module that reads the encoder's columns."""
+        return linear_model(self.encoding_.to_reported @ self.coefficients_)
+
+    @property
+    def coef_(self) -> Array:
+        """In the user's units: (1, terms), or (classes, terms) against the first class."""
+        return _against_first(self.encoding_.to_own_units @ self.coefficients_)[:-1].T
+
+    @property
+    def intercept_(self) -> Array:
+        return _against_first(self.encoding_.to_own_units @ self.coefficients_)[-1]
+
+    @property
+    def importances_(self) -> Array:
+        """For each input column, the standard deviation of its effect over the training rows.
+
+        A pair's variance is shared between its two columns.
+        """
+        variances = self.spreads_[: self.n_features_in_] ** 2
+        for columns, spread in zip(
+            self.encoding_.effects[len(variances) :], self.spreads_[len(variances) :]
+        ):
+            variances[list(columns)] += spread**2 / len(columns)
+        return np.sqrt(variances)
+
+    def decision_function(self, X: Any) -> Any:
+        """Log-odds of `classes_[1]`; with more classes, of each against the first."""
+        return map_parts(self._logits, X)
+
+    def predict_proba(self, X: Any) -> Any:
+        """One column for each of `classes_`."""
+        return map_parts(partial(self._linked, sigmoid, softmax), X)
+
+    def predict_log_proba(self, X: Any) -> Any:
+        """The logarithm of `predict_proba`, which stays finite where that rounds to 0."""
+        return map_parts(partial(self._linked, log_expit, partial(log_softmax, axis=1)), X)
+
+    def predict(self, X: Any) -> Any:
+        """The likeliest class of each row, in the user's own labels."""
+        return map_parts(self._predicted, X)
+
+    def _logits(self, X: Any) -> Array:
+        cells = self._cells(X)
+        design, weight = matrix(self.encoding_.design(*cells)), self.coefficients_[:-1]
+        blocks = design.blocks()
+        z = np.concatenate([matrix(design.block(rows)).times(weight) for rows in blocks])
+        z = _against_first(z + self.coefficients_[-1])
+        return z[:, 0] if z.shape[1] == 1 else z
+
+    def _linked(self, of_two: Any, of_many: Any, X: Any) -> Array:
+        z = self._logits(X)
+        return of_two(np.multiply.outer(z, [-1.0, 1.0])) if z.ndim == 1 else of_many(z)
+
+    def _class_numbers(self, X: Any) -> Array:
+        z = self._logits(X)
+        return (z > 0).astype(int) if z.ndim == 1 else z.argmax(axis=1)
+
+    def _predicted(self, X: Any) -> Array:
+        numbers = self._class_numbers(X)
+        return self.classes_[numbers]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Accuracy. A class that training never saw counts as a miss."""
+        check_is_fitted(self)
+        hits, known, total, rows = rows_of(X, y, sample_weight).reduce(self._hits)
+        inputs.check_total(rows, total)
+        if not known:
+            self.evaluate(X, y)  # raises, and names the labels
+        return float(hits / total)
+
+    def _hits(self, batch: Batch) -> tuple[float, int, float, int]:
+        X, y, weights, *_ = checked_batch(True, batch)
+        true, weights = self.labels_.read(y), np.ones(len(y)) if weights is None else weights
+        hits = weights[true == self._class_numbers(X)].sum()
+        return hits, int(np.sum(true != UNSEEN)), weights.sum(), len(y)
+
+    def evaluate(self, X: Any, y: Any, sample_weight: Any = None) -> Evaluation:
+        """Accuracy, log loss and ROC AUC beside the base rate's, and the confusion matrix."""
+        return Evaluation.of(self.scores_on(X, y, sample_weight), self.labels_)
+
+    def scores_on(self, X: Any, y: Any, sample_weight: Any = None) -> Scores:
+        """Any metric on these rows: `scores_on(X, y)("f1")`."""
+        check_is_fitted(self)
+        model = linear_model(self.coefficients_)
+        return Scores(held_out_objective(model, self.encoding_, self.labels_, X, y, sample_weight))
+
+    def summary(self, alpha: float = 0.05, by: str = "term") -> pd.DataFrame:
+        """Unshrunk estimates, tests and intervals for each term; `by="column"` gives joint tests."""
+        check_is_fitted(self)
+        return summary_table(self, alpha, by)
+
+    def effect(self, column: Any) -> pd.DataFrame:
+        """The effect of a column, or of a pair, on the log-odds, with a 95% interval."""
+        check_is_fitted(self)
+        labels, ignored = self._effect_labels(), (self.columns_["treatment"] == "ignored").tolist()
+        used = {label: i for i, label in enumerate(labels) if i >= len(ignored) or not ignored[i]}
+        forms = [clean_name(column)]
+        if isinstance(column, tuple | list):
+            forms = [pair := tuple(map(clean_name, column)), pair[::-1]]
+        if (effect := next((used[form] for form in forms if form in used), None)) is None:
+            raise ValueError(f"The model has no column {column!r}. Use {listing(used, 30)}.")
+        return effects.effect_table(
+            self.encoding_, self.coefficients_[:-1], self.posterior_, self.contrasts_, effect
+        )
+
+    def _effect_labels(self) -> list[Any]:
+        names = self.encoding_.names
+        return [
+            names[own[0]] if len(own) == 1 else tuple(names[i] for i in own)
+            for own in self.encoding_.effects
+        ]
+
+    def explain(self, X: Any) -> Any:
+        """Each column's part in each row's log-odds. With "baseline" they add up to it.
+
+        The baseline is the log-odds of the average training row. With more than two classes,
+        the columns are pairs of a class and a column.
+        """
+        return map_parts(self._explained, X)
+
+    def _explained(self, X: Any) -> pd.DataFrame:
+        (cells, has_gaps), encoding, labels = self._cells(X), self.encoding_, self._effect_labels()
+        coefficients = _against_first(self.coefficients_)
+        if (outputs := coefficients.shape[1]) == 1:
+            coefficients = coefficients @ self.contrasts_.matrix
+        rows = cells.numbers.shape[0]
+        if rows * len(labels) * outputs > MOST_EXPLAINED:
+            raise ValueError(
+                f"That is over {MOST_EXPLAINED:,} numbers. Explain fewer rows at once."
+            )
+        baseline = np.broadcast_to(
+            (np.append(encoding.means, 1) @ coefficients)[:, None], (rows, outputs, 1)
+        )
+        parts = np.concatenate(
+            [baseline, effects.row_effects(encoding, coefficients[:-1], cells, has_gaps)], axis=2
+        )
+        first = "(baseline)" if "baseline" in labels else "baseline"
+        columns = pd.Index([first, *labels], tupleize_cols=False)
+        if outputs > 1:
+            columns = pd.MultiIndex.from_product(
+                [self.classes_, columns], names=["class", "column"]
+            )
+        index = X.index if inputs.is_pandas(X) else None
+        return pd.DataFrame(parts.reshape(rows, len(columns)), index, columns, copy=False)
+
+    def to_saved(self) -> dict[str, Any]:
+        """What `save` writes."""
+        check_is_fitted(self)
+        return saved.to_saved(self)
+
+    @classmethod
+    def from_saved(cls, content: dict[str, Any]) -> Self:
+        saved.fill(classifier := cls(), content)
+        return classifier
+
+
+def _strength(name: str, value: Any) -> float | None:
+    """None for "auto"."""
+    if isinstance(value, str) and value == "auto":
+        return None
+    if not (isinstance(value, Real) and 0 <= float(value) < np.inf):
+        raise ValueError(f"{name} must be 'auto' or a number of at least 0, not {value!r}.")
+    return float(value)
+
+
+def _against_first(by_output: Array) -> Array:
+    return by_output if by_output.shape[1] == 1 else by_output - by_output[:, :1]

@@ -1,0 +1,167 @@
+"""The order of work in a classifier's fit: choose the priors, train, and measure."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+
+from minilearn.checks import Array, listing
+from minilearn.objective.curvature.linear import LinearCurvature
+from minilearn.objective.objective import Objective
+from minilearn.objective.separation import separating_direction
+from minilearn.tables.columns.labels import Contrasts, Labels
+from minilearn.tables.encoding import Encoding
+from minilearn.tables.model.aliasing import aliased
+from minilearn.tables.model.prior import SHARED, Priors
+from minilearn.tables.model.problem import training_objective
+from minilearn.tables.model.strengths import Search
+from minilearn.tables.survey import Survey
+from minilearn.tables.training_rows import TrainingRows
+from minilearn.training.history import History
+from minilearn.training.trainer import WARNINGS
+
+EXACT = 1e-14  # the tolerance of plain maximum likelihood, whose digits are compared with others'
+SHORT = 0.5  # in log-likelihood: a fit that ends further from its optimum is a standard error off
+SEPARATING = 1e-3  # in log-odds for a standard deviation, of the direction in which nothing holds
+
+
+class Options(NamedTuple):
+    l2: float | None  # None to choose it
+    l1: float | None
+    contrasts: Contrasts
+    interactions: Any
+    monotone: Any
+    train: Callable[[Objective, Encoding], History] | None  # the user's own way, if any
+
+
+@dataclass
+class Fit:
+    """A finished fit, while its rows are still at hand."""
+
+    encoding: Encoding
+    labels: Labels
+    contrasts: Contrasts
+    weight_kind: str
+    objective: Objective  # with the priors as its penalty, and its model at the optimum
+    priors: Priors
+    curvature: LinearCurvature  # there; on a sample, if there are many rows
+    history: History
+    aliased: Array  # the coefficients that are held at 0, since earlier ones span them
+    separating: Array  # and those that would grow for ever
+
+    @property
+    def coefficients(self) -> Array:
+        """A row for each column of the design matrix, and then the biases."""
+        return self.objective.vector().reshape(self.encoding.size + 1, -1)
+
+
+def fit(data: TrainingRows, survey: Survey, options: Options) -> Fit:
+    """`Newton` chooses the priors. If the user has a way to train, that then starts afresh."""
+    encoding, labels = survey.encoding, survey.labels
+    assert labels is not None
+    _check_has_terms(encoding)
+    objective = training_objective(survey.cells, data.count, survey.has_gaps, encoding, labels)
+    start, outputs = objective.vector(), len(options.contrasts.matrix)
+    priors = Priors(
+        encoding, outputs, objective.rows.total, options.l2, 1 if options.l1 is None else options.l1
+    )
+    redundant = _hold_unidentified(objective, encoding, priors)
+    search, curvature = Search(objective, priors, data.weight_kind), None
+    if options.l1 is None:
+        search.choose_l1()
+    if priors.is_learned.any():
+        curvature = search.maximise_evidence()
+        if priors.is_learned[SHARED]:
+            search.choose_l2(curvature)
+    if options.train:
+        search.objective = priors.applied_to(objective)
+        objective.move_to(start)
+        history = options.train(search.objective, encoding)
+    else:
+        search.converge(None, EXACT if priors.is_likelihood else None)
+        history = search.trainer.history
+    separating = _separating(search.objective, priors, history)
+    found = Fit(
+        encoding,
+        labels,
+        options.contrasts,
+        data.weight_kind,
+        search.objective,
+        priors,
+        search.curvature(),
+        history,
+        redundant,
+        separating,
+    )
+    _warn(found)
+    return found
+
+
+def _check_has_terms(encoding: Encoding) -> None:
+    if encoding.by_name and not encoding.size:
+        why = "".join(
+            f"\n  {encoding.names[i]!r}: {reason}"
+            for i, reason in list(encoding.reasons.items())[:20]
+        )
+        raise ValueError(
+            f"No column of X can be learned from.{why}\nFor free text, turn it into numbers first: "
+            "make_pipeline(TfidfVectorizer(), LogisticClassifier()).fit(X[column], y)."
+        )
+
+
+def _hold_unidentified(objective: Objective, encoding: Encoding, priors: Priors) -> Array:
+    """Without a penalty: reference levels, the first class, and aliased terms, which it returns."""
+    if not priors.is_likelihood:
+        return np.zeros(encoding.size, bool)
+    is_shared = priors.groups == SHARED
+    redundant = aliased(objective, encoding, is_shared & (priors.bounds[1, :, 0] != 0))
+    priors.hold(redundant | (encoding.references == np.arange(encoding.size)))
+    if priors.outputs > 1:
+        priors.hold(is_shared, 0)
+    return redundant
+
+
+def _separating(objective: Objective, priors: Priors, history: History) -> Array:
+    direction = (
+        separating_direction(objective, objective.vector())
+        if history.stop_reason == "separable"
+        else None
+    )
+    if direction is None:
+        return np.zeros(len(priors.scales), bool)
+    return (
+        np.abs(direction.reshape(-1, priors.outputs)[:-1]).max(axis=1) * priors.scales > SEPARATING
+    )
+
+
+def _warn(fit: Fit) -> None:
+    def named(chosen: Array) -> str:
+        order = fit.encoding.reported
+        return listing(fit.encoding.coefficient_names[i] for i in order[chosen[order]])
+
+    def is_short() -> bool:
+        gradient = fit.objective.slope_at(fit.objective.vector())[1]
+        return fit.priors.total * gradient @ fit.curvature.precondition(gradient) / 2 > SHORT
+
+    if fit.aliased.any():
+        warnings.warn(
+            f"Redundant terms were left out: {named(fit.aliased)}. Earlier ones already hold all "
+            "that they say.",
+            stacklevel=4,
+        )
+    if (reason := fit.history.stop_reason) == "separable":
+        which = f" Separating terms: {named(fit.separating)}." if fit.separating.any() else ""
+        warnings.warn(WARNINGS["separable"] + which, stacklevel=4)
+    elif reason == "stalled" and (fit.priors.is_likelihood or is_short()):
+        warnings.warn(WARNINGS["stalled"], ConvergenceWarning, stacklevel=4)
+    elif reason == "epochs" and is_short():
+        warnings.warn(
+            "Training ended short of the optimum. Raise epochs, or leave optimizer at its default.",
+            ConvergenceWarning,
+            stacklevel=4,
+        )

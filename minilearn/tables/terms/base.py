@@ -1,0 +1,104 @@
+"""What a term is, and the cells that it reads."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+from scipy import sparse
+
+from minilearn.checks import Array
+from minilearn.data.matrix import is_sparse
+
+# An indicator has no units, so it is penalised as a balanced one. Its own standard deviation would
+# leave the rarest levels, which have the least evidence, the least restrained.
+INDICATOR_SCALE = 0.5
+
+
+@dataclass
+class Cells:
+    """Some rows of a table once they are read: numbers with NaN for gaps, and levels' codes."""
+
+    numbers: Any  # a matrix
+    places: Mapping[int, int]  # of each input column in it
+    codes: Mapping[int, Array]  # by input column
+
+    def number(self, column: int) -> Array:
+        if is_sparse(self.numbers):
+            return self.numbers[:, [self.places[column]]].toarray()[:, 0]
+        return self.numbers[:, self.places[column]].astype(float, copy=False)
+
+
+class Prior(NamedTuple):
+    """Each coefficient times its scale is normal about 0, with a precision called the strength."""
+
+    scales: Array
+    has_own_strength: bool = False  # or else it shares the one that `l2` sets
+
+
+class Term:
+    """A part of the log-odds: `basis(rows) @ transform @ coefficients`.
+
+    The basis is local, with a few entries in each row, so that a term with thousands of
+    coefficients costs no more than one with a few. The transform keeps the prior diagonal.
+    """
+
+    kind: ClassVar[str]
+    columns: tuple[int, ...]  # the input columns that it reads
+    means: Array  # of its columns of the design matrix, in training
+    reference: int | None = None  # the coefficient that reports measure the others from
+    is_exclusive = False  # no training row has two of its columns
+
+    def basis(self, cells: Cells) -> tuple[Array, Array]:
+        """The places and the values of each row's entries, both of shape (rows, entries)."""
+        raise NotImplementedError
+
+    @cached_property
+    def transform(self) -> Any:
+        """A sparse matrix of shape (basis functions, coefficients)."""
+        return sparse.eye_array(len(self.means), format="csr")
+
+    def prior(self) -> Prior:
+        raise NotImplementedError
+
+    def names(self, columns: Sequence[Any]) -> list[str]:
+        """Of its coefficients, given those of the input columns."""
+        raise NotImplementedError
+
+    def effect(self, cells: Cells, weight: Array) -> Array:
+        """Its part in each row's logits, measured from the average training row's."""
+        places, values = self.basis(cells)
+        at_places = (self.transform @ weight)[places]
+        return np.einsum("ne,nek->nk", values, at_places) - self.means @ weight
+
+    def design(self, cells: Cells) -> Any:
+        """Its columns of the design matrix, sparse."""
+        return local_basis([self], cells) @ self.transform
+
+    def to_saved(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    @classmethod
+    def from_saved(cls, saved: dict[str, Any]) -> Self:
+        raise NotImplementedError
+
+
+def local_basis(terms: Sequence[Term], cells: Cells) -> Any:
+    """The bases of these terms side by side, as one CSR matrix."""
+    rows, parts, width = cells.numbers.shape[0], [term.basis(cells) for term in terms], 0
+    entries = sum(places.shape[1] for places, _ in parts)
+    index = np.int32 if rows * entries < 2**31 else np.int64
+    all_places, all_values, at = np.empty((rows, entries), index), np.empty((rows, entries)), 0
+    for term in terms:
+        places, values = parts.pop(0)
+        own = slice(at, at := at + places.shape[1])
+        np.add(places, width, out=all_places[:, own], dtype=index)
+        all_values[:, own] = values
+        width += term.transform.shape[0]
+    starts = np.arange(rows + 1, dtype=index) * entries
+    basis = sparse.csr_array((all_values.ravel(), all_places.ravel(), starts), (rows, width))
+    basis.eliminate_zeros()
+    return basis
