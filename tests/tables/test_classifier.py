@@ -18,7 +18,6 @@ from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import minilearn as ml
-from minilearn.tables.inference import Quadratic
 from tests.conftest import TABLES
 from tests.helpers import (
     BASE_INTERCEPT,
