@@ -204,6 +204,11 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         return _against_first(self.encoding_.to_own_units @ self.coefficients_)[-1]
 
     @property
+    def interactions_(self) -> list[tuple[Any, ...]]:
+        """The pairs of columns that have a joint effect."""
+        return self._effect_labels()[self.n_features_in_ :]
+
+    @property
     def importances_(self) -> Array:
         """For each input column, the standard deviation of its effect over the training rows.
 

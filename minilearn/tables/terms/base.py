@@ -78,6 +78,10 @@ class Term:
         """Its columns of the design matrix, sparse."""
         return local_basis([self], cells) @ self.transform
 
+    def sql(self, weight: Array) -> str:
+        """`design(cells) @ weight` for one output, written with `minilearn.tables.sql`."""
+        raise NotImplementedError
+
     def to_saved(self) -> dict[str, Any]:
         raise NotImplementedError
 

@@ -10,6 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from minilearn.checks import Array
+from minilearn.tables import sql
 from minilearn.tables.columns.counts import UNSEEN
 from minilearn.tables.columns.levels import MANY_LEVELS, Levels
 from minilearn.tables.terms.base import INDICATOR_SCALE, Cells, Prior, Term
@@ -46,6 +47,9 @@ class Category(Term):
 
     def names(self, columns: Sequence[Any]) -> list[str]:
         return [f"{columns[self.columns[0]]}={level}" for level in self.levels.names]
+
+    def sql(self, weight: Array) -> str:
+        return sql.lookup(sql.code(self.columns[0]), weight, self.means @ weight)
 
     def to_saved(self) -> dict[str, Any]:
         return {"column": self.columns[0], "reference": self.reference} | self.levels.to_saved()

@@ -10,6 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from minilearn.checks import Array
+from minilearn.tables import sql
 from minilearn.tables.terms.base import INDICATOR_SCALE, Cells, Prior, Term
 
 CAPPING_ROUNDS = 10  # each lowers the total, and with it the cap
@@ -52,6 +53,10 @@ class Curve(Term):
 
     def names(self, columns: Sequence[Any]) -> list[str]:
         return [f"{columns[self.columns[0]]}:ramp{k}" for k in range(len(self.means))]
+
+    def sql(self, weight: Array) -> str:
+        x = sql.filled(sql.number(self.columns[0]), self.fill)
+        return sql.interpolated(x, self.knots, self.transform @ weight)
 
     def to_saved(self) -> dict[str, Any]:
         return {

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from minilearn.checks import Array
+from minilearn.tables import sql
 from minilearn.tables.terms.base import INDICATOR_SCALE, Cells, Prior, Term
 
 MISSING, FAR_BELOW, FAR_ABOVE = "missing", "far below", "far above"
@@ -40,6 +41,11 @@ class Indicator(Term):
 
     def names(self, columns: Sequence[Any]) -> list[str]:
         return [f"{columns[self.columns[0]]}=({self.case})"]
+
+    def sql(self, weight: Array) -> str:
+        sign = "<" if self.case == FAR_BELOW else ">"
+        test = "IS NULL" if self.case == MISSING else f"{sign} {sql.real(self.fence)}"
+        return f"CASE WHEN {sql.number(self.columns[0])} {test} THEN {sql.real(*weight)} ELSE 0 END"
 
     def to_saved(self) -> dict[str, Any]:
         return {

@@ -11,6 +11,7 @@ import numpy as np
 
 from minilearn.checks import Array
 from minilearn.data.matrix import is_sparse
+from minilearn.tables import sql
 from minilearn.tables.columns.readings import Reading
 from minilearn.tables.terms.base import Prior
 
@@ -65,6 +66,15 @@ class Numbers:
 
     def names(self, columns: Sequence[Any]) -> list[str]:
         return [str(columns[i]) for i in self.columns.tolist()]
+
+    def sql(self, weight: Array) -> list[str]:
+        """Each column's part of `design(values) @ weight`, for one output."""
+        parts = []
+        for j, column in enumerate(self.columns.tolist()):
+            x = sql.filled(sql.clipped(sql.number(column), *self.bounds[:, j]), self.mean[j])
+            x = f"({x} - {sql.real(self.shift[j])})" if self.shift[j] else x
+            parts.append(f"{sql.real(weight[j] * self.factor[j])} * {x}")
+        return parts
 
     def to_saved(self) -> dict[str, Any]:
         return {

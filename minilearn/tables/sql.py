@@ -1,0 +1,85 @@
+"""Pieces of SQL that mean the same in SQLite, DuckDB and PostgreSQL.
+
+A query first reads each input column into a column of its own, which `number` and `code` name.
+Terms write their parts from those, as they build their bases from `Cells`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+LONGEST_SUM = 100  # each + nests an expression deeper, and SQLite and DuckDB stop at 1,000
+
+
+def number(column: int) -> str:
+    """An input column as a float, which is NULL for a gap."""
+    return f"number{column}"
+
+
+def code(column: int) -> str:
+    """An input column's level, as in `Cells.codes`. It is never NULL."""
+    return f"level{column}"
+
+
+def identifier(name: Any) -> str:
+    return '"' + str(name).replace('"', '""') + '"'
+
+
+def string(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def strings(texts: Iterable[str]) -> str:
+    """A list for IN."""
+    return f"({', '.join(map(string, sorted(texts)))})"
+
+
+def real(value: float | str) -> str:
+    """A float with all its digits; without an exponent DuckDB would take it for a decimal.
+
+    Text is an expression already, so the functions below take either, and can be nested.
+    """
+    if isinstance(value, str):
+        return f"({value})"
+    digits = repr(float(value))
+    digits += "e0" * ("e" not in digits)
+    return f"({digits})" if digits.startswith("-") else digits
+
+
+def total(parts: Sequence[str], plus: str = " + ") -> str:
+    if len(parts) <= LONGEST_SUM:
+        return plus.join(parts) or real(0)
+    half = len(parts) // 2
+    return f"({total(parts[:half], plus)}){plus}({total(parts[half:], plus)})"
+
+
+def filled(x: str, value: float) -> str:
+    return f"COALESCE({x}, {real(value)})"
+
+
+def clipped(x: str, low: float, high: float) -> str:
+    """Either bound may be infinite."""
+    ends = [(sign, real(end)) for sign, end in zip("<>", (low, high)) if np.isfinite(end)]
+    cases = " ".join(f"WHEN {x} {sign} {end} THEN {end}" for sign, end in ends)
+    return f"CASE {cases} ELSE {x} END" if ends else x
+
+
+def lookup(code: str, values: Iterable[Any], otherwise: Any) -> str:
+    """`values[code]`, or `otherwise` for any other code, such as UNSEEN."""
+    cases = " ".join(f"WHEN {k} THEN {real(value)}" for k, value in enumerate(values))
+    return f"CASE {code} {cases} ELSE {real(otherwise)} END"
+
+
+def interpolated(x: str, knots: Iterable[float], values: Iterable[Any]) -> str:
+    """`np.interp(x, knots, values)`, for an `x` that is not NULL."""
+    points = list(zip(map(real, knots), map(real, values)))
+    cases = [f"WHEN {x} <= {points[0][0]} THEN {points[0][1]}"]
+    cases += [
+        f"WHEN {x} <= {b} THEN {at_a} + ({at_b} - {at_a}) * ({x} - {a}) / ({b} - {a})"
+        for (a, at_a), (b, at_b) in pairwise(points)
+    ]
+    return f"CASE {' '.join(cases)} ELSE {points[-1][1]} END"
