@@ -6,13 +6,32 @@ from typing import TYPE_CHECKING, Any
 from minilearn.checks import NotFiniteError
 from minilearn.gradcheck.logistic import logistic_gradients
 from minilearn.nn.gradient import value_and_gradient
-from minilearn.nn.layers import Linear, ReLU, Sequential, Sigmoid, Softmax, Standardize, Tanh
-from minilearn.nn.losses import BCELoss, CrossEntropyLoss, Loss, MSELoss, ZeroOneLoss
+from minilearn.nn.layers import (
+    Dropout,
+    Embedding,
+    LayerNorm,
+    Linear,
+    ReLU,
+    Sequential,
+    Sigmoid,
+    Softmax,
+    Standardize,
+    Tanh,
+)
+from minilearn.nn.losses import (
+    BCELoss,
+    BCEWithLogitsLoss,
+    CrossEntropyLoss,
+    Loss,
+    MSELoss,
+    ZeroOneLoss,
+)
 from minilearn.nn.module import Module
 from minilearn.nn.parameter import Parameter
 from minilearn.objective.objective import Objective
-from minilearn.optim.adam import Adam
+from minilearn.optim.adam import Adam, AdamW
 from minilearn.optim.base import Optimizer
+from minilearn.optim.first_order import clip_gradient
 from minilearn.optim.lbfgs import LBFGS
 from minilearn.optim.newton import Newton
 from minilearn.optim.perturbation import RandomPerturbation
@@ -41,13 +60,18 @@ __all__ = [
     "LBFGS",
     "SGD",
     "Adam",
+    "AdamW",
     "BCELoss",
+    "BCEWithLogitsLoss",
     "Callback",
     "Checkpoint",
     "CrossEntropyLoss",
+    "Dropout",
     "EarlyStopping",
+    "Embedding",
     "FileFormatError",
     "History",
+    "LayerNorm",
     "Linear",
     "Logger",
     "LogisticClassifier",
@@ -74,6 +98,7 @@ __all__ = [
     "ZeroOneLoss",
     "assert_gradients",
     "check_gradients",
+    "clip_gradient",
     "load",
     "logistic_gradients",
     "plots",

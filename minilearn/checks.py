@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Iterable
 from numbers import Integral, Real
@@ -14,7 +15,32 @@ Seed = int | np.random.Generator | None
 
 
 class NotFiniteError(ValueError, FloatingPointError):
-    """A parameter, a loss or a gradient is NaN or infinite."""
+    """A parameter, a loss or a gradient is NaN or infinite.
+
+    >>> issubclass(NotFiniteError, FloatingPointError)
+    True
+    """
+
+
+class UndefinedGradientError(NotFiniteError):
+    """The loss is finite but its gradient is not, so a shorter step would not have helped."""
+
+
+def is_finite(array: Array) -> bool:
+    """The sum of squares is the quickest test, but it can overflow."""
+    return math.isfinite(np.vdot(array, array)) or bool(np.isfinite(array).all())
+
+
+def as_call(item: Any) -> str:
+    """`Kind(name=value, ...)`, of the constructor's arguments that it has and that were given."""
+    arguments = inspect.signature(type(item).__init__).parameters.values()
+    given = ((a.name, getattr(item, a.name, a.default), a.default) for a in list(arguments)[1:])
+    shown = [
+        f"{name}={getattr(value, '__name__', None) or repr(value)}"
+        for name, value, default in given
+        if not isinstance(value, np.random.Generator | np.ndarray) and value != default
+    ]
+    return f"{type(item).__name__}({', '.join(shown)})"
 
 
 def listing(items: Iterable[Any], most: int = 8) -> str:
@@ -36,9 +62,24 @@ def check_amount(name: str, value: Any) -> float:
     return float(value)
 
 
+def check_fraction(name: str, value: Any, usual: float) -> float:
+    if check_amount(name, value) >= 1:
+        raise ValueError(f"{name} must be below 1, not {value!r}. A usual choice is {usual}.")
+    return float(value)
+
+
 def check_instance(name: str, value: Any, kind: type, example: str) -> None:
     if not isinstance(value, kind):
         raise TypeError(
             f"{name} must be an instance of minilearn.{kind.__name__}, such as {example}, "
             f"not {value!r}."
         )
+
+
+def restore_attribute(owner: Any, name: str, value: Any) -> None:
+    """`setattr`, but a random generator is set in place: others may share it."""
+    bits = [getattr(item, "bit_generator", None) for item in (getattr(owner, name, None), value)]
+    if bits[0] and type(bits[0]) is type(bits[1]):
+        bits[0].state = value.bit_generator.state
+    else:
+        setattr(owner, name, value)

@@ -17,6 +17,7 @@ from minilearn.data import inputs, pickling, sample
 from minilearn.data.budgets import MOST_BLOCK_CELLS, PILOT_ROWS
 from minilearn.data.rows import (
     HEAD_ROWS,
+    MOST_GATHERED,
     Batch,
     BatchFunction,
     InMemory,
@@ -30,7 +31,6 @@ from minilearn.data.rows import (
 from minilearn.data.threads import add
 
 FAN_IN = 32  # the most results that one task, or the client, adds up
-MOST_GATHERED = 2**18  # rows
 
 
 class OnDask(Rows):

@@ -35,6 +35,8 @@ def rows_of(X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None
 def as_numeric(columns: list[Any] | None, batch: Batch) -> Batch:
     """The user's batch as arrays: `y` with two axes, and `x` with two or more."""
     X, y, weights = map(to_pandas, batch[:3])
+    if y is None:
+        raise TypeError("y is missing. Pass X and y, or batches of (x, y) or (x, y, weights).")
     x = inputs.as_matrix(X, columns)
     x = x[:, None] if x.ndim == 1 else x
     if x.ndim == 0:

@@ -1,4 +1,4 @@
-"""A verdict on each parameter, from the evidence of all sources."""
+"""A verdict on each parameter, from comparing all the sources of its gradient."""
 
 from __future__ import annotations
 
@@ -7,42 +7,50 @@ from dataclasses import replace
 import numpy as np
 
 from minilearn.checks import Array
+from minilearn.gradcheck.diagnosis import diagnose
 from minilearn.gradcheck.differences import jitter
-from minilearn.gradcheck.evidence import Claim, Gauge, Probe, claims, dispute, or_nan
+from minilearn.gradcheck.estimates import (
+    Estimate,
+    FiniteDifferences,
+    Probe,
+    discrepancy,
+    estimates,
+    or_nan,
+)
+from minilearn.gradcheck.function import DIFFERENCES, FunctionUnderTest
 from minilearn.gradcheck.report import Row
-from minilearn.gradcheck.slips import likely_slip
-from minilearn.gradcheck.subject import DIFFERENCES, Subject
 
 COARSEST = 0.03  # a check that would miss a mistake of this share has not told us anything
 NEGLIGIBLE = 1e-3  # of the largest gradient that was measured
+GUARD = 3e-5  # of the largest entry: what log(p + 1e-8) does while p stays above about 1e-5
 
 
-def compare(subject: Subject, largest: float = 0.0) -> list[Row]:
-    """Judge at the subject's point, and on both sides of it where that point cannot tell."""
-    x = subject.point
-    rows = _judge(subject, x)
+def compare(tested: FunctionUnderTest, largest: float = 0.0) -> list[Row]:
+    """Compare at the given point, and on both sides of it where that point cannot tell."""
+    x = tested.point
+    rows = _compare_at(tested, x)
     kinked = any(row.kinks for row in rows)
     wanting = {row.verdict for row in rows} - {"ok"} == {"unclear"} and any(r.size for r in rows)
     if kinked or wanting:
         # At a kink any slope is a convention, and a sum of conventions need not even lie between
         # the slopes on its two sides. So all that counts there is that the gradient is finite.
         move = jitter(x, 0.01, 0.001)
-        sides = [v for v in (x + move, x - move) if np.isfinite(or_nan(subject.value)(v))]
-        for i, (row, *beside) in enumerate(zip(rows, *(_judge(subject, v) for v in sides))):
+        sides = [v for v in (x + move, x - move) if np.isfinite(or_nan(tested.value)(v))]
+        for i, (row, *beside) in enumerate(zip(rows, *(_compare_at(tested, v) for v in sides))):
             if not row.malformed:
                 here = (
-                    replace(row, verdict="unclear", odd=None, guilty=[], finding="")
+                    replace(row, verdict="unclear", odd=None, failing=[], finding="")
                     if kinked
                     else row
                 )
                 beside = [replace(other, kinks=row.kinks, moved=True) for other in beside]
                 order = [*beside, here] if kinked else [here, *beside]
                 rows[i] = min(order, key=lambda r: ("FAILED", "ok", "unclear").index(r.verdict))
-    elif any(np.isin(piece, (0, 1)).all() for piece in subject.named(x).values()):
+    elif any(np.isin(piece, (0, 1)).all() for piece in tested.named(x).values()):
         # A fresh bias of 0 or gain of 1 hides every mistake that leaves it out.
         beside = x + jitter(x, 0.01, 0.01)
-        if np.isfinite(or_nan(subject.value)(beside)):
-            for i, other in enumerate(_judge(subject, beside)):
+        if np.isfinite(or_nan(tested.value)(beside)):
+            for i, other in enumerate(_compare_at(tested, beside)):
                 if other.verdict == "FAILED" != rows[i].verdict and not other.kinks:
                     rows[i] = replace(other, moved=True)
     largest = max([largest, *(row.size for row in rows if row.verdict == "ok")])
@@ -54,59 +62,82 @@ def compare(subject: Subject, largest: float = 0.0) -> list[Row]:
     ]
 
 
-def _judge(subject: Subject, x: Array) -> list[Row]:
-    said = {source: claims(subject, source, x) for source in subject.sources}
-    gauge, rows = Gauge(subject, x), []
-    for name, places in subject.named(np.arange(x.size)).items():
+def _compare_at(tested: FunctionUnderTest, x: Array) -> list[Row]:
+    by_source = {source: estimates(tested, source, x) for source in tested.sources}
+    if tested.allows_guard:
+        by_source = {source: _with_guard(own) for source, own in by_source.items()}
+    differences, rows = FiniteDifferences(tested, x), []
+    for name, places in tested.named(np.arange(x.size)).items():
         if places.size:
-            own = {source: said[source][name] for source in said}
-            usable = [claim for claim in own.values() if not claim.flaw]
-            probes = gauge.survey(places.ravel(), usable) if usable else []
-            rows.append(_verdict(subject, x, name, own, probes))
+            own = {source: by_source[source][name] for source in by_source}
+            usable = [estimate for estimate in own.values() if not estimate.defect]
+            probes = differences.measure(places.ravel(), usable) if usable else []
+            rows.append(_verdict(tested, x, name, own, probes))
     return rows
 
 
-def _verdict(
-    subject: Subject, x: Array, name: str, said: dict[str, Claim], probes: list[Probe]
-) -> Row:
-    shape = subject.shapes[name]
-    row = Row(name, shape, kinks=sum(probe.slope.kink for probe in probes))
-    usable = {source: claim for source, claim in said.items() if not claim.flaw}
-    wrong = [s for s in said if s not in usable or any(p.excess(said[s]) > 1 for p in probes)]
-    accused = [source for source in said if source != subject.witness]
-    guilty = [source for source in accused if source in wrong]
-    row.malformed = any(source not in usable for source in accused)
-    disputed = len(usable) == 2 and dispute(*usable.values()).max() > 1
+def _with_guard(own: dict[str, Estimate]) -> dict[str, Estimate]:
+    """A guard such as log(p + 1e-8) moves each entry a little, whatever that entry's own size."""
+    largest = max(np.abs(e.values).max(initial=0) for e in own.values())
+    return {
+        name: e._replace(
+            error=e.error + np.minimum(GUARD * largest, COARSEST * np.abs(e.values) / 3)
+        )
+        for name, e in own.items()
+    }
 
-    if shown := [usable[source] for source in guilty or accused if source in usable]:
+
+def _verdict(
+    tested: FunctionUnderTest,
+    x: Array,
+    name: str,
+    by_source: dict[str, Estimate],
+    probes: list[Probe],
+) -> Row:
+    shape = tested.shapes[name]
+    row = Row(name, shape, kinks=sum(probe.slope.kink for probe in probes))
+    usable = {source: estimate for source, estimate in by_source.items() if not estimate.defect}
+    wrong = [
+        s for s in by_source if s not in usable or any(p.excess(by_source[s]) > 1 for p in probes)
+    ]
+    checked = [source for source in by_source if source != tested.unchecked]
+    failing = [source for source in checked if source in wrong]
+    row.malformed = any(source not in usable for source in checked)
+    differ = len(usable) == 2 and discrepancy(*usable.values(), rtol=tested.rtol).max() > 1
+
+    if shown := [usable[source] for source in failing or checked if source in usable]:
         entries = [probe for probe in probes if len(probe.entries) == 1]
         worst = max(entries, key=lambda p: (max(p.excess(c) for c in shown), abs(p.slope.value)))
         row.entry = tuple(int(i) for i in np.unravel_index(worst.entries[0], shape))
-        row.values = {source: worst.along(claim.values) for source, claim in usable.items()}
+        row.values = {source: worst.along(estimate.values) for source, estimate in usable.items()}
         row.values[DIFFERENCES] = worst.slope.value
+        row.relative_error = worst.relative_error(shown[0])
         row.tolerance = worst.tolerance(shown[0])
         row.sampled = len(entries) < len(probes)
-        row.size = max(float(np.abs(claim.values).max()) for claim in shown)
+        row.size = max(float(np.abs(estimate.values).max()) for estimate in shown)
         row.bound = max(abs(p.slope.value) + p.tolerance(shown[0]) for p in entries)
         sizes = np.array([abs(probe.slope.value) for probe in probes])
-        sharp = np.array([probe.tolerance(shown[0]) for probe in probes]) < COARSEST * sizes
+        coarsest = max(COARSEST, 2 * tested.rtol)
+        sharp = np.array([probe.tolerance(shown[0]) for probe in probes]) < coarsest * sizes
         if sharp[sizes.argmax()] or sharp.mean() >= 0.5:
             row.verdict = "ok"
 
     findings = []
     for source in wrong:
-        slip = said[source].flaw or likely_slip(subject, x, name, source, said[source], probes)
-        findings.append(f"{source} {slip}.")
-    if guilty:
-        row.verdict, row.guilty = "FAILED", guilty
-        if len(said) == 2 and len(wrong) == 1:
+        mistake = by_source[source].defect or diagnose(
+            tested, x, name, source, by_source[source], probes
+        )
+        findings.append(f"{source} {mistake}.")
+    if failing:
+        row.verdict, row.failing = "FAILED", failing
+        if len(by_source) == 2 and len(wrong) == 1:
             row.odd = wrong[0]
-        elif len(usable) == 2 and not disputed:
+        elif len(usable) == 2 and not differ:
             row.odd = DIFFERENCES
             findings.append("The two agree, so they share a mistake, or the value has one.")
     elif wrong:
-        findings.append("It is only a witness here: the reference is what was checked.")
-    elif disputed and len(accused) == 2:
+        findings.append("It is only shown: the reference is what was checked.")
+    elif differ and len(checked) == 2:
         row.verdict = "FAILED"
         findings.append("autograd and reference differ by less than finite differences can see.")
     row.finding = " ".join(findings)

@@ -33,7 +33,9 @@ def jitter(x: Array, share: float, at_zero: float) -> Array:
     return np.where(x == 0, at_zero, move) * rng.uniform(0.5, 1, x.size)
 
 
-def scatter(function: Callable[[Array], Any], x: Array, move: Array) -> tuple[Array, Array]:
+def noise_and_change(
+    function: Callable[[Array], Any], x: Array, move: Array
+) -> tuple[Array, Array]:
     """The rounding noise of a function near `x`, and how much one `move` changes it."""
     noise, change = _sample(function, x, move)
     while np.any((noise > 1e-7 * change) & (change > 0)):
@@ -57,18 +59,18 @@ def _sample(function: Callable[[Array], Any], x: Array, move: Array) -> tuple[Ar
 
 def value_noise(function: Callable[[Array], float], x: Array) -> float:
     """The noise of a function's value, even if it is too coarse to notice a small move."""
-    noise, change = scatter(function, x, jitter(x, 1e-6, 1e-10))
+    noise, change = noise_and_change(function, x, jitter(x, 1e-6, 1e-10))
     move = jitter(x, 0.01, 0.001)
-    stair = _stair(lambda t: function(x + t * move))
-    if change == stair == 0:
-        stair = _stair(lambda t: function(x + 100 * t * move))
+    jump = _jump_height(lambda t: function(x + t * move))
+    if change == jump == 0:
+        jump = _jump_height(lambda t: function(x + 100 * t * move))
     highest = (1e-6 if change else 1e-2) * abs(function(x))  # above this it is a true jump
-    return max(float(noise), stair if stair < highest else 0)
+    return max(float(noise), jump if jump < highest else 0)
 
 
-def _stair(line: Callable[[float], float]) -> float:
+def _jump_height(line: Callable[[float], float]) -> float:
     """The height of a jump between 0 and 1, found by closing in on the less straight part."""
-    line, part, cut = cache(line), (0.0, 1.0), 0.382  # off centre, or even stairs look straight
+    line, part, cut = cache(line), (0.0, 1.0), 0.382  # off centre, or even steps look straight
 
     def bend(part: tuple[float, float]) -> float:
         a, b = part
@@ -91,23 +93,25 @@ def slope(line: Callable[[float], float], centre: float, noise: float, size: flo
     """
     noise, unit = max(noise, EPS * abs(centre)), max(size, 1)
 
-    def rung(h: float) -> tuple[float, float, float]:
+    def stencil(h: float) -> tuple[float, float, float]:
         up, down = line(h) - centre, line(-h) - centre
         return (up - down) / (2 * h), (up + down) / h, abs(up) + abs(down)
 
     step, shortest = 1e-8 * unit, max(1e3 * EPS * size, 1e-30)
-    rungs = [rung(step)]
-    while not rungs[0][2] <= 1e7 * noise and step > shortest:
+    stencils = [stencil(step)]
+    while not stencils[0][2] <= 1e7 * noise and step > shortest:
         step = max(step / 1000, shortest)
-        rungs = [rung(step)]
-    rungs.append(rung(step * RATIO))
-    if not rungs[0][2] <= 0.5 * rungs[1][2] + 1e3 * noise:  # a jump, a cusp, or the domain's edge
+        stencils = [stencil(step)]
+    stencils.append(stencil(step * RATIO))
+    if (
+        not stencils[0][2] <= 0.5 * stencils[1][2] + 1e3 * noise
+    ):  # a jump, a cusp, or the domain's edge
         return Slope(0, math.inf, kink=True)
 
     best, gap, cautious = Slope(0, math.inf), 0.0, math.inf
     while step < 100 * unit and not best.error <= 1e-8 * max(abs(best.value), gap):
-        rungs = [*rungs[-2:], rung(step * RATIO**2)]
-        odd, even, change = zip(*rungs)
+        stencils = [*stencils[-2:], stencil(step * RATIO**2)]
+        odd, even, change = zip(*stencils)
         slopes = [a + (a - b) / (RATIO**2 - 1) for a, b in (odd[:2], odd[1:])]
         gaps = [a + (a - b) / (RATIO - 1) for a, b in (even[:2], even[1:])]
         error = 3 * (abs(slopes[0] - slopes[1]) + abs(gaps[0] - gaps[1]))

@@ -17,6 +17,9 @@ def logistic_gradients(
 
     The results have the shapes of `W` and `b`. Weights make the means weighted, and `l2` adds
     `l2 * W` to `dW`.
+
+    >>> logistic_gradients([[2.0]], [1], W=[[0.0]], b=[0.0])
+    (array([[-1.]]), array([-0.5]))
     """
     x, W, b = inputs.as_matrix(X), np.asarray(W, float), np.asarray(b, float)
     x = x[:, None] if x.ndim == 1 else x

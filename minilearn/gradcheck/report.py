@@ -18,14 +18,16 @@ class Row:
     entry: tuple[int, ...] | None = None  # the worst one
     values: dict[str, float] = field(default_factory=dict)  # what each source says of it
     tolerance: float = float("inf")  # how far apart they may be
-    guilty: list[str] = field(default_factory=list)  # the sources that are wrong
+    relative_error: float = float("nan")  # of the checked source there, against finite differences
+    failing: list[str] = field(default_factory=list)  # the sources that are wrong
     odd: str | None = None  # the one source of three that the other two contradict
     finding: str = ""
     kinks: int = 0  # how many measurements met one
-    moved: bool = False  # judged beside the given point
+    moved: bool = False  # checked beside the given point
+    guarded: bool = False  # it differs, but by no more than a guard against log(0) would cause
     sampled: bool = False  # measured along random directions
     malformed: bool = False  # the gradient is missing, misshapen or not finite
-    size: float = 0.0  # the largest entry that was claimed
+    size: float = 0.0  # the largest entry that was estimated
     bound: float = float("inf")  # the largest that the measurements leave possible
 
     @property
@@ -54,13 +56,24 @@ class GradientReport:
 
     def _table(self) -> list[list[str]]:
         sources = sorted({s for row in self.rows for s in row.values}, key=lambda s: (" " in s, s))
-        table = [["parameter", "shape", "worst entry", *sources, "tolerance", "verdict"]]
+        table = [
+            [
+                "parameter",
+                "shape",
+                "worst entry",
+                *sources,
+                "relative error",
+                "tolerance",
+                "verdict",
+            ]
+        ]
         for row in self.rows:
             entry = str(list(row.entry)) if row.entry else "-"
             values = [f"{row.values[s]:.7g}" if s in row.values else "-" for s in sources]
             tolerance = f"{row.tolerance:.0e}" if row.values else "-"
+            error = f"{row.relative_error:.0e}" if row.values else "-"
             verdict = row.verdict + ", kink" * bool(row.kinks)
-            table.append([row.label, str(row.shape), entry, *values, tolerance, verdict])
+            table.append([row.label, str(row.shape), entry, *values, error, tolerance, verdict])
         return table
 
     def _remarks(self) -> list[str]:
@@ -70,6 +83,9 @@ class GradientReport:
                 row.finding + f" Odd one out: {row.odd}." * bool(row.odd): row.finding,
                 "at a kink, a jump or an edge, where there is no derivative.": row.kinks,
                 "checked on both sides of the given point, about 1% away.": row.moved,
+                "the gradient is slightly off, most likely because the value has a guard that the "
+                "gradient lacks, such as the 1e-8 in log(p + 1e-8). Pass rtol to set the bound "
+                "yourself.": row.guarded,
                 "checked along random directions and at chosen entries.": row.sampled,
                 "the gradient is too near zero to test, beside the others.": row.verdict == "zero",
                 "the gradient is zero here, or lost in the noise of the value. Check at another "

@@ -7,6 +7,7 @@ below any that autograd hands out. All that happens inside it is autograd's.
 
 from __future__ import annotations
 
+import re
 import sys
 import uuid
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from typing import Any
 
 import autograd.numpy as anp
 import numpy as np
-from autograd.core import VJPNode, backward_pass, primitive_vjps
+from autograd.core import JVPNode, VJPNode, backward_pass, primitive_vjps
 from autograd.extend import primitive
 from autograd.tracer import isbox, new_box, notrace_primitives
 
@@ -25,6 +26,18 @@ from minilearn.data import pickling
 
 Function = Callable[[list[Any]], Any]  # of a list of arrays
 OUTER, INNER = -0.75, -0.5
+HINTS = (
+    (
+        "ArrayBox.*item assignment|converted to a scalar index",
+        "autograd cannot follow an assignment into an array. Make a new one: for h[h < 0] = 0, "
+        "write h = anp.where(h < 0, 0, h), with import autograd.numpy as anp.",
+    ),
+    (
+        "ArrayBox|array element with a sequence",
+        "autograd cannot follow plain NumPy or SciPy. Write import autograd.numpy as anp, and "
+        "call anp.clip for np.clip, anp.where for np.where, and so on.",
+    ),
+)
 
 
 def value_and_grad(function: Function, arrays: Sequence[Any]) -> tuple[Any, list[Any]]:
@@ -38,7 +51,11 @@ def vjp(
 ) -> tuple[Any, Callable[[Any], list[Any]]]:
     """`function(arrays)`, and a map from `cotangent` to the gradients of `sum(cotangent * it)`."""
     found: dict[int, Any] = {}
-    result = function([new_box(a, level, _leaf(found, i)) for i, a in enumerate(arrays)])
+    try:
+        result = function([new_box(a, level, _leaf(found, i)) for i, a in enumerate(arrays)])
+    except (TypeError, ValueError, AttributeError) as error:
+        _add_hint(error)
+        raise
     traced = isbox(result) and result._trace == level
 
     def backward(cotangent: Any) -> list[Any]:
@@ -58,6 +75,21 @@ def hvp(function: Function, arrays: Sequence[Array]) -> Callable[[Array], list[A
 
     result, backward = vjp(gradient, arrays, OUTER)
     return lambda v: backward(v.reshape(np.shape(result)))
+
+
+def _add_hint(error: Exception) -> None:
+    """NumPy's own errors do not say why it cannot take a value that autograd is tracing."""
+    hint = next((hint for signs, hint in HINTS if re.search(signs, str(error))), None)
+    if hint and hint not in getattr(error, "__notes__", ()):
+        error.add_note(hint)
+
+
+def constant(function: Callable[..., Any]) -> Any:
+    """A primitive whose result counts as a constant: no gradient flows through it."""
+    made = primitive(function)
+    for kind in (VJPNode, JVPNode):
+        notrace_primitives[kind].add(made)
+    return made
 
 
 def _leaf(gradients: dict[int, Any], index: int) -> VJPNode:

@@ -10,8 +10,6 @@ from contextvars import ContextVar
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-import numpy as np
-
 Link = Callable[[Any], Any]  # turns scores into probabilities: the sigmoid or the softmax
 NOTHING: Mapping[Any, Any] = MappingProxyType({})
 
@@ -70,11 +68,11 @@ class ForwardPass:
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         current.reset(self._token)
-        if isinstance(error, TypeError | ValueError | AttributeError):
-            _add_hint(error)
+        if error and "read-only" in str(error):
+            error.add_note("forward must not change its input. Write x = x / 2, not x /= 2.")
 
-    def generator(self, layer: Any) -> np.random.Generator:
-        """Random numbers that follow from the step and the rows, whichever thread draws them."""
+    def next_seed(self, layer: Any) -> tuple[Any, Any, int]:
+        """For a random layer. It follows from the step and the rows, whichever thread asks."""
         seed = next((seed for owner, seed in self.mode.seeds if owner is layer), None)
         if seed is None:
             raise TypeError(
@@ -82,7 +80,7 @@ class ForwardPass:
                 "repeated or saved. Make it in __init__, and keep it as an attribute."
             )
         self.draws += 1
-        return np.random.default_rng([seed, self.first_row, self.draws])
+        return seed, self.first_row, self.draws
 
 
 current: ContextVar[ForwardPass | None] = ContextVar("forward pass", default=None)
@@ -102,10 +100,3 @@ def logits_of(output: Any) -> Output:
         if probabilities is output:
             return Output(logits, link)
     return Output(output)
-
-
-def _add_hint(error: BaseException) -> None:
-    if "read-only" in str(error):
-        error.add_note("forward must not change its input. Write x = x / 2, not x /= 2.")
-    elif "ArrayBox" in str(error) or "array element with a sequence" in str(error):
-        error.add_note("In forward, use autograd.numpy for numpy, and assign into no array.")

@@ -32,9 +32,7 @@ def value_and_gradient(
     mode = training_mode(tree.modules(model).values())
 
     def of_arrays(arrays: list[Any]) -> Any:
-        with ForwardPass(model, dict(zip(trainable.values(), arrays)), mode) as running:
-            running.takes_data = True
-            return function(model)
+        return call_with(function, model, dict(zip(trainable.values(), arrays)), mode)
 
     value, backward = vjp(of_arrays, [parameter.array for parameter in trainable.values()])
     if np.size(getval(value)) != 1:
@@ -45,10 +43,24 @@ def value_and_gradient(
     return float(np.reshape(value, ())), by_name(trainable, backward(np.ones(np.shape(value))))
 
 
+def call_with(
+    function: Callable[[Any], Any], model: Module, values: Mapping[Parameter, Any], mode: Mode
+) -> Any:
+    """`function(model)`, in which the parameters have these values."""
+    with ForwardPass(model, values, mode) as running:
+        running.takes_data = True
+        return function(model)
+
+
 def training_mode(modules: Iterable[Module]) -> Mode:
     """That of one step. Each random layer draws one seed, for all the step's passes."""
     random: dict[int, Any] = {id(module): module for module in modules if module.is_random}
     return Mode(True, tuple((layer, int(layer.rng.integers(2**63))) for layer in random.values()))
+
+
+def fixed_training_mode(modules: Iterable[Module]) -> Mode:
+    """For trials and checks: the same each time, and no generator is used up."""
+    return Mode(True, tuple((module, 0) for module in modules if module.is_random))
 
 
 def by_name(parameters: Mapping[str, Parameter], gradients: Iterable[Any]) -> dict[str, Array]:

@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
+import autograd.numpy as anp
 import numpy as np
 from autograd.tracer import getval
 
-from minilearn.checks import Array, Seed, check_count
+from minilearn.checks import Array, Seed, check_amount, check_count, check_fraction
 from minilearn.data.frames import to_pandas
 from minilearn.data.inputs import column_names
 from minilearn.data.matrix import is_sparse
 from minilearn.data.sources import column_moments
-from minilearn.nn.forward import Output, apply_link
+from minilearn.nn.forward import Output, apply_link, current
 from minilearn.nn.module import Module
 from minilearn.nn.parameter import Parameter
-from minilearn.nn.primitives import matmul, relu, sigmoid, softmax, tanh
+from minilearn.nn.primitives import (
+    affine,
+    dropout_mask,
+    look_up,
+    matmul,
+    relu,
+    sigmoid,
+    softmax,
+    tanh,
+)
 
 
 def check_width(layer: Module, x: Any) -> None:
@@ -25,6 +35,11 @@ def check_width(layer: Module, x: Any) -> None:
             f"{layer!r} takes {layer.input_width} columns, but its input has shape {shape}. "
             "Give it the columns that it was made for, or make it with the input's width."
         )
+
+
+def check_dense(layer: Module, x: Any) -> None:
+    if is_sparse(x):
+        raise ValueError(f"{layer!r} cannot take sparse data. Pass X.toarray().")
 
 
 class Linear(Module):
@@ -50,12 +65,22 @@ class Linear(Module):
 
     def forward(self, x: Any) -> Any:
         check_width(self, x)
-        product = matmul(x, self.weight.value)
-        return product if self.bias is None else product + self.bias.value
+        if self.bias is None:
+            return matmul(x, self.weight.value)
+        return affine(x, self.weight.value, self.bias.value)
 
     @property
     def input_width(self) -> int:
         return self.weight.shape[0]
+
+    @classmethod
+    def from_saved(cls, parts: dict[str, Any]) -> Self:
+        layer = cls(0, bias=False)
+        layer.weight, layer.bias = parts["weight"], parts.get("bias")
+        _, outputs = layer.weight.shape
+        if layer.bias and layer.bias.shape != (outputs,):
+            raise ValueError("a bias does not fit its weight")
+        return layer
 
     def __repr__(self) -> str:
         bias = ", bias=False" if self.bias is None else ""
@@ -154,8 +179,116 @@ class Standardize(Module):
     def input_width(self) -> int:
         return len(self.mean)
 
+    @classmethod
+    def from_saved(cls, parts: dict[str, Any]) -> Self:
+        return cls(np.zeros((1, len(parts["mean"]))))
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self.mean)} columns)"
+
+
+class LayerNorm(Module):
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axis of each row.
+
+    `weight` starts at 1 and `bias` at 0. Both have shape `(features,)`.
+
+    >>> LayerNorm(2)([[10, 30]]).round(3)
+    array([[-1.,  1.]])
+    """
+
+    static_graph = True
+    buffers = ("eps",)
+
+    def __init__(self, features: int, eps: float = 1e-5) -> None:
+        self.weight = Parameter(np.ones(check_count("features", features)))
+        self.bias = Parameter(np.zeros(features))
+        self.eps = check_amount("eps", eps)
+
+    def forward(self, x: Any) -> Any:
+        check_dense(self, x)
+        check_width(self, x)
+        centred = x - anp.mean(x, axis=-1, keepdims=True)
+        variance = anp.mean(centred**2, axis=-1, keepdims=True)
+        return centred / anp.sqrt(variance + self.eps) * self.weight.value + self.bias.value
+
+    @property
+    def input_width(self) -> int:
+        return self.weight.shape[0]
+
+    @classmethod
+    def from_saved(cls, parts: dict[str, Any]) -> Self:
+        layer = cls(parts["weight"].array.size, parts["eps"])
+        if not parts["weight"].shape == parts["bias"].shape == layer.bias.shape:
+            raise ValueError("a bias does not fit its weight")
+        layer.weight, layer.bias = parts["weight"], parts["bias"]
+        return layer
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.input_width}, eps={self.eps})"
+
+
+class Embedding(Module):
+    """`weight[x]`: for each whole number from 0 to `count - 1`, its own `size` trainable numbers.
+
+    An input of shape `(n, k)` gives `(n, k, size)`. The weights start standard normal.
+
+    >>> Embedding(10, 3, rng=0)([[0, 9], [4, 4]]).shape
+    (2, 2, 3)
+    """
+
+    static_graph = True
+
+    def __init__(self, count: int, size: int, rng: Seed = None) -> None:
+        shape = check_count("count", count), check_count("size", size)
+        self.weight = Parameter(np.random.default_rng(rng).standard_normal(shape))
+
+    def forward(self, x: Any) -> Any:
+        check_dense(self, x)
+        return look_up(self.weight.value, x)
+
+    @classmethod
+    def from_saved(cls, parts: dict[str, Any]) -> Self:
+        count, size = parts["weight"].shape
+        layer = cls(count, size)
+        layer.weight = parts["weight"]
+        return layer
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}{self.weight.shape}"
+
+
+class Dropout(Module):
+    """In training, each entry is 0 with probability `p`, and else `x / (1 - p)`. Outside it, `x`.
+
+    >>> Dropout(0.5, rng=0)([[1.0, 2.0]])
+    array([[1., 2.]])
+    """
+
+    static_graph = True
+    buffers = ("p", "rng")
+
+    def __init__(self, p: float = 0.5, rng: Seed = None) -> None:
+        self.p, self.rng = check_fraction("p", p, usual=0.1), np.random.default_rng(rng)
+
+    def forward(self, x: Any) -> Any:
+        if not (self.training and self.is_random and (running := current.get())):
+            return x
+        if not is_sparse(x):
+            return x * dropout_mask(self.p, x.shape, *running.next_seed(self))
+        x = x.copy()
+        x.data *= dropout_mask(self.p, x.data.shape, *running.next_seed(self))
+        return x
+
+    @property
+    def is_random(self) -> bool:  # type: ignore[override]
+        return self.p != 0
+
+    @classmethod
+    def from_saved(cls, parts: dict[str, Any]) -> Self:
+        return cls(parts["p"], parts["rng"])
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.p})"
 
 
 class Sequential(Module):
@@ -201,6 +334,10 @@ class Sequential(Module):
     @property
     def input_width(self) -> int | None:
         return self.layers[0].input_width
+
+    @classmethod
+    def from_saved(cls, parts: dict[str, Any]) -> Self:
+        return cls(*(parts[str(i)] for i in range(len(parts))))
 
     def __getitem__(self, index: int | slice) -> Any:
         return Sequential(*self.layers[index]) if isinstance(index, slice) else self.layers[index]

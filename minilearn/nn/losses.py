@@ -12,10 +12,13 @@ from minilearn.checks import Array, NotFiniteError, listing
 from minilearn.data import inputs, sources
 from minilearn.nn import primitives
 from minilearn.nn.forward import ForwardPass, Link, Output, logits_of
+from minilearn.nn.primitives import one_hot
 
 # The square of a probability below the first underflows. Within the second of 1, half of the
 # digits of 1 - p are gone.
 NEAR_0, NEAR_1 = 1e-150, 1e-8
+# Above which output the label is 1. "values" estimate y itself, as in a regression.
+CUTS = {"probabilities": 0.5, "scores": 0.0, "values": 0.5}
 READS_PARAMETERS = (
     "The loss reads a parameter, which would get no gradient from it. Keep parameters in the "
     "model, and add a term on them with penalty=, as in "
@@ -34,8 +37,9 @@ class Loss:
     0.5
     """
 
-    # What a loss may declare. A subclass inherits these three.
-    takes: ClassVar[str | None] = None  # "probabilities", cut at 0.5, or "scores", cut at 0
+    # What a loss may declare. A subclass inherits these four.
+    takes: ClassVar[str | None] = None  # what the model's output is: one of the keys of `CUTS`
+    multilabel: ClassVar[bool] = False  # each output is a label of its own, not one of k classes
     has_minimum: ClassVar[bool | None] = None  # False if it falls for ever as a score grows
     complement: ClassVar[str | None] = None  # the name of 1 - loss, if it has one
     # One with its own `forward` declares these afresh.
@@ -43,8 +47,8 @@ class Loss:
     static_graph: ClassVar[bool] = False  # what it computes depends on its input's shape alone
 
     def __init_subclass__(cls) -> None:
-        if cls.takes not in (None, "probabilities", "scores"):
-            raise ValueError(f"takes must be 'probabilities' or 'scores', not {cls.takes!r}.")
+        if cls.takes not in (None, *CUTS):
+            raise ValueError(f"takes must be one of {listing(CUTS)}, not {cls.takes!r}.")
         for name in ("link", "static_graph") if "forward" in vars(cls) else ():
             if name not in vars(cls):
                 setattr(cls, name, getattr(Loss, name))
@@ -105,10 +109,10 @@ class Loss:
 
 def as_scores(output: Output, loss: Loss | None) -> Array:
     """One output for each label as scores, which predict 1 where they are above 0."""
-    if output.link or (loss and loss.takes == "scores"):
+    if output.link:
         return output.values
-    if loss and loss.takes == "probabilities":
-        return output.values - 0.5
+    if loss and loss.takes:
+        return output.values - CUTS[loss.takes]
     raise ValueError(
         "It is not known whether the model gives probabilities, cut at 0.5, or scores, cut at 0. "
         "End it with Sigmoid(), or give the class of its loss the attribute takes = 'scores' or "
@@ -116,19 +120,23 @@ def as_scores(output: Output, loss: Loss | None) -> Array:
     )
 
 
+def predicted_classes(output: Output, loss: Loss | None) -> Array:
+    """Each row's class, in one column. For several labels a row, a column of 0 or 1 for each."""
+    if output.values.shape[1] == 1 or (loss and loss.multilabel):
+        return (as_scores(output, loss) > 0).astype(int)
+    return output.values.argmax(axis=1)[:, None]
+
+
 def as_columns(output: Any, rows: int) -> Any:
     """A model's output with shape `(rows, k)`."""
     shape: tuple[int, ...] = getattr(getval(output), "shape", ())
+    if len(shape) == 3 and shape[:2] == (rows, 1):  # as from an Embedding of one column
+        return output.reshape(rows, shape[2])
     if shape[:1] != (rows,) or len(shape) > 2:
         raise ValueError(
             f"The model returned shape {shape} for {rows} rows. It must return (n,) or (n, k)."
         )
     return output[:, None] if len(shape) == 1 else output
-
-
-def one_hot(y: Array, width: int) -> Array:
-    """Class numbers as rows of probabilities. Such rows are passed through."""
-    return y if y.shape[1] == width else (np.arange(width)[:, None] == y.T).astype(float).T
 
 
 def class_numbers(values: Array) -> Array:
@@ -145,6 +153,16 @@ def _mismatch(loss: Loss, y: Array, width: int) -> ValueError:
         f"{loss!r} cannot score {width} outputs against y of shape {y.shape}. For two classes use "
         "Linear(d, 1), Sigmoid and BCELoss; for k, Linear(d, k), Softmax and CrossEntropyLoss."
     )
+
+
+def _check_binary(loss: Loss, y: Array, width: int) -> None:
+    if y.shape[1] != width:
+        raise _mismatch(loss, y, width)
+    if y.size and (y.min() < 0 or y.max() > 1):
+        raise ValueError(
+            f"{type(loss).__name__} needs labels from 0 to 1, but y holds {_labels(y)}. "
+            "Pass y == positive_label, or use CrossEntropyLoss for more than two classes."
+        )
 
 
 def _check_classes(loss: Loss, y: Array, width: int) -> None:
@@ -187,17 +205,11 @@ class BCELoss(Loss):
     0.6931
     """
 
-    takes, has_minimum = "probabilities", False
+    takes, has_minimum, multilabel = "probabilities", False, True
     link, static_graph = primitives.sigmoid, True
 
     def check(self, y: Array, width: int) -> None:
-        if y.shape[1] != width:
-            raise _mismatch(self, y, width)
-        if y.size and (y.min() < 0 or y.max() > 1):
-            raise ValueError(
-                f"BCELoss needs labels from 0 to 1, but y holds {_labels(y)}. "
-                "Pass y == positive_label, or use CrossEntropyLoss for more than two classes."
-            )
+        _check_binary(self, y, width)
 
     def forward(self, output: Any, y: Array) -> Any:
         if (found := logits_of(output)).link is primitives.sigmoid:  # as when a subclass calls this
@@ -207,6 +219,23 @@ class BCELoss(Loss):
 
     def from_logits(self, z: Any, y: Array) -> Any:
         return primitives.binary_cross_entropy(z, y)
+
+
+class BCEWithLogitsLoss(Loss):
+    """`BCELoss` of sigmoid(z), for a model that ends without a `Sigmoid` and gives the logits z.
+
+    >>> round(float(BCEWithLogitsLoss()([0.0, 0.0], [0, 1])), 4)
+    0.6931
+    """
+
+    takes, has_minimum, multilabel = "scores", False, True
+    static_graph = True
+
+    def check(self, y: Array, width: int) -> None:
+        _check_binary(self, y, width)
+
+    def forward(self, output: Any, y: Array) -> Any:
+        return primitives.binary_cross_entropy(output, y)
 
 
 class CrossEntropyLoss(Loss):
@@ -242,7 +271,7 @@ class MSELoss(Loss):
     5.0
     """
 
-    takes = "probabilities"  # its best output is the mean of y, which for 0 and 1 is one
+    takes = "values"
     has_minimum = static_graph = True
 
     def check(self, y: Array, width: int) -> None:
@@ -275,10 +304,4 @@ class ZeroOneLoss(Loss):
         return self.from_logits(output - 0.5, y)
 
     def from_logits(self, z: Any, y: Array) -> Any:
-        if isbox(z):
-            raise TypeError(
-                "ZeroOneLoss is flat almost everywhere, so it has no gradient to follow. "
-                "Train it with RandomPerturbation(), or keep this optimizer and use BCELoss()."
-            )
-        wrong = (z > 0) != y if z.shape[1] == 1 else z.argmax(axis=1) != class_numbers(y)
-        return wrong + np.nan if np.isnan(z).any() else wrong.astype(float)
+        return primitives.zero_one(z, y)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -15,6 +15,12 @@ from minilearn.data.frames import to_pandas
 from minilearn.nn import tree
 from minilearn.nn.forward import Call, ForwardPass, Output, current, logits_of
 from minilearn.nn.parameter import Parameter
+
+# What the library asks of a layer, and a user does not: tab completion leaves it out.
+MACHINERY = {
+    "buffers", "children", "from_saved", "input_width", "is_affine", "is_random", "logits",
+    "static_graph",
+}  # fmt: skip
 
 
 class _Training:
@@ -46,7 +52,7 @@ class Module(tree.Node):
     # What a layer may declare about its `forward`. A subclass with its own declares afresh.
     static_graph: ClassVar[bool] = False  # what it computes depends on its input's shape alone
     is_affine: ClassVar[bool] = False  # it is `x @ self.weight + self.bias`
-    # In training it draws from `ForwardPass.generator`, which is seeded from its `rng`.
+    # In training it draws from `ForwardPass.next_seed`, which comes from its `rng`.
     is_random: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
@@ -62,7 +68,7 @@ class Module(tree.Node):
         """`forward`, on data in any form. Inside another module, it is just `forward`."""
         running = current.get()
         if running is None:
-            return self.forward(x) if isbox(x) else sources.map_parts(partial(_predict, self), x)
+            return self.forward(x) if isbox(x) else apply_to_data(self.forward, self, x)
         if running.takes_data:
             return _call_on_data(self, x, running)
         output = self.forward(x)
@@ -109,6 +115,11 @@ class Module(tree.Node):
             parameter.frozen = False
         return self
 
+    @classmethod
+    def from_saved(cls, parts: dict[str, Any]) -> Self:
+        """A built-in layer around the layers, parameters and buffers that a file has for it."""
+        return cls()
+
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter | None):
             raise TypeError(f"{name} is a Parameter. To give it new numbers, set {name}.value.")
@@ -122,8 +133,7 @@ class Module(tree.Node):
         super().__setattr__(name, value)
 
     def __dir__(self) -> list[str]:
-        declarations = {"children", "logits", "static_graph", "is_affine", "is_random"}
-        return [name for name in super().__dir__() if name not in declarations]
+        return [name for name in super().__dir__() if name not in MACHINERY or name in vars(self)]
 
     def __repr__(self) -> str:
         lines = [f"  {n}: {item!r}".replace("\n", "\n  ") for n, item in tree.walk(self, False)]
@@ -138,7 +148,10 @@ def checked_arrays(
         raise ValueError(
             f"No parameter is named {listing(unknown)}. Use {listing(parameters, 30)}."
         )
-    arrays = {name: inputs.as_numbers(value, name) for name, value in values.items()}
+    arrays = {
+        name: inputs.as_numbers(value, name).astype(float, copy=False)
+        for name, value in values.items()
+    }
     for name, array in arrays.items():
         if array.shape != parameters[name].shape:
             raise ValueError(
@@ -157,10 +170,15 @@ def columns_for(module: Module, X: Any) -> list[Any] | None:
     return next((own for own in inner if own and set(own) == set(names)), names)
 
 
-def _predict(module: Module, X: Any) -> Any:
+def apply_to_data(function: Callable[[Any], Any], module: Module, X: Any) -> Any:
+    """A function of rows of numbers, such as the module's `forward`, on data in any form."""
+    return sources.map_parts(partial(_apply_to_part, function, module), X)
+
+
+def _apply_to_part(function: Callable[[Any], Any], module: Module, X: Any) -> Any:
     def forward(x: Any) -> Any:
         with ForwardPass():
-            return module.forward(x)
+            return function(x)
 
     columns = columns_for(module, X)
     return sources.map_blocks(forward, sources.as_input(X, columns, module.input_width), columns)

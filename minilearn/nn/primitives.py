@@ -1,18 +1,20 @@
 """The operations that autograd traces as one step each, because its cost is per step.
 
-Every derivative rule is made of traceable operations, so it can be differentiated again.
+Every derivative rule is made of traceable operations, so it can be differentiated again. Whatever
+looks at the values in an array does so inside a primitive, so a step can be recorded and replayed.
 """
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 from autograd.extend import defvjp, primitive
-from autograd.tracer import getval
 
-from minilearn.checks import Array
+from minilearn.checks import Array, listing
 from minilearn.data.matrix import matrix
+from minilearn.nn.autodiff import constant
 
 
 @primitive
@@ -27,11 +29,27 @@ def _transposed_matmul(a: Any, b: Array) -> Array:
     return matrix(a).transposed_times(b)
 
 
-defvjp(
-    matmul,
-    lambda ans, a, b: lambda g: matmul(g, b.T),
-    lambda ans, a, b: lambda g: _transposed_matmul(a, g),
+@primitive
+def affine(x: Any, weight: Array, bias: Array) -> Array:
+    """`x @ weight + bias`."""
+    z = matrix(x).times(weight)
+    z += bias
+    return z
+
+
+@primitive
+def _column_sums(g: Array) -> Array:
+    """The sum over all axes but the last."""
+    return np.add.reduce(g, 0 if g.ndim == 2 else tuple(range(g.ndim - 1)))
+
+
+_PRODUCT_RULES = (
+    lambda ans, a, b, *_: lambda g: matmul(g, b.T),
+    lambda ans, a, b, *_: lambda g: _transposed_matmul(a, g),
 )
+defvjp(matmul, *_PRODUCT_RULES)
+defvjp(affine, *_PRODUCT_RULES, lambda *_: _column_sums)
+defvjp(_column_sums, lambda ans, g: lambda h: h + np.zeros(g.shape))
 defvjp(
     _transposed_matmul,
     lambda ans, a, b: lambda g: matmul(b, g.T),
@@ -44,9 +62,10 @@ def weighted_sum(losses: Array, weights: Array) -> float:
     """`sum(weights * losses)`. Several losses in a row share its weight. No weight, no part."""
     shares = _shares(weights, losses.shape)
     total = np.vdot(shares, losses)
-    return total if np.isfinite(total) else np.vdot(shares, np.where(shares > 0, losses, 0))
+    return total if math.isfinite(total) else np.vdot(shares, np.where(shares > 0, losses, 0))
 
 
+@constant
 def _shares(weights: Array, shape: tuple[int, ...]) -> Array:
     if shape[1:] in ((), (1,)):
         return weights.reshape(shape)
@@ -56,15 +75,45 @@ def _shares(weights: Array, shape: tuple[int, ...]) -> Array:
 defvjp(weighted_sum, lambda ans, losses, weights: lambda g: g * _shares(weights, losses.shape))
 
 
-def _exp_abs(z: Any) -> Array:
-    """exp(-|z|), as plain numbers. The sigmoid and all its derivatives share it."""
-    return np.exp(-np.abs(getval(z)))
+@primitive
+def look_up(table: Array, ids: Any) -> Array:
+    """`table[ids]`."""
+    ids = np.asarray(ids)
+    if (wrong := ids[(ids < 0) | (ids >= len(table)) | (ids != np.floor(ids))]).size:
+        raise ValueError(
+            f"This Embedding takes the whole numbers 0 to {len(table) - 1}, but its input holds "
+            f"{listing(np.unique(wrong))}. Number the items from 0, or make it with a larger count."
+        )
+    return table.take(ids.astype(int), axis=0)
+
+
+@primitive
+def _sums_by_id(g: Array, ids: Any, shape: tuple[int, ...]) -> Array:
+    sums = np.zeros(shape)
+    np.add.at(sums, np.asarray(ids, int), g)
+    return sums
+
+
+defvjp(look_up, lambda ans, table, ids: lambda g: _sums_by_id(g, ids, table.shape), None)
+defvjp(_sums_by_id, lambda ans, g, ids, shape: lambda h: look_up(h, ids))
+
+
+@constant
+def dropout_mask(p: float, shape: tuple[int, ...], *seed: Any) -> Array:
+    """0 with probability `p`, and otherwise `1 / (1 - p)`."""
+    return (np.random.default_rng([int(part) for part in seed]).random(shape) >= p) / (1 - p)
+
+
+@constant
+def _exp_abs(z: Array) -> Array:
+    """exp(-|z|). The sigmoid and all its derivatives share it."""
+    return np.exp(-np.abs(z))
 
 
 @primitive
 def sigmoid(z: Array) -> Array:
     """1 / (1 + exp(-z)), arranged so that neither tail overflows or loses digits."""
-    return np.exp(np.minimum(z, 0)) / (1 + _exp_abs(z))
+    return np.exp(np.minimum(z, 0)) / (1 + _exp_abs.fun(z))
 
 
 @primitive
@@ -128,3 +177,29 @@ def cross_entropy(z: Array, y: Array) -> Array:
 
 
 defvjp(cross_entropy, lambda ans, z, y: lambda g: g[:, None] * (softmax(z) - y))
+
+
+@constant
+def one_hot(y: Array, width: int) -> Array:
+    """Class numbers as rows of probabilities. Such rows are passed through."""
+    return y if y.shape[1] == width else (np.arange(width)[:, None] == y.T).astype(float).T
+
+
+@primitive
+def zero_one(z: Array, y: Array) -> Array:
+    """1 for each row whose scores predict another class than its own. NaN if any score is."""
+    if z.shape[1] == 1:
+        wrong = (z > 0) != y
+    else:
+        wrong = z.argmax(axis=1) != (y.argmax(axis=1) if y.shape[1] > 1 else y[:, 0])
+    return wrong + np.nan if math.isnan(np.vdot(z, z)) else wrong.astype(float)
+
+
+def _no_gradient(*_: Any) -> Any:
+    raise TypeError(
+        "ZeroOneLoss is flat almost everywhere, so it has no gradient to follow. "
+        "Train it with RandomPerturbation(), or keep this optimizer and use BCELoss()."
+    )
+
+
+defvjp(zero_one, _no_gradient)

@@ -10,7 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from minilearn.checks import Array, NotFiniteError, Seed, check_amount, check_count, check_instance
+from minilearn.checks import (
+    Array,
+    NotFiniteError,
+    Seed,
+    UndefinedGradientError,
+    check_amount,
+    check_count,
+    check_instance,
+    is_finite,
+    listing,
+)
 from minilearn.data.rows import Batch
 from minilearn.nn.autodiff import value_and_grad
 from minilearn.nn.forward import EVALUATION, Mode, Output
@@ -132,7 +142,7 @@ class Objective:
         if not math.isfinite(value):
             raise NotFiniteError(f"The loss is {value}.")
         if not np.isfinite(gradient).all():
-            raise NotFiniteError("The gradient holds NaN or infinity.")
+            raise _undefined(self.layout.named(gradient))
         return value, gradient
 
     def move_to(self, vector: Array) -> None:
@@ -156,13 +166,13 @@ class Objective:
         other.__dict__ = vars(self) | attributes
         return other
 
-    def in_training(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def in_training(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """Call the function as one step of training: all its passes see the same random layers."""
         if self.mode.training:
-            return function(*arguments)
+            return function(*arguments, **options)
         self.mode = training_mode(self.layout.modules)
         try:
-            return function(*arguments)
+            return function(*arguments, **options)
         finally:
             self.mode = EVALUATION
 
@@ -205,6 +215,15 @@ class Objective:
         penalties = "".join(f", {name}={value!r}" for name, value in given.items() if value)
         sizes = f"{self.layout.size:,} parameters, {self.loss!r}, {self.rows.shape[0]:,} rows"
         return f"{type(self).__name__}({type(self.model).__name__} of {sizes}{penalties})"
+
+
+def _undefined(gradient: dict[str, Array]) -> UndefinedGradientError:
+    names = listing(name for name, array in gradient.items() if not is_finite(array))
+    return UndefinedGradientError(
+        f"The loss is finite, but the gradient of {names} holds NaN or infinity. Look for a sqrt, "
+        "log, norm, std or power at 0, also in the branch that an anp.where does not take, and "
+        "keep its input away from 0, as in anp.sqrt(x + 1e-12)."
+    )
 
 
 def _with_output(batch_loss: BatchLoss, arrays: list[Array], function: Any, batch: Batch) -> Any:

@@ -14,6 +14,7 @@ from minilearn.data import inputs, sources
 from minilearn.data.matrix import matrix
 from minilearn.data.rows import Batch, Rows, Stream
 from minilearn.nn.forward import Mode
+from minilearn.nn.gradient import fixed_training_mode
 from minilearn.nn.losses import READS_PARAMETERS, Loss, as_columns
 from minilearn.nn.module import columns_for
 from minilearn.nn.primitives import softmax
@@ -81,13 +82,12 @@ def _check_rows(layout: Layout, head: Batch) -> bool:
     """Refuse a model that mixes rows in training or outside it. Return whether it draws noise."""
     vector = layout.read()
     vector += JITTER * np.random.default_rng(0).normal(size=len(vector)) * (vector == 0)
-    seeds = tuple((module, 0) for module in layout.modules if module.is_random)
 
     def outputs(mode: Mode, x: Any) -> Array:
         with layout.forward_pass(layout.split(vector), mode):
             return as_columns(layout.model.logits(x).values, x.shape[0])
 
-    modes = Mode(True, seeds), Mode()
+    modes = fixed_training_mode(layout.modules), Mode()
     return any([_check_in_mode(partial(outputs, mode), head.x) for mode in modes])
 
 

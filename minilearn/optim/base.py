@@ -7,9 +7,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from minilearn.checks import Array
+from minilearn.checks import Array, as_call, restore_attribute
 from minilearn.objective.objective import Objective
 from minilearn.optim.state import State
 
@@ -49,10 +47,8 @@ class Optimizer:
         for name, value in state.items():
             if isinstance(own := vars(self).get(name), State):
                 own.restore(value)
-            elif isinstance(own, np.random.Generator):
-                own.bit_generator.state = value.bit_generator.state  # in place: it may be shared
             else:
-                setattr(self, name, value)
+                restore_attribute(self, name, value)
 
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments that are kept as plain numbers, flags or text."""
@@ -61,8 +57,7 @@ class Optimizer:
         return {k: v for k, v in vars(self).items() if k in names and isinstance(v, plain)}
 
     def __repr__(self) -> str:
-        settings = ", ".join(f"{name}={value!r}" for name, value in self.settings().items())
-        return f"{type(self).__name__}({settings})"
+        return as_call(self)
 
 
 def _in_training(step: Callable[..., Any]) -> Any:
@@ -70,6 +65,6 @@ def _in_training(step: Callable[..., Any]) -> Any:
 
     @functools.wraps(step)
     def wrapped(self: Optimizer, objective: Objective, *more: Any, **options: Any) -> Any:
-        return objective.in_training(functools.partial(step, self, objective, *more, **options))
+        return objective.in_training(step, self, objective, *more, **options)
 
     return wrapped

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from minilearn.checks import Array, NotFiniteError, check_amount
+from minilearn.checks import Array, NotFiniteError, check_amount, check_instance, is_finite, listing
+from minilearn.data.inputs import as_numbers
 from minilearn.nn.module import Module, checked_arrays
 from minilearn.nn.parameter import Parameter
 from minilearn.objective.objective import Objective
@@ -15,13 +17,15 @@ from minilearn.optim.base import Optimizer
 from minilearn.optim.state import ParameterState
 
 Rate = float | Callable[[int], float]
+NORM_GUARD = 1e-6  # PyTorch adds this to the norm when it clips, so we do, to get its numbers
 
 
 class FirstOrder(Optimizer):
     """Subclasses define `update`, the rule for one parameter."""
 
-    def __init__(self, lr: Rate) -> None:
+    def __init__(self, lr: Rate, max_norm: float | None) -> None:
         self.lr = lr if callable(lr) else check_amount("lr", lr)
+        self.max_norm = None if max_norm is None else check_amount("max_norm", max_norm)
         self.state = ParameterState()
 
     def update(
@@ -40,26 +44,53 @@ class FirstOrder(Optimizer):
 
     def apply(self, model: Module, gradient: Mapping[str, Any]) -> None:
         """Move the parameters that `gradient` names. After an error, nothing has changed."""
+        check_instance("model", model, Module, "Sequential(Linear(8, 1), Sigmoid())")
         parameters = model.named_parameters()
-        gradient = checked_arrays(parameters, gradient, "gradient")
+        gradient = checked_arrays(parameters, _by_name(gradient), "gradient")
         self._apply(parameters, {n: g for n, g in gradient.items() if not parameters[n].frozen})
 
     @np.errstate(all="ignore")
     def _apply(self, parameters: Mapping[str, Parameter], gradient: Mapping[str, Array]) -> None:
+        if self.max_norm is not None:
+            gradient = clip_gradient(gradient, self.max_norm)
         states = self.state.of(parameters)
         step = max((state.get("step", 0) for state in states.values()), default=0)  # the model's
-        lr = check_amount(f"lr({step})", self.lr(step)) if callable(self.lr) else self.lr
+        lr = (
+            check_amount(f"lr({step})", self.lr(step))
+            if callable(self.lr)
+            else check_amount("lr", self.lr)
+        )
         updates = {
             n: self.update(parameters[n].array, g, states[n], lr) for n, g in gradient.items()
         }
-        if not all(np.isfinite(value).all() for value, _ in updates.values()):
+        if not all(is_finite(value) for value, _ in updates.values()):
             raise NotFiniteError("The step would make a parameter NaN or infinite.")
         for name, (value, state) in updates.items():
             parameters[name].array = np.asarray(value)
             states[name].update(state, step=step + 1)
 
 
-def check_fraction(name: str, value: float) -> float:
-    if check_amount(name, value) >= 1:
-        raise ValueError(f"{name} must be below 1, not {value!r}. A usual choice is 0.9.")
-    return float(value)
+def clip_gradient(gradient: Mapping[str, Any], max_norm: float) -> dict[str, Array]:
+    """The gradient, scaled down if need be, so that its norm over all names is within `max_norm`.
+
+    >>> clip_gradient({"weight": [30.0, 40.0]}, max_norm=5.0)["weight"].round(3)
+    array([3., 4.])
+    """
+    check_amount("max_norm", max_norm)
+    arrays = {name: as_numbers(values, name) for name, values in _by_name(gradient).items()}
+    if bad := [name for name, array in arrays.items() if not is_finite(array)]:
+        raise NotFiniteError(f"The gradient of {listing(bad)} holds NaN or infinity.")
+    # In units of the largest entry, no square overflows.
+    unit = max((np.abs(array).max(initial=0) for array in arrays.values()), default=0) or 1
+    norm = unit * math.sqrt(sum(np.square(array / unit).sum() for array in arrays.values()))
+    scale = max_norm / (norm + NORM_GUARD) if norm else 1.0
+    return {name: min(scale, 1.0) * array for name, array in arrays.items()}
+
+
+def _by_name(gradient: Any) -> Mapping[str, Any]:
+    if not isinstance(gradient, Mapping):
+        raise TypeError(
+            f"The gradient must be a dict of arrays by parameter name, not a "
+            f"{type(gradient).__name__}. Write value, gradient = value_and_gradient(f, model)."
+        )
+    return gradient

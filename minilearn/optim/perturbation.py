@@ -23,6 +23,12 @@ class RandomPerturbation(Optimizer):
 
     A number for `scale` fixes it. By default it widens after a success and narrows after a
     failure. A tie means a plateau, so it then jumps to half the size of the parameters.
+
+    >>> from minilearn import Linear, Sequential, Sigmoid, Trainer, ZeroOneLoss
+    >>> model = Sequential(Linear(1, rng=0), Sigmoid())
+    >>> trainer = Trainer(model, ZeroOneLoss(), RandomPerturbation(rng=0))
+    >>> trainer.fit([-2, -1, 1, 2], [1, 1, 0, 0])[-1]
+    {'epoch': 100, 'loss': 0.0}
     """
 
     patience = 100  # most steps are rejected, so a few without change mean nothing

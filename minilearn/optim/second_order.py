@@ -87,8 +87,8 @@ class SecondOrder(Optimizer):
         cause = f"{type(self).__name__} compares the loss from step to step, so it needs"
         if objective.is_batch:
             raise ValueError(
-                f"{cause} all rows each time. Leave out batch_size, or use SGD or Adam for "
-                "minibatches."
+                f"{cause} all rows each time. Pass X and y with no batch_size, or use SGD or Adam "
+                "for minibatches and streams."
             )
         if objective.is_noisy or objective.mode.seeds:
             raise ValueError(

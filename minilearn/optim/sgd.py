@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from minilearn.checks import Array
-from minilearn.optim.first_order import FirstOrder, Rate, check_fraction
+from minilearn.checks import Array, check_fraction
+from minilearn.optim.first_order import FirstOrder, Rate
 
 
 class SGD(FirstOrder):
@@ -15,11 +15,20 @@ class SGD(FirstOrder):
         parameters -= lr * (gradient + momentum * velocity if nesterov else velocity)
 
     `lr` is a number, or a function of the step counted from 0: `SGD(lambda t: 1 / (10 + t))`.
+    With `max_norm`, the gradient first goes through `clip_gradient`.
+
+    >>> from minilearn import Linear
+    >>> model = Linear(1)
+    >>> SGD(lr=0.1).apply(model, {"bias": [2.0]})
+    >>> model.bias.value
+    array([-0.2])
     """
 
-    def __init__(self, lr: Rate, momentum: float = 0, nesterov: bool = False) -> None:
-        super().__init__(lr)
-        self.momentum = check_fraction("momentum", momentum)
+    def __init__(
+        self, lr: Rate, momentum: float = 0, nesterov: bool = False, max_norm: float | None = None
+    ) -> None:
+        super().__init__(lr, max_norm)
+        self.momentum = check_fraction("momentum", momentum, usual=0.9)
         if nesterov and not momentum:
             raise ValueError("nesterov needs momentum: SGD(lr, momentum=0.9, nesterov=True).")
         self.nesterov = nesterov

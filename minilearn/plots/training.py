@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,9 @@ from matplotlib.ticker import MaxNLocator
 
 from minilearn.data import inputs
 from minilearn.data.matrix import matrix
-from minilearn.nn.losses import as_columns, class_numbers
-from minilearn.nn.module import Module
+from minilearn.nn.forward import Output
+from minilearn.nn.losses import Loss, as_columns, as_scores, class_numbers
+from minilearn.nn.module import Module, apply_to_data
 from minilearn.plots.canvas import legend, panels, text
 from minilearn.training.callbacks import ParameterHistory
 from minilearn.training.history import History
@@ -34,6 +36,9 @@ def plot_history(history: History, names: str | list[str] | None = None, ax: Any
         lines = [panel.plot(history["epoch"], history[key], marker=marker)[0] for key in keys]
         panel.set(xlabel="epoch", ylabel=text(", ".join(group)))
         panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+        if history.restored_epoch:
+            lines.append(panel.axvline(history.restored_epoch, color="0.4", linestyle=":"))
+            keys.append(f"restored epoch {history.restored_epoch}")
         if len(keys) > 1:
             legend(panel, lines, keys)
     return axes[0] if len(axes) == 1 else axes
@@ -83,8 +88,13 @@ def plot_parameters(
     return axes[0] if len(axes) == 1 else axes
 
 
-def plot_decision_boundary(model: Module, X: Any, y: Any, ax: Any = None) -> Any:
-    """The rows of a two-feature model, over the regions where it predicts each class."""
+def plot_decision_boundary(
+    model: Module, X: Any, y: Any, ax: Any = None, loss: Loss | None = None
+) -> Any:
+    """The rows of a two-feature model, over the regions where it predicts each class.
+
+    If its one output comes from no `Sigmoid`, `loss` says whether to cut it at 0 or at 0.5.
+    """
     x = inputs.as_matrix(X, model.columns)
     if x.ndim != 2 or x.shape[1] != 2:
         raise ValueError(f"A boundary needs exactly two columns, but X has shape {x.shape}.")
@@ -94,8 +104,8 @@ def plot_decision_boundary(model: Module, X: Any, y: Any, ax: Any = None) -> Any
     labels = class_numbers(inputs.as_numbers(y, "y").reshape(len(x), -1).astype(float))
     margin = 0.1 * np.where(np.ptp(x, axis=0) > 0, np.ptp(x, axis=0), 1)
     across, up = np.meshgrid(*np.linspace(x.min(0) - margin, x.max(0) + margin, 300).T)
-    p = as_columns(model(np.column_stack([across.ravel(), up.ravel()])), across.size)
-    p = np.hstack([1 - p, p]) if p.shape[1] == 1 else p
+    grid = np.column_stack([across.ravel(), up.ravel()])
+    p = apply_to_data(partial(_class_scores, model, loss), model, grid)
     (ax,) = panels(ax, 1, size=(5, 4))
     for k in range(p.shape[1]):
         lead = (p[:, k] - np.delete(p, k, axis=1).max(axis=1)).reshape(across.shape)
@@ -109,3 +119,11 @@ def plot_decision_boundary(model: Module, X: Any, y: Any, ax: Any = None) -> Any
     ax.set(xlabel=text(names[0]), ylabel=text(names[1]))
     legend(ax, dots, [f"class {k}" for k in classes], loc="upper left", bbox_to_anchor=(1, 1))
     return ax
+
+
+def _class_scores(model: Module, loss: Loss | None, x: Any) -> Any:
+    """A column for each class. The largest in a row is the prediction."""
+    values, link = model.logits(x)
+    if (values := as_columns(values, len(x))).shape[1] > 1:
+        return values
+    return np.hstack([0 * values, as_scores(Output(values, link), loss)])

@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from minilearn.checks import listing
-from minilearn.nn import tree
-from minilearn.nn.layers import Linear, ReLU, Sequential, Sigmoid, Softmax, Standardize, Tanh
+from minilearn.checks import listing, restore_attribute
+from minilearn.nn import layers, tree
 from minilearn.nn.module import Module
 from minilearn.nn.parameter import Parameter
 
 BUILT_IN = {
-    kind.__name__: kind for kind in (Linear, ReLU, Sequential, Sigmoid, Softmax, Standardize, Tanh)
+    name: kind
+    for name, kind in vars(layers).items()
+    if isinstance(kind, type) and kind.__module__ == layers.__name__
 }
 MOST_DEPTH = 100
 
@@ -54,28 +55,16 @@ def build(saved: dict[str, Any]) -> Any:
     """The model, if all of its layers are built in."""
     parameters = {name: Parameter(value) for name, value in saved["parameters"].items()}
     parameters |= {alias: parameters[name] for alias, name in saved["ties"].items()}
-
-    def make(path: str) -> Module:
-        kind = BUILT_IN[saved["layers"][path]]
-        module: Any = object.__new__(kind)
-        if path.count(".") >= MOST_DEPTH:
+    parts: dict[str, dict[str, Any]] = {path: {} for path in saved["layers"]}
+    for name, part in (saved["buffers"] | parameters).items():
+        path, _, own_name = name.rpartition(".")
+        parts[path][own_name] = part
+    for name in sorted(filter(None, parts), key=len, reverse=True):  # children before parents
+        if name.count(".") >= MOST_DEPTH:
             raise ValueError("its layers are nested too deeply")
-        if kind is Sequential:
-            layers: list[Module] = []
-            while (child := _below(path, len(layers))) in saved["layers"]:
-                layers.append(make(child))
-            module = Sequential(*layers)
-        elif kind is Linear:
-            module.weight = parameters[_below(path, "weight")]
-            module.bias = parameters.get(_below(path, "bias"))
-            _, outputs = module.weight.shape
-            if module.bias is not None and module.bias.shape != (outputs,):
-                raise ValueError("a bias does not fit its weight")
-        for name in kind.buffers:
-            setattr(module, name, np.zeros(len(saved["buffers"][_below(path, "mean")])))
-        return module
-
-    fill(model := make(""), saved)
+        path, _, own_name = name.rpartition(".")
+        parts[path][own_name] = BUILT_IN[saved["layers"][name]].from_saved(parts[name])
+    fill(model := BUILT_IN[saved["layers"][""]].from_saved(parts[""]), saved)
     return model
 
 
@@ -115,4 +104,4 @@ def fill(model: Module, saved: dict[str, Any]) -> None:
         if module.columns != columns.get(path):
             module.columns = columns.get(path)
         for name in module.buffers:
-            setattr(module, name, saved["buffers"][_below(path, name)])
+            restore_attribute(module, name, saved["buffers"][_below(path, name)])

@@ -12,7 +12,7 @@ import numpy as np
 
 from minilearn.checks import Array, check_amount, check_count
 from minilearn.training.history import describe, not_logged
-from minilearn.training.metrics import NAMES
+from minilearn.training.metrics import LESS_IS_BETTER, NAMES
 from minilearn.training.run import Callback, Run
 
 
@@ -33,7 +33,7 @@ class _Best:
         plain = name.removeprefix("val_")
         if self.mode is None and plain not in ("loss", *NAMES):
             raise ValueError(f"Is more or less {name!r} better? Pass mode='max' or mode='min'.")
-        less_is_better = self.mode == "min" if self.mode else plain.endswith("loss")
+        less_is_better = self.mode == "min" if self.mode else plain in LESS_IS_BETTER
         value = row[name] if less_is_better else -row[name]
         if math.isnan(value):
             raise ValueError(
@@ -49,6 +49,12 @@ class EarlyStopping(Callback):
 
     `monitor` defaults to "val_loss" if there is validation data, and otherwise to "loss".
     Improvements count towards patience once they add up to more than `min_delta`.
+
+    >>> from minilearn import SGD, Linear, MSELoss, Trainer
+    >>> trainer = Trainer(Linear(1, rng=0), MSELoss(), SGD(0.1), [EarlyStopping(patience=3)])
+    >>> history = trainer.fit([0, 1], [0, 2], validation=([0, 1], [0, -2]))
+    >>> len(history), history.restored_epoch
+    (4, 1)
     """
 
     def __init__(
@@ -62,7 +68,7 @@ class EarlyStopping(Callback):
             raise TypeError(f"monitor is a name. Did you mean EarlyStopping(patience={monitor!r})?")
         self.patience = check_count("patience", patience, least=0)
         self.min_delta = check_amount("min_delta", min_delta)
-        self._watch = _Best(monitor, mode)
+        self.monitor, self.mode, self._watch = monitor, mode, _Best(monitor, mode)
         self.best_epoch: int | None = None
         self.best_parameters: dict[str, Array] = {}
 
@@ -102,7 +108,14 @@ class EarlyStopping(Callback):
 
 
 class Logger(Callback):
-    """Write a line every `every` epochs, or with `on_improvement` only for a new best."""
+    """Write a line every `every` epochs, or with `on_improvement` only for a new best.
+
+    >>> from minilearn import SGD, Linear, MSELoss, Trainer
+    >>> trainer = Trainer(Linear(1, rng=0), MSELoss(), SGD(0.25), [Logger(every=2)])
+    >>> history = trainer.fit([0], [8], epochs=4)
+    epoch 2: loss=4
+    epoch 4: loss=0.25
+    """
 
     shows_progress = True
 
@@ -116,7 +129,7 @@ class Logger(Callback):
     ) -> None:
         self.every = check_count("every", every)
         self.on_improvement, self.write = on_improvement, write
-        self._watch = _Best(monitor, mode)
+        self.monitor, self.mode, self._watch = monitor, mode, _Best(monitor, mode)
 
     def on_fit_start(self, run: Run) -> None:
         self._watch.best = math.inf
@@ -131,6 +144,9 @@ class ProgressBar(Callback):
     """A bar that appears once a fit has run for `delay` seconds. Every trainer has one.
 
     `show` is True, False, or by default only in a terminal or a notebook.
+
+    >>> ProgressBar(show=False)  # among a trainer's callbacks, this keeps it quiet
+    ProgressBar(show=False)
     """
 
     shows_progress = True
@@ -166,6 +182,12 @@ class ParameterHistory(Callback):
 
     `parameters` and `tried_parameters` are lists of dicts; `losses` and `tried_losses` are lists
     of numbers. `path(name)` stacks one parameter over the epochs.
+
+    >>> from minilearn import SGD, Linear, MSELoss, Trainer
+    >>> record = ParameterHistory()
+    >>> history = Trainer(Linear(1), MSELoss(), SGD(0.25), [record]).fit([0], [8], epochs=3)
+    >>> record.path("bias").ravel()
+    array([4., 6., 7.])
     """
 
     def __init__(self) -> None:

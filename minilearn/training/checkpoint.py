@@ -21,7 +21,18 @@ SHARE_OF_EPOCHS, SECONDS = 0.01, 1.0
 
 
 class Checkpoint(Callback):
-    """Write all that `fit(..., resume=path)` needs, every `every` epochs and after the last."""
+    """Write all that `fit(..., resume=path)` needs, every `every` epochs and after the last.
+
+    >>> from tempfile import TemporaryDirectory
+    >>> from minilearn import SGD, Linear, MSELoss, Trainer
+    >>> def trainer(path):
+    ...     return Trainer(Linear(1), MSELoss(), SGD(0.25), [Checkpoint(path)])
+    >>> with TemporaryDirectory() as folder:
+    ...     path = os.path.join(folder, "run.safetensors")
+    ...     first = trainer(path).fit([0], [8], epochs=2)
+    ...     trainer(path).fit([0], [8], epochs=3, resume=path)["loss"]
+    array([16.,  4.,  1.])
+    """
 
     runs_last = True  # so that it stores the other callbacks as this epoch left them
 

@@ -11,7 +11,13 @@ from minilearn.checks import listing
 
 
 class History:
-    """One dict for each epoch. `history["loss"]` is a column, and `history[-1]` the last row."""
+    """One dict for each epoch. `history["loss"]` is a column, and `history[-1]` the last row.
+
+    >>> from minilearn import SGD, Linear, MSELoss, Trainer
+    >>> history = Trainer(Linear(1), MSELoss(), SGD(0.25)).fit([0], [8], epochs=3)
+    >>> history["loss"], history[-1]
+    (array([16.,  4.,  1.]), {'epoch': 3, 'loss': 1.0})
+    """
 
     def __init__(self) -> None:
         self.rows: list[dict[str, Any]] = []

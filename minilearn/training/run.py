@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from minilearn.checks import NotFiniteError, check_amount, check_count
+from minilearn.checks import (
+    NotFiniteError,
+    UndefinedGradientError,
+    as_call,
+    check_amount,
+    check_count,
+)
 from minilearn.objective.objective import Objective
 from minilearn.training.metrics import Scores
 
@@ -15,10 +22,28 @@ DIVERGED = 1e10  # times the first loss
 
 
 class Callback:
-    """Subclass this and define any of the four hooks."""
+    """Subclass this and define any of the four hooks. Each is given the `Run`.
+
+    >>> class HalveRate(Callback):
+    ...     def on_epoch_end(self, run):
+    ...         run.optimizer.lr /= 2
+    >>> from minilearn import SGD, Linear, MSELoss, Trainer
+    >>> trainer = Trainer(Linear(1), MSELoss(), SGD(0.2), [HalveRate()])
+    >>> history = trainer.fit([0], [8], epochs=2)
+    >>> trainer.optimizer
+    SGD(lr=0.05)
+    """
 
     shows_progress = False  # if one does, the trainer adds no progress bar of its own
     runs_last = False  # it is called after all callbacks without this mark
+
+    def __init_subclass__(cls) -> None:
+        for name in vars(cls):
+            if re.fullmatch(r"on_\w+_(begin|start|end)", name) and not hasattr(Callback, name):
+                raise TypeError(
+                    f"{cls.__name__}.{name} would never be called. The hooks are on_fit_start, "
+                    "on_step_end (after each batch), on_epoch_end and on_fit_end. Rename it."
+                )
 
     def on_fit_start(self, run: Run) -> None:
         """Before the first step."""
@@ -39,9 +64,21 @@ class Callback:
     def set_state(self, state: dict[str, Any]) -> None:
         """Take back what `get_state` gave. It is called after `on_fit_start`."""
 
+    def __repr__(self) -> str:
+        return as_call(self)
+
 
 class Run:
-    """One fit, as callbacks see it. `loss` is what the latest step returned."""
+    """One fit, as callbacks see it. `loss` is what the latest step returned.
+
+    >>> class StopBelow(Callback):
+    ...     def on_step_end(self, run):
+    ...         if run.loss < 5:
+    ...             run.stop("good enough")
+    >>> from minilearn import SGD, Linear, MSELoss, Trainer
+    >>> Trainer(Linear(1), MSELoss(), SGD(0.25), [StopBelow()]).fit([0], [8])
+    History(3 epochs, stop_reason='good enough', loss=1)
+    """
 
     def __init__(
         self,
@@ -119,9 +156,10 @@ class Run:
             self._log({"epoch": self.epoch, **self.measure()})
         except NotFiniteError as error:
             layout.write(last_finite)
+            remedy = "" if isinstance(error, UndefinedGradientError) else f" {REMEDY}"
             raise NotFiniteError(
                 f"Training diverged in epoch {self.epoch}. {error} The model keeps the parameters "
-                f"that it had before this epoch. {REMEDY}"
+                f"that it had before this epoch.{remedy}"
             ) from error
 
     def _log(self, row: dict[str, Any]) -> None:
@@ -134,3 +172,6 @@ class Run:
             losses = [row["loss"] for row in rows[-patience - 1 :]]
             if max(losses) - min(losses) <= self.tol:
                 self.stop("converged")
+
+    def __repr__(self) -> str:
+        return f"Run(epoch {self.epoch} of {self.last_epoch}, {self.objective!r})"

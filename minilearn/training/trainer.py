@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from os import PathLike
 from typing import Any
 
 import numpy as np
 
-from minilearn.checks import Seed, check_instance
-from minilearn.nn.losses import Loss
-from minilearn.nn.module import Module
+from minilearn.checks import Array, NotFiniteError, Seed, check_instance
+from minilearn.nn.forward import Output
+from minilearn.nn.losses import Loss, as_columns, predicted_classes
+from minilearn.nn.module import Module, apply_to_data
 from minilearn.objective.cache import cached
 from minilearn.objective.objective import Objective
 from minilearn.optim.base import Optimizer
 from minilearn.training.callbacks import ProgressBar
 from minilearn.training.checkpoint import Resumption
 from minilearn.training.history import History
-from minilearn.training.metrics import Metric, named_metrics
+from minilearn.training.metrics import Metric, Scores, check_metrics, named_metrics
 from minilearn.training.run import REMEDY, Callback, Run
 
 ROSE = 10  # times the first loss: a fit that ends above that has gone wrong
@@ -31,7 +33,15 @@ WARNINGS = {
 
 
 class Trainer:
-    """Trains `model` on `loss` with any optimizer. `rng` shuffles the batches."""
+    """Trains `model` on `loss` with any optimizer. `rng` shuffles the batches.
+
+    >>> from minilearn import SGD, BCELoss, Linear, Sequential, Sigmoid
+    >>> model = Sequential(Linear(1, rng=0), Sigmoid())
+    >>> trainer = Trainer(model, BCELoss(), SGD(lr=1), metrics=["accuracy"])
+    >>> history = trainer.fit([0, 1, 2, 3], [0, 0, 1, 1], epochs=50)
+    >>> trainer.predict([0.5, 2.5]), trainer.evaluate([0.5, 2.5], [0, 1])["accuracy"]
+    (array([0, 1]), 1.0)
+    """
 
     def __init__(
         self,
@@ -57,7 +67,7 @@ class Trainer:
         y: Any = None,
         epochs: int = 100,
         batch_size: int | None = None,
-        validation: tuple[Any, ...] | None = None,
+        validation: Any = None,
         sample_weight: Any = None,
         l2: float = 0.0,
         tol: float | None = None,
@@ -68,11 +78,12 @@ class Trainer:
     ) -> History:
         """Train for `epochs` more epochs, or from the checkpoint `resume` to `epochs` in all.
 
-        `validation` is `(X, y)` or `(X, y, sample_weight)`; `val_loss` has no penalty in it.
+        In place of `X` and `y`, `X` may be a stream: anything that yields batches of `(x, y)` or
+        `(x, y, weights)` afresh each time it is iterated. `validation` is `(X, y)`,
+        `(X, y, sample_weight)` or a stream; `val_loss` has no penalty in it.
         `tol` ends the fit once the loss has stayed within it for `optimizer.patience` epochs.
         """
-        if not (validation is None or (type(validation) in (tuple, list) and len(validation) > 1)):
-            raise TypeError("validation must be (X_val, y_val), or those and sample weights.")
+        validation = _as_arguments(validation)
         check_instance("model", self.model, Module, "Sequential(Linear(8, 1), Sigmoid())")
         columns, before = self.model.columns, len(self.history)
         try:
@@ -91,6 +102,19 @@ class Trainer:
                 warnings.warn(f"The loss rose to {last:.3g}. {REMEDY}", stacklevel=2)
         return self.history
 
+    def predict(self, X: Any) -> Any:
+        """Each row's class, of shape `(n,)`; `model(X)` gives the probabilities or scores.
+
+        With several labels a row, it is 0 or 1 for each. For a regression, it is the values.
+        """
+        return apply_to_data(partial(_predictions, self.model, self.loss), self.model, X)
+
+    def evaluate(self, X: Any, y: Any = None, sample_weight: Any = None) -> dict[str, float]:
+        """The loss, with no penalty, and the metrics, on these rows or on a stream of batches."""
+        objective = Objective(self.model, self.loss, X, y, sample_weight)
+        scores = Scores(objective)
+        return {"loss": objective.value()} | {name: scores(m) for name, m in self.metrics.items()}
+
     def run(
         self,
         objective: Objective,
@@ -102,6 +126,7 @@ class Trainer:
         setup: Mapping[str, Any] | None = None,
     ) -> Run:
         """`fit`, given objectives. A checkpoint resumes only a run with the same `setup`."""
+        check_metrics(self.metrics.values(), objective)
         has_progress = any(callback.shows_progress for callback in self.callbacks)
         callbacks = self.callbacks if has_progress else [ProgressBar(), *self.callbacks]
         run = Run(self, callbacks, cached(objective), validation, epochs, batch_size, tol)
@@ -111,3 +136,38 @@ class Trainer:
         finally:
             self.optimizer.release()
         return run
+
+    def __repr__(self) -> str:
+        parts = [type(self.model).__name__, repr(self.loss), repr(self.optimizer)]
+        extras = {"callbacks": self.callbacks, "metrics": list(self.metrics)}
+        parts += [f"{name}={items!r}" for name, items in extras.items() if items]
+        return f"{type(self).__name__}({', '.join(parts)})"
+
+
+def _as_arguments(validation: Any) -> tuple[Any, ...]:
+    """What `Objective` takes for the validation data: a stream alone, or X, y and perhaps weights."""
+    if validation is None:
+        return ()
+    if isinstance(validation, tuple | list):
+        is_batch = (
+            isinstance(b, tuple | list) and b and hasattr(b[0], "shape") for b in validation
+        )
+        if validation and all(is_batch):
+            return (validation,)
+        if len(validation) in (2, 3):
+            return tuple(validation)
+    elif isinstance(validation, Iterable) and not hasattr(validation, "shape"):
+        return (validation,)
+    raise TypeError(
+        "validation must be (X_val, y_val), those and sample weights, or a stream of such batches."
+    )
+
+
+def _predictions(model: Module, loss: Loss, x: Any) -> Array:
+    values, link = model.logits(x)
+    values = as_columns(values, x.shape[0])
+    if np.isnan(values).any():
+        raise NotFiniteError("The model gives NaN for some rows. Look at model(X) to find them.")
+    if link or loss.takes != "values":
+        values = predicted_classes(Output(values, link), loss)
+    return values[:, 0] if values.shape[1] == 1 else values

@@ -15,7 +15,7 @@ def test_a_planted_mistake_fails(name):
     function, gradient, at, says = MISTAKES[name]
     report = ml.check_gradients(function, gradient, at=at)
     assert not report.passed
-    assert [row.guilty for row in report.rows] == [["reference"]]
+    assert [row.failing for row in report.rows] == [["reference"]]
     assert says in words(report)
 
 

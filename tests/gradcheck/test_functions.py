@@ -65,7 +65,7 @@ def test_tracing_that_falls_back_to_single_numbers_is_given_up():
     assert "autograd" not in report.rows[0].values
 
 
-def test_autograd_is_on_trial_only_without_a_gradient_function():
+def test_autograd_is_checked_only_without_a_gradient_function():
     def function(x):
         return anp.sum(anp.where(x > 0, anp.sqrt(x), 0))  # NaN from the branch not taken
 

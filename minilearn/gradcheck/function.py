@@ -1,4 +1,4 @@
-"""What is checked: a function of one flat vector, and those who claim to know its gradient."""
+"""What is checked: a function of one flat vector, and the sources of its gradient."""
 
 from __future__ import annotations
 
@@ -14,24 +14,32 @@ from minilearn.checks import Array, listing
 from minilearn.data.inputs import as_numbers
 from minilearn.gradcheck.automatic import logistic_reference
 from minilearn.nn.autodiff import hvp, vjp, why_untraceable
+from minilearn.nn.forward import EVALUATION
+from minilearn.nn.gradient import call_with, fixed_training_mode
+from minilearn.nn.module import Module
 from minilearn.objective.curvature.base import hessian_product
+from minilearn.objective.layout import Layout
 from minilearn.objective.objective import Objective, mean_loss
 
 AUTOGRAD, REFERENCE, DIFFERENCES = "autograd", "reference", "finite differences"
 MOST_OPERATIONS = 5000
+NOTHING_TO_CHECK = "The model has nothing to check. Add a parameter, or call unfreeze()."
+RTOL = 1e-6  # the least relative difference that counts as one
 
 
 @dataclass
-class Subject:
+class FunctionUnderTest:
     shapes: dict[str, tuple[int, ...]]
     point: Array
     value: Callable[[Array], float]
     sources: dict[str, Callable[[Array], Mapping[str, Any]]] = field(default_factory=dict)
     hessian_times: Callable[[Array, Array], Array] | None = None
-    witness: str | None = None  # a source that is shown, but is not itself on trial
+    unchecked: str | None = None  # a source that is shown, but cannot fail the check
     rows: dict[str, float] = field(default_factory=dict)  # what a mean may have been taken over
     l2: float = 0.0
-    penalty: Array | float = 0.0  # what multiplies l2, for each entry
+    penalty_gradient: Callable[[Array], Array] = np.zeros_like
+    rtol: float = RTOL
+    allows_guard: bool = False
     notes: list[str] = field(default_factory=list)
 
     def named(self, vector: Array) -> dict[str, Array]:
@@ -40,7 +48,7 @@ class Subject:
         pieces = zip(self.shapes.items(), np.split(vector, ends[:-1]))
         return {name: piece.reshape(shape) for (name, shape), piece in pieces}
 
-    def derivative(self) -> Subject:
+    def derivative(self) -> FunctionUnderTest:
         """The function `u . gradient` for a seeded `u`, whose own gradient is `H u`."""
         if (times := self.hessian_times) is None:
             raise ValueError(
@@ -50,11 +58,12 @@ class Subject:
             )
         rng = np.random.default_rng(1)
         u = rng.uniform(0.5, 1, self.point.size) * rng.choice([-1, 1], self.point.size)
-        return Subject(
+        return FunctionUnderTest(
             self.shapes,
             self.point,
             lambda v: float(u @ _join(self.sources[AUTOGRAD](v).values())),
             {AUTOGRAD: lambda v: self.named(times(v, u))},
+            rtol=self.rtol,
         )
 
 
@@ -62,29 +71,58 @@ def _join(pieces: Any) -> Array:
     return np.concatenate([np.ravel(piece) for piece in pieces], dtype=float)
 
 
-def of_objective(given: Objective, reference: Callable[..., Any] | None) -> Subject:
-    objective = given.replace(mean_loss=mean_loss)  # one that is traced, and remembers no results
+def as_checked(objective: Objective) -> Objective:
+    """Traced each time, and in training with fixed seeds, unless it draws noise of its own."""
+    mode = EVALUATION if objective.is_noisy else fixed_training_mode(objective.layout.modules)
+    return objective.replace(mean_loss=mean_loss, mode=mode)
+
+
+def of_objective(objective: Objective, reference: Callable[..., Any] | None) -> FunctionUnderTest:
     layout = objective.layout
     if not layout.size:
-        raise ValueError("The model has nothing to check. Add a parameter, or call unfreeze().")
-    subject = Subject(
+        raise ValueError(NOTHING_TO_CHECK)
+    tested = FunctionUnderTest(
         {name: parameter.shape for name, parameter in layout.trainable.items()},
         objective.vector(),
         objective.value_at,
         {AUTOGRAD: lambda v: layout.named(objective.slope_at(v)[1])},
         lambda v, u: hessian_product(objective, v, u[:, None])[:, 0],
-        rows={"the number of rows": given.rows.shape[0], "the total weight": given.rows.total},
+        rows={
+            "the number of rows": objective.rows.shape[0],
+            "the total weight": objective.rows.total,
+        },
         l2=objective.l2,
-        penalty=layout.penalty_factors,
+        penalty_gradient=lambda v: objective.penalty.add_gradient(v, 0 * v),
     )
     if reference:
-        subject.sources[REFERENCE] = lambda v: _by_name(
+        tested.sources[REFERENCE] = lambda v: _by_name(
             reference(objective.model.parameters() | layout.named(v.copy())), list(layout.trainable)
         )
     elif automatic := logistic_reference(objective):
-        subject.sources[REFERENCE] = automatic
-        subject.notes.append("The reference is logistic_gradients, derived by hand.")
-    return subject
+        tested.sources[REFERENCE] = automatic
+        tested.notes.append("The reference is logistic_gradients, derived by hand.")
+    return tested
+
+
+def of_model(
+    function: Callable[[Any], Any], reference: Callable[..., Any] | None, model: Module
+) -> FunctionUnderTest:
+    """A function of a model, as `value_and_gradient` takes it."""
+    layout = Layout(model)
+    if not layout.size:
+        raise ValueError(NOTHING_TO_CHECK)
+    mode = fixed_training_mode(layout.modules)
+
+    def of_arrays(arrays: dict[str, Any]) -> Any:
+        return call_with(function, model, dict(zip(layout.parameters, arrays.values())), mode)
+
+    tested = of_function(of_arrays, None, layout.named(layout.read()))
+    if reference:  # autograd is checked too, as for an objective
+        names = list(layout.trainable)
+        tested.sources[REFERENCE] = lambda v: _by_name(
+            reference(model.parameters() | layout.named(v.copy())), names
+        )
+    return tested
 
 
 def _by_name(gradients: Any, names: list[str]) -> Mapping[str, Any]:
@@ -98,7 +136,7 @@ def _by_name(gradients: Any, names: list[str]) -> Mapping[str, Any]:
 
 def of_function(
     function: Callable[..., Any], gradient: Callable[..., Any] | None, at: Any
-) -> Subject:
+) -> FunctionUnderTest:
     keys = list(at) if isinstance(at, Mapping) else None
     if isinstance(at, list) and at and all(isinstance(item, int | float | list) for item in at):
         at = as_numbers(at, "at")  # a list with no arrays in it is itself one
@@ -120,7 +158,7 @@ def of_function(
         return f(dict(zip(keys, pieces))) if keys else f(*pieces)
 
     def pieces(v: Array) -> list[Array]:
-        return list(subject.named(v.copy()).values())  # the function may write into them
+        return list(tested.named(v.copy()).values())  # the function may write into them
 
     def value(v: Array) -> float:
         result = as_numbers(call(function, pieces(v)), "The function's result")
@@ -148,31 +186,29 @@ def of_function(
     def traced(boxes: list[Any]) -> Any:
         return anp.reshape(call(function, boxes), (1,))
 
-    subject = Subject(dict(zip(names, (a.shape for a in arrays))), _join(arrays), value)
+    tested = FunctionUnderTest(dict(zip(names, (a.shape for a in arrays))), _join(arrays), value)
     try:
-        value(subject.point)  # the function's own errors come first
+        value(tested.point)  # the function's own errors come first
     except TypeError as error:
         if several and "positional argument" in str(error):
             error.add_note("Each array in at is one argument. For a list, use lambda *a: f(a).")
         raise
     # Without a gradient function nothing else could be checked, so tracing may take its time.
     most = MOST_OPERATIONS if gradient else np.inf
-    if not (obstacle := why_untraceable(partial(call, function), pieces(subject.point), most)):
-        subject.sources[AUTOGRAD] = by_autograd
-        subject.hessian_times = lambda v, u: _join(
-            hvp(lambda boxes: traced(boxes)[0], pieces(v))(u)
-        )
+    if not (obstacle := why_untraceable(partial(call, function), pieces(tested.point), most)):
+        tested.sources[AUTOGRAD] = by_autograd
+        tested.hessian_times = lambda v, u: _join(hvp(lambda boxes: traced(boxes)[0], pieces(v))(u))
     elif not gradient:
         raise ValueError(
             f"autograd cannot trace this function ({obstacle}), so there is no gradient to check. "
             "Pass your gradient function too, or write the function with autograd.numpy."
         )
     else:
-        subject.notes.append("autograd cannot trace this function, so there are two sources.")
+        tested.notes.append("autograd cannot trace this function, so there are two sources.")
     if gradient:
-        subject.sources[REFERENCE] = partial(by_hand, gradient)
-        return replace(subject, witness=AUTOGRAD)
-    return subject
+        tested.sources[REFERENCE] = partial(by_hand, gradient)
+        return replace(tested, unchecked=AUTOGRAD)
+    return tested
 
 
 def _argument_names(function: Any, given: Any) -> list[str]:

@@ -10,39 +10,38 @@ import numpy as np
 
 from minilearn.checks import Array, listing
 from minilearn.data.inputs import as_numbers
-from minilearn.gradcheck.differences import Slope, jitter, scatter, slope, value_noise
-from minilearn.gradcheck.subject import AUTOGRAD, Subject
+from minilearn.gradcheck.differences import Slope, jitter, noise_and_change, slope, value_noise
+from minilearn.gradcheck.function import AUTOGRAD, FunctionUnderTest
 
-RELATIVE = 1e-6  # the least relative difference that counts as one
 MOST_ENTRIES = 64  # of a parameter that is measured entry by entry
 
 
-class Claim(NamedTuple):
-    """One source's flat gradient for one parameter, or the `flaw` for which it has none."""
+class Estimate(NamedTuple):
+    """One source's flat gradient for one parameter, or the `defect` for which it has none."""
 
     values: Array
     error: Array
-    flaw: str = ""
+    defect: str = ""
 
 
-def claims(subject: Subject, source: str, x: Array) -> dict[str, Claim]:
+def estimates(tested: FunctionUnderTest, source: str, x: Array) -> dict[str, Estimate]:
     """A source's gradient at `x`. Its error is its noise, and what rounding `x` to float32 does."""
 
     def flat(v: Array) -> Array:
-        given = subject.sources[source](v)
-        return np.concatenate([_read(given, *item)[0] for item in subject.shapes.items()])
+        given = tested.sources[source](v)
+        return np.concatenate([_read(given, *item)[0] for item in tested.shapes.items()])
 
     try:
-        given = subject.sources[source](x)
+        given = tested.sources[source](x)
     except Exception as error:
-        if source != subject.witness and (source != AUTOGRAD or not isinstance(error, ValueError)):
+        if source != tested.unchecked and (source != AUTOGRAD or not isinstance(error, ValueError)):
             raise
-        flaw = f"raised {type(error).__name__}: {str(error).rstrip('.')}"
-        return dict.fromkeys(subject.shapes, Claim(np.zeros(0), np.zeros(0), flaw))
-    read = {name: _read(given, name, shape) for name, shape in subject.shapes.items()}
-    noise, change = scatter(or_nan(flat, x * np.nan), x, jitter(x, 1e-6, 1e-10))
-    errors = subject.named(10 * noise + change / 4)
-    return {name: Claim(read[name][0], errors[name].ravel(), read[name][1]) for name in read}
+        defect = f"raised {type(error).__name__}: {str(error).rstrip('.')}"
+        return dict.fromkeys(tested.shapes, Estimate(np.zeros(0), np.zeros(0), defect))
+    read = {name: _read(given, name, shape) for name, shape in tested.shapes.items()}
+    noise, change = noise_and_change(or_nan(flat, x * np.nan), x, jitter(x, 1e-6, 1e-10))
+    errors = tested.named(10 * noise + change / 4)
+    return {name: Estimate(read[name][0], errors[name].ravel(), read[name][1]) for name in read}
 
 
 def _read(given: Any, name: str, shape: tuple[int, ...]) -> tuple[Array, str]:
@@ -77,24 +76,31 @@ class Probe(NamedTuple):
     entries: Array
     weights: Array
     slope: Slope
+    rtol: float
 
     def along(self, gradient: Array) -> float:
         return float(np.sum(self.weights * gradient[self.entries]))
 
-    def tolerance(self, claim: Claim) -> float:
-        own = np.hypot.reduce(self.weights * claim.error[self.entries], initial=0)
-        return float(self.slope.error + own + RELATIVE * abs(self.slope.value))
+    def tolerance(self, estimate: Estimate) -> float:
+        own = np.hypot.reduce(self.weights * estimate.error[self.entries], initial=0)
+        return float(self.slope.error + own + self.rtol * abs(self.slope.value))
 
-    def excess(self, claim: Claim) -> float:
-        """The claim's distance from the measurement, in tolerances: above 1 it is wrong."""
-        return abs(self.along(claim.values) - self.slope.value) / (self.tolerance(claim) + 1e-300)
+    def relative_error(self, estimate: Estimate) -> float:
+        found, measured = self.along(estimate.values), self.slope.value
+        return abs(found - measured) / (abs(measured) or abs(found) or 1)
+
+    def excess(self, estimate: Estimate) -> float:
+        """The estimate's distance from the measurement, in tolerances: above 1 it is wrong."""
+        return abs(self.along(estimate.values) - self.slope.value) / (
+            self.tolerance(estimate) + 1e-300
+        )
 
 
-class Gauge:
+class FiniteDifferences:
     """Finite differences around one point."""
 
-    def __init__(self, subject: Subject, x: Array) -> None:
-        self.x, self.value = x, or_nan(subject.value)
+    def __init__(self, tested: FunctionUnderTest, x: Array) -> None:
+        self.x, self.value, self.rtol = x, or_nan(tested.value), tested.rtol
         self.centre, self.noise = self.value(x), value_noise(self.value, x)
 
     def probe(self, places: Array, entries: Array, weights: Array) -> Probe:
@@ -104,10 +110,10 @@ class Gauge:
         direction[moved] = weights
         size = float(np.abs(self.x[moved] / weights).max())
         found = slope(lambda t: self.value(self.x + t * direction), self.centre, self.noise, size)
-        return Probe(entries, weights, found)
+        return Probe(entries, weights, found, self.rtol)
 
-    def survey(self, places: Array, said: list[Claim]) -> list[Probe]:
-        """Every entry of a small parameter. Of a large one, random directions and suspects."""
+    def measure(self, places: Array, by_source: list[Estimate]) -> list[Probe]:
+        """Every entry of a small parameter. Of a large one, random directions and chosen."""
 
         def entry(i: Any) -> Probe:
             return self.probe(places, np.array([i]), np.ones(1))
@@ -120,20 +126,21 @@ class Gauge:
             self.probe(places, np.arange(n), rng.uniform(0.5, 1, n) * rng.choice([-1, 1], n) * unit)
             for unit in (1, 1, 1, own / own.max())
         ]
-        suspects = set(rng.choice(n, 3))
-        for claim in said:
-            suspects |= {np.abs(claim.values).argmax(), np.abs(claim.values).argmin()}
-            suspects.add(dispute(claim, said[0]).argmax())
-            worst = max(probes, key=lambda probe: probe.excess(claim))
-            while worst.excess(claim) > 1 and len(worst.entries) > 1:  # bisect to a wrong entry
+        chosen = set(rng.choice(n, 3))
+        for estimate in by_source:
+            chosen |= {np.abs(estimate.values).argmax(), np.abs(estimate.values).argmin()}
+            chosen.add(discrepancy(estimate, by_source[0], rtol=self.rtol).argmax())
+            worst = max(probes, key=lambda probe: probe.excess(estimate))
+            while worst.excess(estimate) > 1 and len(worst.entries) > 1:  # bisect to a wrong entry
                 halves = zip(np.array_split(worst.entries, 2), np.array_split(worst.weights, 2))
                 parts = [self.probe(places, *half) for half in halves]
-                worst = max(parts, key=lambda probe: probe.excess(claim))
-            suspects.add(worst.entries[0])
-        return probes + [entry(i) for i in sorted(suspects)]
+                worst = max(parts, key=lambda probe: probe.excess(estimate))
+            chosen.add(worst.entries[0])
+        return probes + [entry(i) for i in sorted(chosen)]
 
 
-def dispute(a: Claim, b: Claim) -> Array:
-    """The distance between two claims for each entry, in tolerances."""
-    tolerance = a.error + b.error + RELATIVE * np.maximum(np.abs(a.values), np.abs(b.values))
+def discrepancy(*pair: Estimate, rtol: float) -> Array:
+    """The distance between two estimates for each entry, in tolerances."""
+    a, b = pair
+    tolerance = a.error + b.error + rtol * np.maximum(np.abs(a.values), np.abs(b.values))
     return np.abs(a.values - b.values) / (tolerance + 1e-300)

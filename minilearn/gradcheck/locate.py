@@ -10,10 +10,10 @@ import numpy as np
 from autograd.tracer import getval, isbox
 
 from minilearn.gradcheck.compare import compare
-from minilearn.gradcheck.subject import of_function
+from minilearn.gradcheck.function import of_function
 from minilearn.nn import tree
 from minilearn.nn.autodiff import vjp
-from minilearn.nn.forward import ForwardPass, Output
+from minilearn.nn.forward import ForwardPass, Mode, Output
 from minilearn.nn.module import Module
 from minilearn.objective.layout import Layout
 from minilearn.objective.objective import Objective
@@ -30,14 +30,14 @@ def faulty_parts(objective: Objective, order: int) -> Iterator[str]:
     for name, item in tree.walk(objective.model):
         if isinstance(item, Module) and item not in layers.values():  # a tied one counts once
             layers[name] = item
-    inputs = _inputs(layout, block.x)
-    blamed: list[Module] = []
+    inputs = _inputs(layout, block.x, objective.mode)
+    faulty: list[Module] = []
     for name, layer in sorted(layers.items(), key=lambda pair: len(list(tree.walk(pair[1])))):
-        if any(inner in blamed for _, inner in tree.walk(layer)):  # those inside it came first
+        if any(inner in faulty for _, inner in tree.walk(layer)):  # those inside it came first
             continue
         for given in inputs.get(id(layer), [])[:3]:
-            if fault := _layer_fault(layer, given, order):
-                blamed.append(layer)
+            if fault := _layer_fault(layer, given, objective.mode, order):
+                faulty.append(layer)
                 part = f"layer {name}" if name else "the model's own forward"
                 yield f"The wrong derivative is in {part} ({type(layer).__name__}): {fault}"
                 break
@@ -50,12 +50,12 @@ def faulty_parts(objective: Objective, order: int) -> Iterator[str]:
         yield f"The wrong derivative is in the loss ({type(objective.loss).__name__}): {fault}"
 
 
-def _inputs(layout: Layout, x: Any) -> dict[int, list[Any]]:
+def _inputs(layout: Layout, x: Any, mode: Mode) -> dict[int, list[Any]]:
     """What each layer, by its id, is given in a traced pass."""
     seen: dict[int, list[Any]] = {}
 
     def watch(boxes: list[Any]) -> None:
-        with layout.forward_pass(boxes) as running:
+        with layout.forward_pass(boxes, mode) as running:
             layout.model(x)
         for call in running.calls:
             if hasattr(call.input, "shape"):
@@ -65,13 +65,13 @@ def _inputs(layout: Layout, x: Any) -> dict[int, list[Any]]:
     return seen
 
 
-def _layer_fault(layer: Module, x: Any, order: int) -> str:
+def _layer_fault(layer: Module, x: Any, mode: Mode, order: int) -> str:
     layout = Layout(layer)
     at = {f"parameter {name}": value for name, value in layout.named(layout.read()).items()}
     names = list(at)
 
     def run(at: dict[str, Any]) -> Any:
-        with ForwardPass(layer, dict(zip(layout.parameters, map(at.get, names)))):
+        with ForwardPass(layer, dict(zip(layout.parameters, map(at.get, names))), mode):
             return layer(at.get("input", x))
 
     at |= {"input": getval(x)} if isbox(x) else {}  # the data itself needs no derivative
@@ -80,11 +80,11 @@ def _layer_fault(layer: Module, x: Any, order: int) -> str:
 
 def _fault(function: Callable[[Any], Any], at: dict[str, Any], order: int) -> str:
     """What is wrong with the gradient of a random sum of the function's outputs, if anything."""
-    seed = np.random.default_rng(2).normal(size=np.shape(function(at)))
+    weights = np.random.default_rng(2).normal(size=np.shape(function(at)))
 
     def total(at: dict[str, Any]) -> Any:  # the zero keeps it traced if the layer cuts the chain
-        return anp.sum(seed * function(at)) + 0 * anp.sum(next(iter(at.values())))
+        return anp.sum(weights * function(at)) + 0 * anp.sum(next(iter(at.values())))
 
-    subject = of_function(total, None, at)
-    rows = compare(subject if order == 1 else subject.derivative())
+    tested = of_function(total, None, at)
+    rows = compare(tested if order == 1 else tested.derivative())
     return " ".join(f"for its {row.name}, {row.finding}" for row in rows if row.verdict == "FAILED")
