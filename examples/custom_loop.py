@@ -1,5 +1,6 @@
-"""A training loop of your own, with no Trainer."""
+"""A training loop of your own, with no Trainer: your loss, its gradient, clipping and a step."""
 
+import autograd.numpy as anp
 import numpy as np
 from sklearn.datasets import load_wine
 
@@ -7,11 +8,16 @@ import minilearn as ml
 
 X, y = load_wine(return_X_y=True)
 model = ml.Sequential(ml.Standardize(X), ml.Linear(13, 3, rng=0), ml.Softmax())
-objective = ml.Objective(model, ml.CrossEntropyLoss(), X, y, l2=0.001)
-optimizer, rng = ml.Adam(lr=0.05), np.random.default_rng(0)
+cross_entropy, optimizer, rng = ml.CrossEntropyLoss(), ml.Adam(lr=0.05), np.random.default_rng(0)
+
+
+def loss(model, rows):
+    return cross_entropy(model(X[rows]), y[rows]) + 0.001 * anp.sum(model[1].weight.value ** 2)
+
 
 for epoch in range(1, 11):
-    for batch in objective.batches(32, rng):
-        optimizer.step(batch)
-    print(f"epoch {epoch}: loss {objective.value():.4f}")
+    for rows in np.array_split(rng.permutation(len(X)), 6):
+        value, gradient = ml.value_and_gradient(lambda m, rows=rows: loss(m, rows), model)
+        optimizer.apply(model, ml.clip_gradient(gradient, max_norm=1.0))
+    print(f"epoch {epoch}: loss {loss(model, slice(None)):.4f}")
 print(f"Training accuracy {np.mean(model(X).argmax(axis=1) == y):.3f}")

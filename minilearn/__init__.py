@@ -55,7 +55,7 @@ if TYPE_CHECKING:
     from minilearn.tables.encoder import TableEncoder
     from minilearn.tables.model.classifier import LogisticClassifier
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "LBFGS",
     "SGD",

@@ -12,6 +12,8 @@ from typing import Any, Self
 
 import dask
 import numpy as np
+from dask.delayed import Delayed
+from dask.task_spec import Alias
 
 from minilearn.data import inputs, pickling, sample
 from minilearn.data.budgets import MOST_BLOCK_CELLS, PILOT_ROWS
@@ -181,9 +183,15 @@ def _as_batch(numbered: tuple[dict[str, Any], int]) -> Batch:
 def _delayed(data: Any) -> list[Any]:
     if hasattr(type(data), "rechunk"):
         data = data.rechunk(dict.fromkeys(range(1, data.ndim), -1))
-    else:  # only the chosen columns are read; optimising in full would also merge partitions
-        data = data.simplify()
-    return list(np.ravel(data.to_delayed(optimize_graph=False)))
+        return list(np.ravel(data.to_delayed(optimize_graph=False)))
+    # Only the chosen columns are read. Optimising in full would also merge partitions.
+    parts = data.simplify().to_delayed(optimize_graph=False)
+    # The aliases that `.loc` makes bear the wrong key, and Dask then loses them when it fuses tasks.
+    graph = {
+        key: Alias(key, task.target) if isinstance(task, Alias) else task
+        for key, task in parts[0].dask.items()
+    }
+    return [Delayed(part.key, graph) for part in parts]
 
 
 def _example(X: Any) -> Any:

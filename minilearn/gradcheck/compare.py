@@ -18,11 +18,11 @@ from minilearn.gradcheck.estimates import (
     or_nan,
 )
 from minilearn.gradcheck.function import DIFFERENCES, FunctionUnderTest
+from minilearn.gradcheck.guard import USUAL_EFFECT
 from minilearn.gradcheck.report import Row
 
 COARSEST = 0.03  # a check that would miss a mistake of this share has not told us anything
 NEGLIGIBLE = 1e-3  # of the largest gradient that was measured
-GUARD = 3e-5  # of the largest entry: what log(p + 1e-8) does while p stays above about 1e-5
 
 
 def compare(tested: FunctionUnderTest, largest: float = 0.0) -> list[Row]:
@@ -65,7 +65,8 @@ def compare(tested: FunctionUnderTest, largest: float = 0.0) -> list[Row]:
 def _compare_at(tested: FunctionUnderTest, x: Array) -> list[Row]:
     by_source = {source: estimates(tested, source, x) for source in tested.sources}
     if tested.allows_guard:
-        by_source = {source: _with_guard(own) for source, own in by_source.items()}
+        effect = tested.named(tested.guard_effect(x))
+        by_source = {source: _with_guard(own, effect) for source, own in by_source.items()}
     differences, rows = FiniteDifferences(tested, x), []
     for name, places in tested.named(np.arange(x.size)).items():
         if places.size:
@@ -76,15 +77,15 @@ def _compare_at(tested: FunctionUnderTest, x: Array) -> list[Row]:
     return rows
 
 
-def _with_guard(own: dict[str, Estimate]) -> dict[str, Estimate]:
+def _with_guard(own: dict[str, Estimate], effect: dict[str, Array]) -> dict[str, Estimate]:
     """A guard such as log(p + 1e-8) moves each entry a little, whatever that entry's own size."""
-    largest = max(np.abs(e.values).max(initial=0) for e in own.values())
-    return {
-        name: e._replace(
-            error=e.error + np.minimum(GUARD * largest, COARSEST * np.abs(e.values) / 3)
-        )
-        for name, e in own.items()
-    }
+    usual = USUAL_EFFECT * max(np.abs(e.values).max(initial=0) for e in own.values())
+
+    def widened(estimate: Estimate, effect: Array) -> Estimate:
+        allowed = np.minimum(usual + effect.ravel(), COARSEST * np.abs(estimate.values) / 3)
+        return estimate._replace(error=estimate.error + allowed)
+
+    return {name: e if e.defect else widened(e, effect[name]) for name, e in own.items()}
 
 
 def _verdict(

@@ -43,7 +43,7 @@ def _repairs(
     estimate: Estimate,
     probes: list[Probe],
 ) -> Iterator[tuple[str, Array, Array]]:
-    """Each mistake, with the gradient and its error once that is undone. The most specific first."""
+    """Each mistake, with the gradient and its error once that is undone; most specific first."""
     (g, error, _), w = estimate, tested.named(x)[name]
     shape, w = w.shape, w.ravel()
     penalty = tested.named(tested.penalty_gradient(x))[name].ravel()

@@ -13,6 +13,7 @@ import numpy as np
 from minilearn.checks import Array, listing
 from minilearn.data.inputs import as_numbers
 from minilearn.gradcheck.automatic import logistic_reference
+from minilearn.gradcheck.guard import guard_effect
 from minilearn.nn.autodiff import hvp, vjp, why_untraceable
 from minilearn.nn.forward import EVALUATION
 from minilearn.nn.gradient import call_with, fixed_training_mode
@@ -40,6 +41,7 @@ class FunctionUnderTest:
     penalty_gradient: Callable[[Array], Array] = np.zeros_like
     rtol: float = RTOL
     allows_guard: bool = False
+    guard_effect: Callable[[Array], Array] = np.zeros_like
     notes: list[str] = field(default_factory=list)
 
     def named(self, vector: Array) -> dict[str, Array]:
@@ -93,6 +95,7 @@ def of_objective(objective: Objective, reference: Callable[..., Any] | None) -> 
         },
         l2=objective.l2,
         penalty_gradient=lambda v: objective.penalty.add_gradient(v, 0 * v),
+        guard_effect=partial(guard_effect, objective),
     )
     if reference:
         tested.sources[REFERENCE] = lambda v: _by_name(

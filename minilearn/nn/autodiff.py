@@ -145,7 +145,8 @@ def _reduce_primitive(item: Any) -> Any:
                 if value is item:
                     return _imported, (name, attribute)
     state = vars(item)["fun"], primitive_vjps[item]
-    return _empty_primitive, ((_PROCESS, id(item)),), state, None, None, _fill_primitive
+    key = vars(item).get("copy_of", (_PROCESS, id(item)))
+    return _empty_primitive, (key,), state, None, None, _fill_primitive
 
 
 def _imported(module: str, attribute: str) -> Any:
@@ -155,7 +156,9 @@ def _imported(module: str, attribute: str) -> Any:
 def _empty_primitive(key: Any) -> Any:
     """Made in two steps, because a primitive's function and rule may refer back to it."""
     if key not in _unpickled:
-        _unpickled.setdefault(key, primitive(lambda *a, **k: _unpickled[key].fun(*a, **k)))
+        made = primitive(lambda *args, **kwargs: _unpickled[key].fun(*args, **kwargs))
+        made.copy_of = key
+        _unpickled.setdefault(key, made)
     return _unpickled[key]
 
 

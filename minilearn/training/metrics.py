@@ -91,7 +91,7 @@ class Scores:
 
     @cached_property
     def errors(self) -> tuple[Array, Array, Moments]:
-        """For each output, the sums of its squared and absolute errors, and its target's moments."""
+        """For each output, its summed squared and absolute errors, and its target's moments."""
         return self.objective.sum_outputs(partial(_errors, self.objective.loss))
 
     def accuracy(self) -> float:

@@ -145,7 +145,7 @@ class Trainer:
 
 
 def _as_arguments(validation: Any) -> tuple[Any, ...]:
-    """What `Objective` takes for the validation data: a stream alone, or X, y and perhaps weights."""
+    """`Objective`'s arguments for validation: a stream alone, or X, y and perhaps weights."""
     if validation is None:
         return ()
     if isinstance(validation, tuple | list):

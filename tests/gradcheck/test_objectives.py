@@ -119,9 +119,9 @@ class Doubled(ml.Linear):
         return 2 * super().forward(x)
 
 
-class NotedSquare(ml.Linear):
+class SquaredWeight(ml.Linear):
     def forward(self, x):
-        return self.note(x, x @ (self.weight.value + self.weight.value**2) + self.bias.value)
+        return x @ (self.weight.value + self.weight.value**2) + self.bias.value
 
 
 class Cooled(ml.Sigmoid):
@@ -143,7 +143,7 @@ class Tilted(ml.BCELoss):
     ("linear", "link", "loss"),
     [
         (Doubled, ml.Sigmoid, ml.BCELoss),
-        (NotedSquare, ml.Sigmoid, ml.BCELoss),
+        (SquaredWeight, ml.Sigmoid, ml.BCELoss),
         (ml.Linear, Cooled, ml.BCELoss),
         (ml.Linear, ml.Sigmoid, Squared),
         (ml.Linear, ml.Sigmoid, Tilted),
