@@ -20,6 +20,11 @@ def number(column: int) -> str:
     return f"number{column}"
 
 
+def is_gap(column: int) -> str:
+    """Where this is false and `number` is NULL, the cell could not be read."""
+    return f"gap{column}"
+
+
 def code(column: int) -> str:
     """An input column's level, as in `Cells.codes`. It is never NULL."""
     return f"level{column}"

@@ -14,7 +14,7 @@ from minilearn.checks import Array, listing
 from minilearn.data import inputs
 from minilearn.data.frames import to_pandas
 from minilearn.tables.columns.cells import as_text, is_gap, map_cells
-from minilearn.tables.columns.counts import Counts, Spellings, merge_spellings
+from minilearn.tables.columns.counts import UNSEEN, Counts, Spellings, merge_spellings
 from minilearn.tables.columns.table import is_blank
 
 MOST_CLASSES = 1000
@@ -131,22 +131,33 @@ class Labels:
     def from_saved(saved: dict[str, Any]) -> Labels:
         return Labels(saved["classes"], saved["shares"], saved["codes"], saved["exact"])
 
+    def number_of(self, positive: Any = None) -> int:
+        """The positive class's place in `classes`. Unless one is named, it is the second."""
+        if positive is None:
+            return 1
+        if len(self.classes) > 2:
+            raise ValueError(
+                f"positive needs two classes, but y has {len(self.classes)}. Leave it out, or fit "
+                "one class against the rest, as with y == label."
+            )
+        if (k := Spellings(self.codes, self.exact)(positive)) == UNSEEN:
+            raise ValueError(
+                f"positive is {positive!r}, but the classes are {listing(self.classes)}. "
+                "Use one of them."
+            )
+        return k
+
+    def swapped(self) -> Labels:
+        """Two classes, numbered the other way round."""
+        codes = {text: 1 - k for text, k in self.codes.items()}
+        return Labels(self.classes[::-1], self.shares[::-1], codes, self.exact)
+
     def contrasts(self, positive: Any = None) -> Contrasts:
         """What people read: the positive class against the other, or each against the first."""
-        classes = self.classes.tolist()
+        classes, k = self.classes.tolist(), self.number_of(positive)
         if len(classes) > 2:
-            if positive is not None:
-                raise ValueError(
-                    f"positive needs two classes, but y has {len(classes)}. Leave it out."
-                )
-            return Contrasts(
-                np.eye(len(classes))[:, 1:] - np.eye(len(classes))[:, :1], classes[1:], classes[0]
-            )
-        k = 1 if positive is None else Spellings(self.codes, self.exact)(positive)
-        if k not in (0, 1):
-            raise ValueError(
-                f"positive is {positive!r}, but the classes are {listing(classes)}. Use one of them."
-            )
+            each = np.eye(len(classes))
+            return Contrasts(each[:, 1:] - each[:, :1], classes[1:], classes[0])
         return Contrasts(np.array([[2.0 * k - 1]]), [classes[k]], classes[1 - k])
 
     def read(self, y: Any) -> Array:

@@ -29,19 +29,18 @@ from minilearn.tables.columns.labels import Contrasts
 from minilearn.tables.columns.table import clean_name
 from minilearn.tables.encoder import TableEncoder, TakesTables
 from minilearn.tables.encoding import Encoding
-from minilearn.tables.model import effects, saved
-from minilearn.tables.model.evaluation import Evaluation
+from minilearn.tables.model import effects, explanation, query, saved
+from minilearn.tables.model.evaluation import Evaluation, ScoresAtThreshold, training_metrics
 from minilearn.tables.model.fit import Options, fit
 from minilearn.tables.model.inference import Inference
 from minilearn.tables.model.problem import held_out_objective, linear_model
 from minilearn.tables.model.strengths import MOST_EPOCHS
 from minilearn.tables.model.summary import summary_table
+from minilearn.tables.model.threshold import cheapest_threshold, check_threshold, check_two_classes
 from minilearn.tables.training_rows import checked_batch, training_rows
 from minilearn.training.history import History
 from minilearn.training.metrics import Scores
 from minilearn.training.trainer import Trainer
-
-MOST_EXPLAINED = 2**28  # cells in one result: 2 GB
 
 
 class LogisticClassifier(ClassifierMixin, TakesTables):
@@ -141,6 +140,7 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
             is_own = any(asked) or check_count("epochs", self.epochs, least=0) < MOST_EPOCHS
             train = partial(self._train, survey.labels, validation, resume) if is_own else None
             contrasts = survey.labels.contrasts(self.positive)
+            check_threshold(self.threshold, len(survey.labels.classes))
             found = fit(
                 data, survey, Options(l2, l1, contrasts, self.interactions, self.monotone, train)
             )
@@ -163,7 +163,8 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
     ) -> History:
         """Under the user's own optimizer, callbacks and limits."""
         model, optimizer = objective.model, deepcopy(self.optimizer) or Newton()
-        trainer = Trainer(model, objective.loss, optimizer, self.callbacks, self.metrics, self.rng)
+        metrics = training_metrics(self.metrics, labels.number_of(self.positive), self.threshold)
+        trainer = Trainer(model, objective.loss, optimizer, self.callbacks, metrics, self.rng)
         held_out = held_out_objective(model, encoding, labels, *validation) if validation else None
         penalty = objective.penalty
         strengths = [penalty.diagonal.sum(), 0 if penalty.l1 is None else penalty.l1.sum()]
@@ -206,7 +207,23 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
     @property
     def interactions_(self) -> list[tuple[Any, ...]]:
         """The pairs of columns that have a joint effect."""
-        return self._effect_labels()[self.n_features_in_ :]
+        return self.effect_names_[self.n_features_in_ :]
+
+    @property
+    def effect_names_(self) -> list[Any]:
+        """Every input column, and then each pair. `spreads_` has their standard deviations."""
+        names = self.encoding_.names
+        return [
+            names[own[0]] if len(own) == 1 else tuple(names[i] for i in own)
+            for own in self.encoding_.effects
+        ]
+
+    @property
+    def units_(self) -> dict[str, float]:
+        """Each number's typical change: a standard deviation, or the step between two values."""
+        numbers = self.encoding_.numbers
+        units = np.where(numbers.is_two_valued, np.ptp(numbers.ranges, axis=0), numbers.std)
+        return dict(zip(numbers.names(self.encoding_.names), units.tolist()))
 
     @property
     def importances_(self) -> Array:
@@ -234,7 +251,7 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         return map_parts(partial(self._linked, log_expit, partial(log_softmax, axis=1)), X)
 
     def predict(self, X: Any) -> Any:
-        """The likeliest class of each row, in the user's own labels."""
+        """The positive class where its probability is above `threshold`; of many, the likeliest."""
         return map_parts(self._predicted, X)
 
     def _logits(self, X: Any) -> Array:
@@ -250,8 +267,15 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         return of_two(np.multiply.outer(z, [-1.0, 1.0])) if z.ndim == 1 else of_many(z)
 
     def _class_numbers(self, X: Any) -> Array:
-        z = self._logits(X)
-        return (z > 0).astype(int) if z.ndim == 1 else z.argmax(axis=1)
+        z, (positive, threshold) = self._logits(X), self._decision()
+        if z.ndim > 1:
+            return z.argmax(axis=1)
+        return np.where(sigmoid(z if positive else -z) > threshold, positive, 1 - positive)
+
+    def _decision(self) -> tuple[int, float]:
+        """Read at each use, because both may be set after the fit."""
+        threshold = check_threshold(self.threshold, len(self.classes_))
+        return self.labels_.number_of(self.positive), threshold
 
     def _predicted(self, X: Any) -> Array:
         numbers = self._class_numbers(X)
@@ -273,24 +297,48 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         return hits, int(np.sum(true != UNSEEN)), weights.sum(), len(y)
 
     def evaluate(self, X: Any, y: Any, sample_weight: Any = None) -> Evaluation:
-        """Accuracy, log loss and ROC AUC beside the base rate's, and the confusion matrix."""
-        return Evaluation.of(self.scores_on(X, y, sample_weight), self.labels_)
+        """Scores beside the base rate's, each class's precision and recall, and the confusion."""
+        return Evaluation.of(self.scores_on(X, y, sample_weight), self.labels_, *self._decision())
 
     def scores_on(self, X: Any, y: Any, sample_weight: Any = None) -> Scores:
-        """Any metric on these rows: `scores_on(X, y)("f1")`."""
+        """Any metric on these rows: `scores_on(X, y)("f1")`. Class 1 is the positive class."""
         check_is_fitted(self)
-        model = linear_model(self.coefficients_)
-        return Scores(held_out_objective(model, self.encoding_, self.labels_, X, y, sample_weight))
+        (positive, threshold), labels = self._decision(), self.labels_
+        model = linear_model(self.coefficients_ if positive else -self.coefficients_)
+        labels = labels if positive else labels.swapped()
+        objective = held_out_objective(model, self.encoding_, labels, X, y, sample_weight)
+        return (
+            Scores(objective) if len(self.classes_) > 2 else ScoresAtThreshold(objective, threshold)
+        )
+
+    def choose_threshold(
+        self,
+        X: Any,
+        y: Any,
+        false_positive: float = 1,
+        false_negative: float = 1,
+        sample_weight: Any = None,
+    ) -> float:
+        """Set `threshold` to where mistakes of these two costs add up to least, and return it.
+
+        Use rows that the model was not fitted on.
+        """
+        check_is_fitted(self)
+        check_two_classes("choose_threshold", len(self.classes_))
+        true, p, weights = self.scores_on(X, y, sample_weight).predictions
+        costs = false_positive, false_negative
+        self.threshold = cheapest_threshold(true[:, 0] == 1, p[:, 0], weights, *costs)
+        return self.threshold
 
     def summary(self, alpha: float = 0.05, by: str = "term") -> pd.DataFrame:
-        """Unshrunk estimates, tests and intervals for each term; `by="column"` gives joint tests."""
+        """Unshrunk estimates, tests and intervals by term; `by="column"` gives joint tests."""
         check_is_fitted(self)
         return summary_table(self, alpha, by)
 
     def effect(self, column: Any) -> pd.DataFrame:
         """The effect of a column, or of a pair, on the log-odds, with a 95% interval."""
         check_is_fitted(self)
-        labels, ignored = self._effect_labels(), (self.columns_["treatment"] == "ignored").tolist()
+        labels, ignored = self.effect_names_, (self.columns_["treatment"] == "ignored").tolist()
         used = {label: i for i, label in enumerate(labels) if i >= len(ignored) or not ignored[i]}
         forms = [clean_name(column)]
         if isinstance(column, tuple | list):
@@ -301,45 +349,33 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
             self.encoding_, self.coefficients_[:-1], self.posterior_, self.contrasts_, effect
         )
 
-    def _effect_labels(self) -> list[Any]:
-        names = self.encoding_.names
-        return [
-            names[own[0]] if len(own) == 1 else tuple(names[i] for i in own)
-            for own in self.encoding_.effects
-        ]
-
     def explain(self, X: Any) -> Any:
-        """Each column's part in each row's log-odds. With "baseline" they add up to it.
+        """Each effect's part in each row's log-odds of the positive class, after the "baseline".
 
-        The baseline is the log-odds of the average training row. With more than two classes,
-        the columns are pairs of a class and a column.
+        The baseline is the log-odds of the average training row, and the columns add up to the
+        row's own. With more than two classes, they are pairs of a class and a column.
         """
-        return map_parts(self._explained, X)
+        check_is_fitted(self)
+        return map_parts(partial(explanation.explain, self), X)
 
-    def _explained(self, X: Any) -> pd.DataFrame:
-        (cells, has_gaps), encoding, labels = self._cells(X), self.encoding_, self._effect_labels()
-        coefficients = _against_first(self.coefficients_)
-        if (outputs := coefficients.shape[1]) == 1:
-            coefficients = coefficients @ self.contrasts_.matrix
-        rows = cells.numbers.shape[0]
-        if rows * len(labels) * outputs > MOST_EXPLAINED:
-            raise ValueError(
-                f"That is over {MOST_EXPLAINED:,} numbers. Explain fewer rows at once."
-            )
-        baseline = np.broadcast_to(
-            (np.append(encoding.means, 1) @ coefficients)[:, None], (rows, outputs, 1)
-        )
-        parts = np.concatenate(
-            [baseline, effects.row_effects(encoding, coefficients[:-1], cells, has_gaps)], axis=2
-        )
-        first = "(baseline)" if "baseline" in labels else "baseline"
-        columns = pd.Index([first, *labels], tupleize_cols=False)
-        if outputs > 1:
-            columns = pd.MultiIndex.from_product(
-                [self.classes_, columns], names=["class", "column"]
-            )
-        index = X.index if inputs.is_pandas(X) else None
-        return pd.DataFrame(parts.reshape(rows, len(columns)), index, columns, copy=False)
+    def reasons(self, X: Any, top: int = 3) -> Any:
+        """For each row, the `top` effects that push it most towards the positive class.
+
+        The strongest is named in `column_1`, with the row's cell in `value_1` and its part of the
+        log-odds in `effect_1`. If fewer push that way, the last are empty. With more than two
+        classes, they push towards the likeliest, which is in `class`.
+        """
+        check_is_fitted(self)
+        return map_parts(partial(explanation.reasons, self, check_count("top", top)), X)
+
+    def to_sql(self, table: str | tuple[str, ...] = "rows", *, keep: Any = ()) -> str:
+        """One SELECT for SQLite, DuckDB or PostgreSQL that scores the raw columns of `table`.
+
+        It returns the columns named in `keep`, and the positive class's `probability`. With more
+        than two classes, each has a column `probability_<class>`.
+        """
+        check_is_fitted(self)
+        return query.to_sql(self, table, keep)
 
     def to_saved(self) -> dict[str, Any]:
         """What `save` writes."""

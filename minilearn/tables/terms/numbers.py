@@ -39,6 +39,12 @@ class Numbers:
         return (self.mean - self.shift) * self.factor
 
     @cached_property
+    def is_two_valued(self) -> Array:
+        """Only a column that is always at one end of its range or the other has this variance."""
+        low, high = self.ranges
+        return np.isclose(self.std**2, (self.mean - low) * (high - self.mean), rtol=1e-6, atol=0)
+
+    @cached_property
     def _clipped(self) -> Array:
         return np.flatnonzero(np.isfinite(self.bounds).any(axis=0))
 
@@ -68,10 +74,14 @@ class Numbers:
         return [str(columns[i]) for i in self.columns.tolist()]
 
     def sql(self, weight: Array) -> list[str]:
-        """Each column's part of `design(values) @ weight`, for one output."""
+        """Each column's part of `design(values) @ weight`, for one output.
+
+        It is NULL where a cell could not be read, and so then is the row's probability.
+        """
         parts = []
         for j, column in enumerate(self.columns.tolist()):
-            x = sql.filled(sql.clipped(sql.number(column), *self.bounds[:, j]), self.mean[j])
+            x = sql.clipped(sql.number(column), *self.bounds[:, j])
+            x = f"CASE WHEN {sql.is_gap(column)} THEN {sql.real(self.mean[j])} ELSE {x} END"
             x = f"({x} - {sql.real(self.shift[j])})" if self.shift[j] else x
             parts.append(f"{sql.real(weight[j] * self.factor[j])} * {x}")
         return parts

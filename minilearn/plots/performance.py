@@ -1,0 +1,118 @@
+"""How well a classifier or a module predicts some rows."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.metrics import auc, average_precision_score, precision_recall_curve, roc_curve
+
+from minilearn.checks import Array, check_count
+from minilearn.nn.losses import ZeroOneLoss
+from minilearn.nn.module import Module
+from minilearn.objective.objective import Objective
+from minilearn.plots.canvas import legend, panels
+from minilearn.plots.captions import check_classifier
+from minilearn.tables.model.classifier import LogisticClassifier
+from minilearn.training.metrics import Scores
+
+Model = LogisticClassifier | Module
+SQUARE = (4.5, 4.5)
+CHANCE = {"linestyle": ":", "color": "0.6"}
+
+
+class Outcomes(NamedTuple):
+    """Which rows have one class, and the model's output for it."""
+
+    true: Array
+    output: Array
+    weights: Array
+
+
+def plot_roc(classifier: Model, X: Any, y: Any, sample_weight: Any = None, ax: Any = None) -> Any:
+    """The ROC curve on these rows, with a dot at the threshold. Of many classes, one for each."""
+    classes = _with_both_outcomes(_by_class(classifier, X, y, sample_weight))
+    (ax,) = panels(ax, 1, size=SQUARE)
+    ax.plot([0, 1], [0, 1], **CHANCE)
+    lines = {}
+    for name, (true, p, weights) in classes.items():
+        curve = roc_curve(true, p, sample_weight=weights)
+        (lines[f"{name}: AUC {auc(*curve[:2]):.3f}"],) = ax.plot(*curve[:2])
+        if (threshold := _threshold(classifier)) is not None:
+            rates = [np.average(p[own] > threshold, weights=weights[own]) for own in (~true, true)]
+            lines[f"threshold {threshold:.3g}"] = ax.scatter(*rates, color="black", zorder=3)
+    ax.set(xlabel="false positive rate", ylabel="true positive rate", aspect="equal")
+    legend(ax, list(lines.values()), list(lines), loc="lower right")
+    return ax
+
+
+def plot_precision_recall(
+    classifier: Model, X: Any, y: Any, sample_weight: Any = None, ax: Any = None
+) -> Any:
+    """Precision against recall, with a dot at the threshold. The dotted line is the base rate."""
+    classes = _with_both_outcomes(_by_class(classifier, X, y, sample_weight))
+    (ax,) = panels(ax, 1, size=SQUARE)
+    lines = {}
+    for name, (true, p, weights) in classes.items():
+        precision, recall, _ = precision_recall_curve(true, p, sample_weight=weights)
+        area = average_precision_score(true, p, sample_weight=weights)
+        precision[-1] = precision[-2]  # where no row is flagged, there is none
+        (line,) = ax.plot(recall, precision, drawstyle="steps-post")
+        lines[f"{name}: average precision {area:.3f}"] = line
+        ax.axhline(np.average(true, weights=weights), linestyle=":", color=line.get_color())
+        if (threshold := _threshold(classifier)) is not None and (flagged := p > threshold).any():
+            point = weights[flagged & true].sum() / [weights[true].sum(), weights[flagged].sum()]
+            lines[f"threshold {threshold:.3g}"] = ax.scatter(*point, color="black", zorder=3)
+    ax.set(xlabel="recall", ylabel="precision", xlim=(-0.05, 1.05), ylim=(-0.05, 1.05))
+    ax.set_aspect("equal")
+    legend(ax, list(lines.values()), list(lines), loc="best")
+    return ax
+
+
+def plot_calibration(
+    classifier: Model, X: Any, y: Any, sample_weight: Any = None, bins: int = 10, ax: Any = None
+) -> Any:
+    """How often a class occurs against its predicted probability, in bins of equal weight."""
+    shares = np.arange(1, check_count("bins", bins)) / bins
+    points = {}
+    for name, (true, p, weights) in _by_class(classifier, X, y, sample_weight).items():
+        if p.min() < 0 or p.max() > 1:
+            raise ValueError(
+                "The model gives scores, and calibration needs probabilities. Pass "
+                "Sequential(model, Sigmoid()), or Softmax() for several classes."
+            )
+        group = np.searchsorted(np.quantile(p, shares, weights=weights, method="inverted_cdf"), p)
+        total, *sums = (np.bincount(group, weights * values) for values in (1, p, true))
+        points[name] = np.array(sums)[:, total > 0] / total[total > 0]
+    (ax,) = panels(ax, 1, size=SQUARE)
+    every = np.hstack(list(points.values()))
+    ends = [every.min(), every.max()]
+    ax.plot(ends, ends, **CHANCE)  # which also gives both axes the range of the points
+    lines = [ax.plot(*own, "o-")[0] for own in points.values()]
+    ax.set(xlabel="predicted probability", ylabel="observed share", aspect="equal")
+    legend(ax, lines, list(points), loc="lower right")
+    return ax
+
+
+def _by_class(model: Model, *data: Any) -> dict[Any, Outcomes]:
+    """For the positive class, or for each of several."""
+    if isinstance(model, Module):
+        y, output, weights = Scores(Objective(model, ZeroOneLoss(), *data)).predictions
+        names = [f"class {k + (output.shape[1] == 1)}" for k in range(output.shape[1])]
+    else:
+        check_classifier(model)
+        y, output, weights = model.scores_on(*data).predictions
+        names = model.contrasts_.classes if output.shape[1] == 1 else model.classes_.tolist()
+    true = y == (1 if y.shape == output.shape else np.arange(output.shape[1]))
+    kept = weights > 0
+    return {n: Outcomes(true[kept, k], output[kept, k], weights[kept]) for k, n in enumerate(names)}
+
+
+def _with_both_outcomes(classes: dict[Any, Outcomes]) -> dict[Any, Outcomes]:
+    if found := {name: own for name, own in classes.items() if 0 < own.true.mean() < 1}:
+        return found
+    raise ValueError("These rows hold one class, and this curve needs two. Pass more rows.")
+
+
+def _threshold(model: Model) -> float | None:
+    return None if isinstance(model, Module) or len(model.classes_) > 2 else model.threshold
