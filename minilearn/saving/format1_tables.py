@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from scipy.special import chdtrc
 
 from minilearn.checks import Array
 
@@ -35,7 +36,7 @@ def migrate_classifier(old: dict[str, Any]) -> dict[str, Any]:
         "l1": 0.0,
         "spreads": _importances(encoding, weight, sources, places),
         "posterior": _posterior(uncertainty, sources, places, max(1, weight.shape[1] - 1)),
-        "inference": {"format 1": uncertainty},
+        "inference": _inference(encoding, uncertainty, parameters, sources[places]),
         "history": old["history"],
         "stop_reason": old["stop_reason"],
         "restored_epoch": None,
@@ -127,3 +128,64 @@ def _posterior(
             variances[:, sources == sources[places[term]]] = np.nan
             covariances.pop(sources[places[term]], None)
     return {"variances": variances, "covariances": covariances}
+
+
+def _inference(
+    encoding: dict[str, Any],
+    uncertainty: dict[str, Any],
+    parameters: dict[str, Any],
+    sources: Array,
+) -> dict[str, Any]:
+    """The table that version 0.1.0 showed. `sources` has the input column of each old term."""
+    numbers, weight, bias = encoding["numbers"], parameters["0.weight"], parameters["0.bias"]
+    if len(bias) > 1:
+        weight, bias = weight[:, 1:] - weight[:, :1], bias[1:] - bias[0]
+    lines, factors = np.searchsorted(sources, numbers["columns"]), np.ones((len(sources) + 1, 1))
+    factors[lines, 0] = numbers["factor"]
+    intercept = bias - (numbers["shift"] * numbers["factor"]) @ weight[lines]
+    notes, errors = dict(uncertainty["notes"]), uncertainty["errors"]
+    # Under a penalty, a redundant term shared the effect and had an error like any other.
+    unknown = [i for i, note in notes.items() if note != "redundant" or uncertainty["l2"] == 0]
+    if errors is not None:
+        errors = errors.T * factors
+        errors[unknown] = np.nan
+    hidden, joint = list[int](), {}
+    for j, curve in numbers["curves"].items():
+        column, line = int(numbers["columns"][j]), int(lines[j])
+        hidden += range(line + 1, line + len(curve["knots"]))
+        joint[line] = np.full(len(bias), np.nan)
+        if (freedom := uncertainty["freedom"].get(column)) is not None:
+            notes[line] = f"{notes.get(line, '')} curve: {freedom:.1f} degrees of freedom".strip()
+            if line not in unknown:
+                knots, covariances = (
+                    curve["knots"] * factors[line],
+                    uncertainty["covariances"][column],
+                )
+                joint[line] = _curve_tests(knots, weight[line:], covariances, freedom)
+    caveat = "as stored by version 0.1.0"
+    if uncertainty["l2"] > 0 or joint:
+        caveat += ": shrunk by the penalty, so the test is approximate"
+    if errors is None:
+        caveat += "; errors not computed for so many terms"
+    return {
+        "method": "format 1",
+        "hidden": np.array(hidden, int),
+        "joint": joint,
+        "estimates": np.vstack([weight, intercept]) * factors,
+        "errors": errors,
+        "tests": {},
+        "notes": notes,
+        "effect_notes": dict.fromkeys(sources.tolist(), "no test: fit again for joint tests"),
+        "caveat": caveat,
+    } | dict.fromkeys(["counts", "clusters", "log_likelihood", "aic"])
+
+
+def _curve_tests(knots: Array, weight: Array, covariances: Array, freedom: float) -> Array:
+    """For each class, a Wald test of a curve in as many directions as it has freedom."""
+    count = len(knots)
+    rows = np.column_stack([knots, np.tri(count, count - 1, -1)])
+    rows -= rows.mean(axis=0)
+    rank = int(np.clip(np.ceil(freedom - 0.05), 1, count - 1))
+    variances, directions = np.linalg.eigh(rows @ covariances[:, :count, :count] @ rows.T)
+    along = np.einsum("kc,ckd->cd", rows @ weight[:count], directions)
+    return chdtrc(rank, np.sum((along**2)[:, -rank:] / variances[:, -rank:], axis=1))

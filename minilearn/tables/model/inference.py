@@ -1,24 +1,142 @@
-"""Estimates and tests for the summary."""
+"""What a fit keeps for its summary: estimates, errors, tests and notes, but no rows."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+import numpy as np
+
+from minilearn.checks import Array, listing
+from minilearn.data.rows import Batch
+from minilearn.tables.model.aliasing import is_copy
 from minilearn.tables.model.fit import Fit
+from minilearn.tables.model.prior import SHARED
+from minilearn.tables.model.uncertainty import Uncertainty
+from minilearn.tables.model.unshrunk import NoEstimate, Unshrunk, needs_sandwich, unshrunk
+
+FIRTH, LIKELIHOOD = "Firth", "maximum likelihood"
 
 
 @dataclass
 class Inference:
-    saved: dict[str, Any]
+    """A place is a row of `Encoding.to_own_units`: a reported coefficient, or last the intercept.
+
+    Estimates are of each class against the first. An effect is a number in `Encoding.effects`.
+    """
+
+    method: str
+    hidden: Array  # the places that a joint row stands for, besides its own
+    joint: dict[int, Array]  # the p-values of each joint row, by its place
+    estimates: Array | None = None  # (places, classes - 1)
+    errors: Array | None = None
+    tests: dict[int, Array] = field(default_factory=dict)  # chi2, df and p-value, by effect
+    notes: dict[int, str] = field(default_factory=dict)  # by place
+    effect_notes: dict[int, str] = field(default_factory=dict)
+    caveat: str = ""  # the note of every row
+    counts: Array | None = None  # of the rows of each class
+    clusters: int | None = None
+    log_likelihood: float | None = None
+    aic: float | None = None
 
     @staticmethod
     def of(fit: Fit) -> Inference:
-        return Inference({})
+        hidden, joint = _joint_rows(fit)
+        untested = np.full(len(fit.contrasts.classes), np.nan)
+        method = LIKELIHOOD if fit.priors.is_likelihood else FIRTH
+        found = Inference(method, hidden, dict.fromkeys(joint, untested), counts=_class_counts(fit))
+        try:
+            with np.errstate(all="ignore"):
+                found._measure(fit, unshrunk(fit))
+        except NoEstimate as reason:
+            found.caveat = f"no test: {reason}"
+            if fit.priors.is_likelihood:
+                own = fit.encoding.to_own_units @ fit.coefficients
+                found.estimates = own if own.shape[1] == 1 else own[:, 1:] - own[:, :1]
+        return found
+
+    def _measure(self, fit: Fit, model: Unshrunk) -> None:
+        assert self.counts is not None
+        encoding, known = fit.encoding, Uncertainty(fit, model, self.counts.sum())
+        self.estimates, self.errors, self.clusters = known.estimates, known.errors, known.clusters
+        self.log_likelihood = float(model.optimum.log_likelihood)
+        if fit.weight_kind == "counts":
+            self.aic = 2 * (known.parameters - self.log_likelihood)
+        if needs_sandwich(fit):
+            causes = [f"{self.clusters:,} clusters"] if self.clusters else []
+            causes += ["sampling weights"] * (fit.weight_kind == "sampling")
+            self.caveat = f"sandwich error for {' and '.join(causes)}"
+        self._note_terms(fit, model, known)
+        for effect in np.unique(encoding.sources).tolist():
+            test, why = known.test(effect)
+            self.tests[effect] = np.array(test)
+            _add(self.effect_notes, effect, why)
+        for place in self.joint:
+            effect = int(encoding.sources[encoding.reported[place]])
+            self.joint[place], description = known.joint_row(place)
+            _add(self.notes, place, description)
+            if np.isnan(self.joint[place]).any():
+                _add(self.notes, place, known.test(effect)[1])
+
+    def _note_terms(self, fit: Fit, model: Unshrunk, known: Uncertainty) -> None:
+        encoding, names = fit.encoding, fit.encoding.coefficient_names
+        for place, entry in enumerate(encoding.reported.tolist()):
+            effect = int(encoding.sources[entry])
+            if (parts := model.redundant.get(entry)) is not None:
+                others = listing(names[part] for part in parts if part < encoding.size)
+                kind = "a copy" if is_copy(parts) else "a combination"
+                note = f"redundant: {kind} of {others}" if others else "constant"
+                _add(self.notes, place, note)
+                _add(self.effect_notes, effect, f"without {names[entry]!r}, which is {note}")
+            if model.separating[entry]:
+                _add(self.notes, place, "separating")
+                _add(self.effect_notes, effect, "separating")
+            if entry in model.imputed:
+                _add(self.notes, place, GAPS)
+                _add(self.effect_notes, effect, GAPS)
+        for place, why in known.untested.items():
+            _add(self.notes, place, why)
 
     def to_saved(self) -> dict[str, Any]:
-        return self.saved
+        return {key: getattr(self, key) for key in KEYS}
 
     @staticmethod
     def from_saved(saved: dict[str, Any]) -> Inference:
-        return Inference(saved)
+        return Inference(**{key: saved[key] for key in KEYS})
+
+
+GAPS = "gaps predicted from the other columns"
+KEYS = (
+    *("method", "hidden", "joint", "estimates", "errors", "tests", "notes", "effect_notes"),
+    *("caveat", "counts", "clusters", "log_likelihood", "aic"),
+)
+
+
+def _add(notes: dict[int, str], key: int, note: str) -> None:
+    if note and note not in notes.get(key, ""):
+        notes[key] = f"{notes[key]}; {note}" if key in notes else note
+
+
+def _joint_rows(fit: Fit) -> tuple[Array, list[int]]:
+    """An effect with a penalised term has one row, at its first place, for that and its line."""
+    reported, is_penalised = fit.encoding.reported, fit.priors.groups != SHARED
+    sources = fit.encoding.sources[reported]
+    is_line = reported < len(fit.encoding.numbers.columns)
+    is_joint = is_penalised[reported] | (
+        is_line & np.isin(sources, sources[is_penalised[reported]])
+    )
+    places = np.flatnonzero(is_joint)
+    first = places[np.unique(sources[places], return_index=True)[1]]
+    return np.setdiff1d(places, first), first.tolist()
+
+
+def _class_counts(fit: Fit) -> Array:
+    """A count weight stands for that many rows, and a sampling weight for one."""
+    if fit.weight_kind == "counts":
+        return (fit.labels.shares * fit.priors.total).round(6)
+    return fit.objective.rows.sum(partial(_count_classes, len(fit.labels.shares)))
+
+
+def _count_classes(classes: int, block: Batch) -> Array:
+    return np.bincount(block.y[:, 0].astype(int), block.weights > 0, classes)

@@ -1,0 +1,108 @@
+"""The model that the summary reports: the fitted one without the shared penalty.
+
+Terms with a prior of their own keep it. Reference levels, the first class and redundant terms are
+held where they are, which leaves the contrasts to the others.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from minilearn.checks import Array
+from minilearn.data.budgets import DENSE_PARAMETERS
+from minilearn.data.matrix import matrix
+from minilearn.objective.cache import cached
+from minilearn.objective.objective import Objective
+from minilearn.objective.penalty import Penalty
+from minilearn.tables.model.aliasing import dependencies, moved, too_many, unpenalised
+from minilearn.tables.model.evidence import WEAKEST
+from minilearn.tables.model.firth import Likelihood, Optimum
+from minilearn.tables.model.fit import Fit
+from minilearn.tables.model.missing_values import Imputation
+from minilearn.tables.model.prior import SHARED
+from minilearn.tables.model.problem import base_rates, linear_model, objective_of
+
+# A sample's Hessian stands in for that of all rows if no row has more than this leverage in it,
+# and if each number's standard deviation is within this share of the whole column's.
+MOST_LEVERAGE, MOST_MISMATCH = 0.005, 0.03
+NOT_COMPUTED = "not computed for so many terms"
+
+
+class NoEstimate(Exception):
+    """Its message says why."""
+
+
+class Unshrunk(NamedTuple):
+    optimum: Optimum  # with the regressors for missing values after the encoding's own
+    redundant: dict[int, dict[int, float]]
+    separating: Array
+    imputed: Array  # the columns of the design matrix whose gaps have a regressor
+
+
+def unshrunk(fit: Fit) -> Unshrunk:
+    encoding, priors, k = fit.encoding, fit.priors, fit.priors.outputs
+    if priors.l1:
+        raise NoEstimate("L1 chose the terms from these rows")
+    plain = unpenalised(fit)
+    if not priors.is_likelihood and too_many(fit):
+        raise NoEstimate("more terms than the rows can bear")
+    if not fit.curvature.is_formed:
+        raise NoEstimate(NOT_COMPUTED)
+    redundant = dependencies(fit)
+    plain[list(redundant)] = False
+    is_penalised = (priors.groups != SHARED) & (priors.bounds[0] < priors.bounds[1]).any(axis=1)
+    free = np.outer(plain, np.arange(k) >= (k > 1)) | is_penalised[:, None]
+    precisions = priors.precisions * is_penalised
+    start = moved(fit.coefficients, encoding, redundant)
+
+    objective, imputed = fit.objective, np.zeros(0, int)
+    if imputation := Imputation.learn(objective.rows, encoding, plain):
+        imputed = imputation.columns[imputation.has_gaps]
+        if (plain.sum() + 1 + len(imputed)) * k > DENSE_PARAMETERS:
+            raise NoEstimate(NOT_COMPUTED)
+        free = np.vstack([free, np.ones((len(imputed), k), bool)])
+        precisions = np.append(precisions, [WEAKEST] * len(imputed))
+        start = np.insert(start, [-1] * len(imputed), 0, axis=0)
+        rows = objective.rows.map(imputation.extended).prepared()
+        objective = cached(objective_of(linear_model(start), rows))
+    objective = objective.replace(own_penalty=Penalty(priors.per_entry(precisions) / priors.total))
+    likelihood = Likelihood(objective, objective, np.append(free, [True] * k), fit.curvature)
+    optimum = _maximise(fit, likelihood, start)
+    if priors.is_likelihood:
+        return Unshrunk(optimum, redundant, fit.separating, imputed)
+    scales = priors.per_entry(np.append(priors.scales * plain, np.zeros(len(imputed))))
+    separating = likelihood.separating(optimum, scales).reshape(-1, k)[: encoding.size].any(axis=1)
+    return Unshrunk(optimum, redundant, separating, imputed)
+
+
+def needs_sandwich(fit: Fit) -> bool:
+    return fit.weight_kind == "sampling" or fit.objective.rows.head.groups is not None
+
+
+def _maximise(fit: Fit, likelihood: Likelihood, start: Array) -> Optimum:
+    """From the fit, on its sample if that will do. If the fit is too far out, from the base rates."""
+    objective, is_firth = likelihood.objective, not fit.priors.is_likelihood
+    if is_firth and _has_fair_sample(fit, objective):
+        likelihood.measured = objective.replace(rows=fit.curvature.objective.rows)
+        optimum = likelihood.maximise(start.ravel(), is_firth)
+        if optimum.is_converged and optimum.leverage < MOST_LEVERAGE:
+            return optimum
+        likelihood.measured = objective
+        start = optimum.vector if optimum.is_converged else start
+    for vector in (start, base_rates(objective.rows.shape[1], fit.labels)):
+        if (optimum := likelihood.maximise(vector.ravel(), is_firth)).is_converged:
+            if not optimum.curvature.is_formed:
+                raise NoEstimate(NOT_COMPUTED)
+            return optimum
+    raise NoEstimate("the unpenalised fit did not converge")
+
+
+def _has_fair_sample(fit: Fit, objective: Objective) -> bool:
+    sample, numbers = fit.curvature.objective.rows, fit.encoding.numbers
+    if objective.rows is not fit.objective.rows or sample is objective.rows or needs_sandwich(fit):
+        return False
+    count = len(numbers.columns)
+    moments = sample.sum(lambda b: matrix(matrix(b.x).columns(np.arange(count))).moments(b.weights))
+    return np.allclose(moments.std, numbers.std * numbers.factor, MOST_MISMATCH, 0)
