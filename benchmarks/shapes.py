@@ -37,12 +37,17 @@ def folds(X, y, count=4):
 
 
 def normal(rows, width, signal=2.0, factors=0, share=0.5, classes=2, real=None):
-    """Standard normal columns, or ones that share some factors. `signal` is the logits' spread."""
+    """Standard normal columns, or ones that share the factors of the label.
+
+    `signal` is the logits' standard deviation.
+    """
     rng, count = np.random.default_rng(0), rows + TEST_ROWS
     X = rng.normal(size=(count, width))
-    if factors:
-        X += rng.normal(size=(count, factors)) @ rng.normal(size=(factors, width)) / factors**0.5
     z = X[:, :real] @ rng.normal(size=(real or width, classes))
+    if factors:
+        shared = rng.normal(size=(count, factors))
+        X += shared @ rng.normal(size=(factors, width)) / factors**0.5
+        z = shared @ rng.normal(size=(factors, classes))
     if classes > 2:
         return halves(X, np.argmax(signal * z / z.std() + rng.gumbel(size=z.shape), axis=1), rows)
     z = signal * z[:, 0] / z[:, 0].std() + rng.logistic(size=count)
@@ -86,6 +91,7 @@ SHAPES = {
     "noise, 300 x 50": partial(normal, 300, 50, signal=0),
     "square, 500 x 500": partial(normal, 500, 500, signal=4),
     "wide, 150 x 1,500 correlated": partial(normal, 150, 1500, signal=8, factors=5),
+    "wide, 200 x 2,000 independent": partial(normal, 200, 2000, signal=8),
     "wide, NCI60": nci60,
     "sparse text, 5,000 x 20,000": partial(texts, 5000, 20_000, 2),
     "rare positives, 20,000 x 50 with 0.5%": partial(normal, 20_000, 50, signal=1, share=0.005),

@@ -155,10 +155,14 @@ class Dense(Matrix):
         return self.x.reshape(-1, self.x.shape[-1]).T @ b.reshape(-1, b.shape[-1])
 
     def gram(self, h: Array) -> Array:
-        x = self.x
-        if h.shape[1] > 2 * x.shape[1] > 0:  # a loop over the columns is the shorter one
-            return np.array([(x.T * column) @ h for column in x.T]).transpose(2, 0, 1)
-        return np.array([_gram(x, column) for column in h.T])
+        width = self.x.shape[1]
+        if 2 * h.shape[1] <= max(width, 2):
+            return np.array([_gram(self.x, column) for column in h.T])
+        # With many weightings, it is quicker to multiply each pair of columns once.
+        grams, x = np.empty((width, width, h.shape[1])), np.ascontiguousarray(self.x.T)
+        for j in range(width):
+            grams[j, j:] = grams[j:, j] = (x[j:] * x[j]) @ h
+        return grams.transpose(2, 0, 1)
 
     def squared(self) -> Array:
         return self.x * self.x

@@ -28,11 +28,16 @@ def has_dear_passes(objective: Objective) -> bool:
     return objective.rows.shape[0] * objective.layout.size > CHEAP_WORK
 
 
+def sample_size(objective: Objective) -> int:
+    """The most rows that a sample may have."""
+    head = objective.rows.head
+    return min(int(MEMORY_CELLS * len(head.y) / max(1, matrix(head.x).cells)), SAMPLE_ROWS)
+
+
 def sampled(objective: Objective) -> Objective | None:
     """A linear objective on far fewer rows, if it has rows to spare. They are drawn only once."""
     rows = objective.rows
-    cells = matrix(rows.head.x).cells / len(rows.head.y)
-    size = min(rows.shape[0] // SAVING, int(MEMORY_CELLS / max(1, cells)), SAMPLE_ROWS)
+    size = min(rows.shape[0] // SAVING, sample_size(objective))
     if size < max(PILOT_ROWS, SAVING * objective.layout.size):
         return None
     if has_cheap_hessian(objective) or not is_linear(objective):

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from minilearn.checks import Array
-from minilearn.data.matrix import matrix, scipy_sparse
+from minilearn.data.budgets import MEMORY_CELLS
+from minilearn.data.matrix import Matrix, Sparse, matrix, scipy_sparse
 from minilearn.data.rows import Batch
 from minilearn.nn.autodiff import hvp
 from minilearn.nn.forward import Output
@@ -34,7 +34,7 @@ class Columns(NamedTuple):
         nothing = np.zeros(0, int)
         groups = sorted(matrix(x).exclusive, key=len)
         left = np.ones(len(wanted), bool) if len(wanted) <= budget else wanted.copy()
-        # Eliminating a group pays only if it is large, and larger than all the rest or in its way.
+        # Eliminating a group pays if it is large, and larger than all the rest or in their way.
         largest = len(groups[-1]) if groups and budget >= 0 else 0
         is_eliminated = largest > MOST_PRODUCTS and left.sum() > min(
             budget, 2 * (left.sum() - largest)
@@ -68,19 +68,6 @@ class Hessian(NamedTuple):
         return Hessian(columns, *(part / objective.rows.total for part in parts))
 
 
-def _second_derivatives(loss: Loss, output: Output, block: Batch) -> Iterator[Array]:
-    """For each output a, every row's weighted d²loss / dz dz_a. Rows are independent."""
-
-    def of_logits(boxes: list[Array]) -> Any:
-        return weighted_sum(loss.per_sample(Output(boxes[0], output.link), block.y), block.weights)
-
-    times = hvp(of_logits, [output.values])
-    for a in range(output.values.shape[1]):
-        direction = np.zeros_like(output.values)
-        direction[:, a] = 1
-        yield times(direction)[0]
-
-
 def _of_block(
     layout: Layout,
     loss: Loss,
@@ -91,49 +78,51 @@ def _of_block(
     block: Batch,
 ) -> tuple[Any, ...]:
     (x,), output = layer_inputs(layout, [layer], vector, block)
-    x, k = matrix(matrix(x).minus(offsets) if offsets.any() else x), layer.weight.shape[1]
+    x, (rows, k) = matrix(matrix(x).minus(offsets) if offsets.any() else x), output.values.shape
     chosen, size = matrix(x.columns(columns.dense)), len(columns.dense) + 1
-    dense, diagonals, kept = np.empty((size, k, size, k)), np.empty(output.values.shape), []
-    for a, h in enumerate(_second_derivatives(loss, output, block)):
-        lower = h[:, : a + 1]
-        gram = np.empty((a + 1, size, size))
-        gram[:, :-1, :-1] = chosen.gram(lower) if size > 1 else 0
-        gram[:, -1, :-1] = gram[:, :-1, -1] = chosen.transposed_times(lower).T
-        gram[:, -1, -1] = lower.sum(axis=0)
-        dense[:, a, :, : a + 1], dense[:, : a + 1, :, a] = (
-            gram.transpose(1, 2, 0),
-            gram.transpose(1, 0, 2),
-        )
-        diagonals[:, a] = h[:, a]
+    times = hvp(partial(_loss_of_logits, loss, output, block), [output.values])
+    dense, diagonals, kept = np.empty((size, k, size, k)), np.empty((rows, k)), []
+    for outputs in np.array_split(np.arange(k), min(k, rows * k * k // MEMORY_CELLS + 1)):
+        # Rows are independent, so one product gives d²loss / dz dz_a for all of them.
+        h = np.stack([times(np.tile(np.eye(1, k, a), (rows, 1)))[0] for a in outputs], axis=1)
+        at, b = np.nonzero(np.arange(k) <= outputs[:, None])
+        dense[:, outputs[at], :, b] = dense[:, b, :, outputs[at]] = _gram(chosen, h[:, at, b])
+        diagonals[:, outputs] = h[:, range(len(outputs)), outputs]
         kept += [h] * bool(len(columns.exclusive))
     size -= layer.bias is None
     blocks, border = np.zeros((0, k, k)), 0.0
     if kept:
-        blocks, border = _exclusive_parts(x.columns(columns.exclusive), chosen.sparse(), kept, size)
+        blocks, border = _exclusive_parts(x.columns(columns.exclusive), chosen, np.hstack(kept))
+        border = border[:, : size * k]
     sums = squares = np.zeros((0, k))
     if len(columns.diagonal):
         rest = matrix(x.columns(columns.diagonal))
-        sums, squares = (
-            rest.transposed_times(diagonals),
-            matrix(rest.squared()).transposed_times(diagonals),
-        )
+        sums = rest.transposed_times(diagonals)
+        squares = matrix(rest.squared()).transposed_times(diagonals)
     return dense[:size, :, :size].reshape(size * k, size * k), blocks, border, sums, squares
 
 
-def _exclusive_parts(x: Any, dense: Any, h: list[Array], size: int) -> tuple[Array, Any]:
-    sparse, x, k = scipy_sparse(), matrix(x).sparse(), len(h)
-    blocks = np.stack([matrix(x).squared().T @ column for column in h], axis=1)
-    dense = sparse.hstack([dense, sparse.csr_array(np.ones((x.shape[0], 1)))], format="csr")[
-        :, :size
-    ]
-    # For each pair of outputs, the product of the two kinds of column, set in that pair's places.
-    border = sum(
-        sparse.kron(
-            x.multiply(h[a][:, [b]]).T.tocsr() @ dense,
-            sparse.coo_array(([1.0], ([a], [b])), (k, k)),
-            "csr",
-        )
-        for a in range(k)
-        for b in range(k)
-    )
-    return blocks, border
+def _loss_of_logits(loss: Loss, output: Output, block: Batch, boxes: list[Any]) -> Any:
+    return weighted_sum(loss.per_sample(Output(boxes[0], output.link), block.y), block.weights)
+
+
+def _gram(x: Matrix, h: Array) -> Array:
+    """Of x and a column of ones, weighted by each column of h."""
+    size = x.x.shape[1] + 1
+    gram = np.empty((h.shape[1], size, size))
+    gram[:, :-1, :-1] = x.gram(h) if size > 1 else 0
+    gram[:, -1, :-1] = gram[:, :-1, -1] = x.transposed_times(h).T
+    gram[:, -1, -1] = h.sum(axis=0)
+    return gram
+
+
+def _exclusive_parts(x: Any, dense: Matrix, h: Array) -> tuple[Array, Any]:
+    """Their own blocks, and their border with the dense columns and the bias."""
+    sparse, levels, (rows, k, _) = scipy_sparse(), Sparse(matrix(x).sparse()), h.shape
+    blocks = (levels.squared().T @ h.reshape(rows, -1)).reshape(-1, k, k)
+    others = sparse.hstack([dense.sparse(), sparse.csr_array(np.ones((rows, 1)))], format="csr")
+    products = [levels.weighted(own).T.tocsr() @ others for own in h.reshape(rows, -1).T]
+    if k == 1:
+        return blocks, products[0]
+    places = (sparse.coo_array(([1.0], ([a], [b])), (k, k)) for a, b in np.ndindex(k, k))
+    return blocks, sum(sparse.kron(*pair, "csr") for pair in zip(products, places))

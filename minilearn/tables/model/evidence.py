@@ -35,23 +35,25 @@ def log_strengths(total: float) -> Array:
 def best_strength(scores: Array, curvatures: Array, total: float) -> float:
     grid = log_strengths(total)
     values = evidence(scores, curvatures, np.exp(grid))
-    if not 0 < (i := int(values.argmax())) < len(grid) - 1:
-        return float(np.exp(grid[i if values.any() else -1]))
-    return float(np.exp(grid[i] + SPACING * vertex(*values[i - 1 : i + 2])))
+    return float(np.exp(peak(grid, values) if values.any() else grid[-1]))
 
 
-def vertex(left: float, middle: float, right: float) -> float:
-    """Of the parabola through values at -1, 0 and 1."""
-    bend = left - 2 * middle + right
-    return (left - right) / (2 * bend) if bend else 0.0
+def peak(places: Array, values: Array) -> float:
+    """The top of the parabola through the greatest value and its two neighbours."""
+    i = int(values.argmax())
+    if not (0 < i < len(values) - 1 and np.isfinite(values[i - 1 : i + 2]).all()):
+        return float(places[i])
+    steps = np.diff(places[i - 1 : i + 2])
+    rise, fall = np.diff(values[i - 1 : i + 2]) / steps
+    return float(places[i] - steps[0] / 2 + steps.mean() * rise / (rise - fall))
 
 
 def improved_strengths(
-    priors: Priors, curvature: LinearCurvature, optimum: Array
+    priors: Priors, groups: list[int], curvature: LinearCurvature, optimum: Array
 ) -> tuple[Array, float]:
-    """Each learned strength at its best, given the others, and the evidence that they all gain."""
+    """Each group's strength at its best, given the others, and the evidence that they all gain."""
     strengths, gain = priors.strengths.copy(), 0.0
-    for group, means, variances in _posteriors(priors, curvature, optimum):
+    for group, means, variances in _posteriors(priors, groups, curvature, optimum):
         scores, curvatures = means / variances, np.maximum(1 / variances - strengths[group], 0)
         best = best_strength(scores, curvatures, priors.total)
         gain += float(np.diff(evidence(scores, curvatures, np.array([strengths[group], best])))[0])
@@ -60,11 +62,11 @@ def improved_strengths(
 
 
 def _posteriors(
-    priors: Priors, curvature: LinearCurvature, optimum: Array
+    priors: Priors, groups: list[int], curvature: LinearCurvature, optimum: Array
 ) -> Iterator[tuple[int, Array, Array]]:
-    """For each learned group, the means and variances of its standardised coefficients."""
+    """For each group, the means and variances of its standardised coefficients."""
     scales = priors.per_entry(priors.scales)
-    entries = {group: priors.entries(group) for group in np.flatnonzero(priors.is_learned).tolist()}
+    entries = {group: priors.entries(group) for group in groups}
     entries = {group: own[curvature.free[own]] for group, own in entries.items()}
     small = {group: own for group, own in entries.items() if 0 < len(own) <= MOST_ROTATED}
     for (group, own), covariance in zip(

@@ -10,7 +10,7 @@ from minilearn.objective.penalty import Penalty
 from minilearn.tables.encoding import Encoding
 
 SHARED = 0  # the group of the terms that have no strength of their own
-FIRST_STRENGTH, FIRST_OWN_STRENGTH = 1.0, 10.0
+FIRST_OWN_STRENGTH = 10.0
 
 
 class Priors:
@@ -33,12 +33,14 @@ class Priors:
         for (term, span), prior in zip(encoding.spans.items(), priors[1:]):
             if prior.has_own_strength and not (self.is_likelihood and term.is_exclusive):
                 self.groups[span] = self.groups.max() + 1
-            if (
-                term.reference is not None
-            ):  # a difference of two levels costs what an indicator does
+            if term.reference is not None:  # a level costs what an indicator does
                 self.l1_scales[span] /= 2**0.5
+        # The search for the shared strength starts where the logits have a variance of about 1.
+        numbers, starts = encoding.numbers, [span.start for span in encoding.spans.values()]
+        spreads = numbers.std * numbers.factor / self.scales[: len(numbers.std)]
+        self.first_strength = max(1.0, spreads @ spreads + np.sum(self.groups[starts] == SHARED))
         self.strengths = np.full(self.groups.max(initial=0) + 1, FIRST_OWN_STRENGTH)
-        self.strengths[SHARED] = FIRST_STRENGTH if l2 is None else l2 * total
+        self.strengths[SHARED] = self.first_strength if l2 is None else l2 * total
         self.is_learned = np.arange(len(self.strengths)) != SHARED
         self.is_learned[SHARED] = l2 is None and (self.groups == SHARED).any()
         self.bounds = np.full((2, encoding.size, outputs), np.inf) * [[[-1]], [[1]]]
@@ -47,6 +49,9 @@ class Priors:
     def hold(self, coefficients: Array, outputs: slice | int = slice(None)) -> None:
         """Keep these at 0."""
         self.bounds[:, coefficients, outputs] = 0
+
+    def set_shared(self, strength: float) -> None:
+        self.strengths[SHARED] = strength
 
     @property
     def l2(self) -> float:
