@@ -17,7 +17,10 @@ from minilearn.checks import Array
 from minilearn.data.budgets import BLOCK_CELLS, MOST_BLOCK_CELLS, SAMPLE_ROWS, THREADED_WORK
 from minilearn.data.moments import Moments
 
-SPARSE_COST = 100  # a multiplication in a product of sparse matrices costs this many in BLAS
+# A product of two entries of a sparse matrix costs as much as this many in BLAS, and a call of NumPy
+# as much as this many of those.
+SPARSE_COST, CALL_COST = 80, 500
+FULL_SHARE = 0.1  # of the cells, above which BLAS multiplies by a wide matrix faster than SciPy
 GRAM_ROWS = 512  # weighted at a time, so that they stay in the cache for their product
 FAR_OFF = 10  # a column is centred if it lies this many median deviations from 0
 
@@ -236,19 +239,38 @@ class Sparse(Matrix):
         return self.x.toarray()
 
     def times(self, b: Array) -> Array:
-        is_dense = b.shape[1] > SPARSE_COST and self.cells * SPARSE_COST / 10 > math.prod(
-            self.x.shape
-        )
-        return self.dense() @ b if is_dense else self.x @ b
+        is_full = self.cells > FULL_SHARE * math.prod(self.x.shape)
+        return self.dense() @ b if is_full and b.shape[1] > SPARSE_COST else self.x @ b
 
     def gram(self, h: Array) -> Array:
-        x, (rows, width) = self.x, self.x.shape
-        if SPARSE_COST * np.square(np.diff(x.indptr), dtype=float).sum() < rows * width**2:
-            transposed = x.T.tocsr()
-            return np.array([(transposed @ self.weighted(column)).toarray() for column in h.T])
-        size = max(1, MOST_BLOCK_CELLS // max(1, width))
-        parts = (slice(i, i + size) for i in range(0, max(1, rows), size))
-        return sum(Dense(x[part].toarray()).gram(h[part]) for part in parts)  # type: ignore[return-value]
+        (rows, width), lengths = self.x.shape, np.diff(self.x.indptr).astype(float)
+        pairs = lengths @ lengths + CALL_COST * lengths.max(initial=0) ** 2
+        if SPARSE_COST * pairs < rows * width**2:
+            return self._gram_by_entries(h)
+        grams, size = np.zeros((h.shape[1], width, width)), MOST_BLOCK_CELLS // (width + 1) + 1
+        for i in range(0, rows, size):
+            grams += Dense(self.x[i : i + size].toarray()).gram(h[i : i + size])
+        return grams
+
+    def _gram_by_entries(self, h: Array) -> Array:
+        """Add up every row's first entry times its second, and so on. SciPy takes 8 times as long.
+
+        With the longest rows first, those that have an entry j are a run from the top.
+        """
+        x, width, lengths = self.x, self.x.shape[1], np.diff(self.x.indptr)
+        order = np.argsort(-lengths, kind="stable")
+        starts, counts = x.indptr[order], np.cumsum(np.bincount(lengths)[:0:-1])[::-1]
+        places = (starts[:count] + j for j, count in enumerate(counts))
+        entries = [(x.indices[at].astype(np.intp), x.data[at]) for at in places]
+        grams = np.zeros((h.shape[1], width, width))
+        for gram, weights in zip(grams.reshape(len(grams), -1), h[order].T):
+            for j, (columns, values) in enumerate(entries):
+                count, rows = len(columns), columns * width
+                weighted = values * weights[:count]
+                np.add.at(gram, rows + columns, weighted * values / 2)
+                for earlier, factors in entries[:j]:
+                    np.add.at(gram, rows + earlier[:count], weighted * factors[:count])
+        return grams + grams.transpose(0, 2, 1)
 
     def weighted(self, weights: Array) -> Any:
         """Each row times its weight."""

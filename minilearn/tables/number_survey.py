@@ -21,6 +21,7 @@ from minilearn.tables.terms.base import INDICATOR_SCALE, Cells
 from minilearn.tables.terms.indicator import FAR_ABOVE, FAR_BELOW, MISSING
 from minilearn.tables.terms.numbers import Numbers, clipped
 
+KEY = "an identifier, by its name and values; rename it to use it"
 RAMPS, FEWEST_RAMPS = 20, 4
 FAR_OFF = 30  # standard deviations from 0, beyond which a column is centred to keep its digits
 
@@ -80,17 +81,15 @@ class NumberSurvey:
         is_useful, classes = (self.moments.std > 0) | (self.gap_share > 0), self.sample.classes
         for j in np.flatnonzero(~is_useful).tolist():
             self.reasons[self.columns[j]] = "constant" if self.moments.weight[j] else "empty"
-        for j, x in enumerate(
-            () if is_sparse(self.values) else np.ascontiguousarray(self.values.T)
-        ):
-            if flags.counts_rows(x, self.names[j]):
-                self._flag(j, flags.ROW_NUMBERS)
-                if flags.is_named_like_a_key(self.names[j]):
-                    is_useful[j] = False
-                    self.reasons[self.columns[j]] = (
-                        "an identifier, by its name and values; rename it to use it"
-                    )
-            if classes is not None and flags.gives_label_away(x, classes):
+        if is_sparse(self.values):
+            return is_useful
+        columns = np.ascontiguousarray(self.values.T)
+        for j in np.flatnonzero(flags.count_rows(columns, self.names)).tolist():
+            self._flag(j, flags.ROW_NUMBERS)
+            if flags.is_named_like_a_key(self.names[j]):
+                is_useful[j], self.reasons[self.columns[j]] = False, KEY
+        if classes is not None:
+            for j in np.flatnonzero(flags.give_label_away(columns, classes)).tolist():
                 self._flag(j, flags.LEAK)
         return is_useful
 

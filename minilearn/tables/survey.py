@@ -85,8 +85,8 @@ def survey(data: TrainingRows, settings: Settings) -> Survey:
         rows, few, list(numbers), special, names, table.names is not None, reasons
     )
     linear, terms = found_in.learn(settings, categories)
-    for i, category in categories.items():
-        if few.classes is not None and flags.gives_label_away(few.cells.codes[i], few.classes):
+    for i in categories:
+        if few.classes is not None and flags.give_label_away(few.cells.codes[i][None], few.classes):
             found_in.flags[i] = flags.LEAK
     all_terms: list[Term] = sorted([*terms, *categories.values()], key=lambda term: term.columns)
     given = names if table.names is None else list(table.X.columns)

@@ -23,15 +23,12 @@ from minilearn.objective.curvature.base import (
     DAMPING,
     MOST_PRODUCTS,
     Curvature,
-    check_overflow,
     unit_scales,
 )
+from minilearn.objective.curvature.cholesky import Cholesky, empty_pivots
 from minilearn.objective.curvature.hessian import Columns, Hessian
 from minilearn.objective.objective import Objective
 from minilearn.objective.structure import Centring, layer_inputs, structure_of
-
-SINGULAR = 100 * DAMPING  # a pivot below this owes over 1% to the damping
-ALIASED = 1e-13  # and one below this is rounding
 
 
 class LinearCurvature(Curvature):
@@ -68,6 +65,10 @@ class LinearCurvature(Curvature):
         return other
 
     @property
+    def root(self) -> Array:
+        return self.factor.inverse_root
+
+    @property
     def _places(self) -> tuple[Array, Array, Array]:
         """Those in the vector of the dense, the exclusive and the diagonal columns."""
         dense, exclusive, diagonal = (self.layer.weight[c].ravel() for c in self.hessian.columns)
@@ -83,8 +84,8 @@ class LinearCurvature(Curvature):
             whitened = (self.whitener @ hessian.border[:, np.flatnonzero(self.free[dense])]).tocsr()
             self.eliminated = matrix(whitened).gram(np.ones((len(self.exclusive), 1)))[0]
             self.border = (self.whitener.T @ whitened).tocsr()
-        self.root, self.is_singular = inverse_root(*self._schur_complement())
-        self.is_formed = not self.free[self.rest].any()
+        self.factor = Cholesky(*self._schur_complement())
+        self.is_singular, self.is_formed = self.factor.is_singular, not self.free[self.rest].any()
 
         # Columns that have only their diagonal are centred, which makes that a far better guess.
         centre = np.repeat(self.offsets[:, None], k, axis=1)
@@ -103,7 +104,7 @@ class LinearCurvature(Curvature):
         """S, and the units of its entries."""
         kept, k = np.flatnonzero(self.free[self._places[0]]), self.layer.weight.shape[1]
         schur = self.hessian.dense
-        schur = schur.copy() if len(kept) == len(schur) else schur[np.ix_(kept, kept)]
+        schur = schur.copy() if len(kept) == len(schur) else schur[kept][:, kept]
         schur.flat[:: len(schur) + 1] += self.penalty.diagonal[self.dense]
         if self.has_free_shift:  # adding one number to every bias changes nothing: hold that at 0
             schur[-k:, -k:] += schur[-k:, -k:].trace() / k**2
@@ -119,11 +120,7 @@ class LinearCurvature(Curvature):
         order = order[places[order] >= 0]
         schur, scales = self._schur_complement()
         gram = (schur / scales / scales[:, None])[np.ix_(places[order], places[order])]
-        factor = np.zeros_like(gram)
-        for j, entry in enumerate(order):  # a Cholesky factorisation that skips empty pivots
-            left = gram[j:, j] - factor[j:, :j] @ factor[j, :j]
-            found[entry] = not left[0] > ALIASED
-            factor[j:, j] = 0 if found[entry] else left / np.sqrt(left[0])
+        found[order] = empty_pivots(gram)
         return found
 
     def _whitener(self) -> Any:
@@ -144,12 +141,12 @@ class LinearCurvature(Curvature):
         step, dense = np.zeros_like(gradient), gradient[self.dense]
         if len(self.exclusive):
             own = gradient[self.exclusive]
-            step[self.dense] = self.root @ ((dense - self.border.T @ own) @ self.root)
+            step[self.dense] = self.factor.solve(dense - self.border.T @ own)
             step[self.exclusive] = (
                 self.whitener.T @ (self.whitener @ own) - self.border @ step[self.dense]
             )
         else:
-            step[self.dense] = self.root @ (dense @ self.root)
+            step[self.dense] = self.factor.solve(dense)
         step[self.rest] = gradient[self.rest] * self.rest_variances
         return self.centring.to_parameters(step)
 
@@ -231,22 +228,3 @@ class LinearCurvature(Curvature):
             squares = matrix(rest.squared()).times(variances) - 2 * rest.times(means * variances)
             own[:, range(k), range(k)] += squares + (means**2 * variances).sum(axis=0)
         return shared @ shared.transpose(0, 2, 1) + own
-
-
-def inverse_root(hessian: Array, scales: Array) -> tuple[Array, bool]:
-    """R such that `R R^T` inverts a symmetric matrix, and whether that is singular or nearly so."""
-    from scipy.linalg import lapack
-
-    check_overflow(hessian)
-    if not len(hessian):
-        return hessian, False
-    scaled = hessian / scales / scales[:, None]
-    scaled.flat[:: len(scales) + 1] += DAMPING
-    factor, failed = lapack.dpotrf(scaled.T)
-    if failed:  # not convex here: treat downward curvature as upward, to go on downhill
-        values, vectors = np.linalg.eigh(scaled)
-        return vectors / np.sqrt(np.abs(values) + DAMPING) / scales[:, None], False
-    is_singular = factor.diagonal().min() ** 2 < SINGULAR
-    return np.ascontiguousarray(lapack.dtrtri(factor, overwrite_c=True)[0]) / scales[
-        :, None
-    ], is_singular

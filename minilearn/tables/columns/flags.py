@@ -33,26 +33,31 @@ def is_named_like_a_code(name: Any) -> bool:
     return bool(_CODE.fullmatch(str(name)))
 
 
-def counts_rows(x: Array, name: Any) -> bool:
-    if not len(x) or not (x == np.abs(np.floor(x))).all():
-        return False
-    if is_named_like_a_key(name):
-        return len(np.unique(x)) > max(2, DISTINCT_SHARE * len(x))
-    is_dense = len(np.unique(x)) == len(x) > np.ptp(x) / 2
-    return len(x) >= FEWEST_ROWS and bool(is_dense or (np.diff(x) > 0).all())
+def count_rows(x: Array, names: list[Any]) -> Array:
+    """Which of these columns, each a row of `x`, hold whole numbers that tell the rows apart."""
+    found, rows = np.zeros(len(x), bool), x.shape[1]
+    for j in np.flatnonzero((x == np.abs(np.floor(x))).all(axis=1) & (rows > 0)).tolist():
+        distinct = len(np.unique(x[j]))
+        if is_named_like_a_key(names[j]):
+            found[j] = distinct > max(2, DISTINCT_SHARE * rows)
+        elif distinct == rows >= FEWEST_ROWS:
+            found[j] = rows > np.ptp(x[j]) / 2 or (np.diff(x[j]) > 0).all()
+    return found
 
 
-def gives_label_away(x: Array, classes: Array) -> bool:
-    """Whether a number, or a level's code, all but settles each row's class."""
-    others = len(classes) - np.bincount(classes).max(initial=0)
+def give_label_away(x: Array, classes: Array) -> Array:
+    """Which of these numbers or codes of levels, each a row of `x`, all but settle the class."""
+    found, rows = np.zeros(len(x), bool), len(classes)
+    others, k = rows - np.bincount(classes).max(initial=0), int(classes.max(initial=0)) + 1
     if others < FEWEST_OTHERS:
-        return False
-    order = np.argsort(x)
-    x, classes, k = x[order], classes[order], int(classes.max()) + 1
-    groups = np.cumsum(np.diff(x, prepend=x[0]) > 0) + np.isnan(x)
-    # Among many distinct values, it is so if the class hardly ever changes along them.
-    changes = np.count_nonzero(np.diff(classes)) - (k - 1)
-    if groups[-1] >= len(x) / ROWS_PER_GROUP and changes > 2 * MISTAKES * others:
-        return False
-    counts = np.bincount(groups * k + classes, minlength=(groups[-1] + 1) * k).reshape(-1, k)
-    return len(x) - counts.max(axis=1).sum() <= MISTAKES * others
+        return found
+    order = np.argsort(x, axis=1)
+    x, classes = np.take_along_axis(x, order, 1), classes[order]
+    groups = np.cumsum(np.diff(x, prepend=x[:, :1]) > 0, axis=1) + np.isnan(x)
+    # Among many distinct values, it is so only if the class hardly ever changes along them.
+    changes = np.count_nonzero(np.diff(classes), axis=1) - (k - 1)
+    is_suspect = (groups[:, -1] < rows / ROWS_PER_GROUP) | (changes <= 2 * MISTAKES * others)
+    for j in np.flatnonzero(is_suspect):
+        counts = np.bincount(groups[j] * k + classes[j], minlength=(groups[j, -1] + 1) * k)
+        found[j] = rows - counts.reshape(-1, k).max(axis=1).sum() <= MISTAKES * others
+    return found

@@ -22,7 +22,8 @@ MOST_EPOCHS, MOST_ROUNDS = 200, 30
 # In units of log-likelihood: how near its optimum a fit must be to judge strengths by, and the gain
 # in evidence that is worth another round.
 NEAR, WORTH_A_ROUND = 0.05, 0.5
-MATTERS = 0.1  # the shared strength is checked where its degrees of freedom are this much of the loss
+ROUGH = 3e-4  # of the loss: the same, to compare losses by
+MATTERS = 0.1  # degrees of freedom over the summed loss, which bounds what a better strength gains
 # The factors between the strengths that are tried, of which the last is repeated.
 L2_STEPS, L1_STEPS = (4, 4, 8, 16), (1.4,)
 # In log-likelihood, for each factor of e. Leave-one-out must show more to outvote the evidence.
@@ -38,11 +39,12 @@ class Search:
         self.trainer = Trainer(objective.model, objective.loss, self.solver)
 
     def converge(self, near: float | None = NEAR, tol: float | None = None) -> None:
-        """Fit under the priors as they are, to within `near` in log-likelihood or else to `tol`."""
+        """Fit under the priors as they are, to within `near` in log-likelihood or else `tol`."""
         self.objective = objective = self.priors.applied_to(self.objective)
         if near is not None:
             rough = sampled(objective) or objective
-            tol = near / max(near, objective.rows.total * rough.value_at(objective.vector()))
+            loss = objective.rows.total * rough.value_at(objective.vector())
+            tol = max(tol or 0, near / max(near, loss))
         self.solver.tol = tol
         self.trainer.run(objective, epochs=MOST_EPOCHS)
 
@@ -55,11 +57,12 @@ class Search:
     def maximise_evidence(self) -> LinearCurvature:
         """Move the learned strengths towards their best until that gains little."""
         priors, shares, last = self.priors, np.ones(len(self.priors.strengths)), 0.0
-        for _ in range(MOST_ROUNDS):
+        groups = np.flatnonzero(priors.is_learned).tolist()
+        for rounds in range(MOST_ROUNDS):
             self.converge()
             curvature = self.curvature()
-            groups = np.flatnonzero(priors.is_learned).tolist()
-            groups = [g for g in groups if g != SHARED or not self._is_wide(curvature)]
+            if SHARED in groups and (self._is_wide(curvature) or (rounds and self._matters())):
+                groups.remove(SHARED)  # `choose_l2` will settle it
             best, gain = improved_strengths(priors, groups, curvature, self.objective.vector())
             step = np.zeros(len(best))
             step[groups] = np.log(best[groups] / priors.strengths[groups])
@@ -73,17 +76,21 @@ class Search:
         """Whether the shared terms are too many for their posterior to be known."""
         return bool(np.isin(self.priors.entries(SHARED), curvature.rest).any())
 
+    def _matters(self) -> bool:
+        """Whether the shared terms' degrees of freedom are many, beside the summed loss."""
+        priors, vector, shared = self.priors, self.objective.vector(), self.priors.entries(SHARED)
+        # At the evidence's optimum, this sum equals them. A prior that is far too strong hides it.
+        freedom = np.sum((priors.per_entry(priors.precisions) * vector**2)[shared])
+        freedom = freedom if priors.strengths[SHARED] <= priors.total else len(shared)
+        loss = priors.total * self.objective.mean_loss(self.objective, vector, False)[0]
+        return bool(freedom > MATTERS * loss)
+
     def choose_l2(self, curvature: LinearCurvature) -> None:
         """The evidence misjudges wide and nearly separable tables, so leave-one-out checks it."""
-        priors, vector = self.priors, self.objective.vector()
-        shared, best = priors.entries(SHARED), float(priors.strengths[SHARED])
-        # At the evidence's optimum, this sum is the degrees of freedom.
-        freedom = np.sum((priors.per_entry(priors.precisions) * vector**2)[shared])
-        freedom = freedom if best <= priors.total else len(shared)
-        loss = priors.total * self.objective.mean_loss(self.objective, vector, False)[0]
-        if freedom > MATTERS * loss or self._is_wide(curvature):
-            start = min(best, priors.first_strength)
-            self._minimise(priors.set_shared, start, best, L2_STEPS, directions=(-1, 1))
+        if self._is_wide(curvature) or self._matters():
+            best = float(self.priors.strengths[SHARED])
+            start = min(best, self.priors.first_strength)
+            self._minimise(self.priors.set_shared, start, best, L2_STEPS, directions=(-1, 1))
 
     def choose_l1(self) -> None:
         """Down from the least strength that keeps every shared coefficient at 0."""
@@ -109,7 +116,7 @@ class Search:
 
         def visit(at: float) -> None:
             set_strength(np.exp(at))
-            self.converge()
+            self.converge(tol=ROUGH)
             loss = leave_one_out(self.objective, self.curvature(), self.weight_kind == "sampling")
             losses[at] = np.nan_to_num(loss, nan=np.inf) + RELUCTANCE * abs(at - np.log(preferred))
             vectors[at] = self.objective.vector()

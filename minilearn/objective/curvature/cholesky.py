@@ -1,0 +1,58 @@
+"""Cholesky factors of a dense Hessian, in units in which its diagonal is about 1."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from minilearn.checks import Array
+from minilearn.objective.curvature.base import DAMPING, check_overflow
+
+SINGULAR = 100 * DAMPING  # a pivot below this owes over 1% to the damping
+ALIASED = 1e-13  # and one below this is rounding
+
+
+def _lapack() -> Any:
+    """Imported on first use, to keep importing minilearn quick."""
+    return import_module("scipy.linalg.lapack")
+
+
+class Cholesky:
+    """`U^T U` of a symmetric matrix, which it overwrites. Downward curvature counts as upward."""
+
+    def __init__(self, hessian: Array, scales: Array) -> None:
+        check_overflow(hessian)
+        hessian /= scales
+        hessian /= scales[:, None]
+        hessian.flat[:: len(scales) + 1] += DAMPING
+        self.scales = scales
+        self.upper, is_concave = _lapack().dpotrf(hessian.T)
+        if is_concave:
+            values, vectors = np.linalg.eigh(hessian)
+            self.upper = np.linalg.qr((vectors * np.sqrt(np.abs(values) + DAMPING)).T, "r")
+        self.is_singular = not is_concave and self.upper.diagonal().min(initial=1) ** 2 < SINGULAR
+
+    def solve(self, vector: Array) -> Array:
+        if not len(vector):
+            return vector
+        half = _lapack().dtrtrs(self.upper, vector / self.scales, trans=1)[0]
+        return _lapack().dtrtrs(self.upper, half)[0] / self.scales
+
+    @cached_property
+    def inverse_root(self) -> Array:
+        """R such that `R R^T` is the inverse."""
+        inverse = _lapack().dtrtri(self.upper)[0] if len(self.upper) else self.upper
+        return np.divide(inverse, self.scales[:, None], order="C")
+
+
+def empty_pivots(gram: Array) -> Array:
+    """Which columns the earlier ones span. LAPACK's pivoting would not keep the earlier one."""
+    factor, found = np.zeros_like(gram), np.zeros(len(gram), bool)
+    for j in range(len(gram)):
+        left = gram[j:, j] - factor[j:, :j] @ factor[j, :j]
+        found[j] = not left[0] > ALIASED
+        factor[j:, j] = 0 if found[j] else left / np.sqrt(left[0])
+    return found
