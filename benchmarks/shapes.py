@@ -112,7 +112,9 @@ def cross_validated(X, **options):
     if scipy.sparse.issparse(X):
         return search
     is_text = isinstance(X, pd.DataFrame)
-    return make_pipeline(OneHotEncoder(handle_unknown="ignore") if is_text else StandardScaler(), search)
+    return make_pipeline(
+        OneHotEncoder(handle_unknown="ignore") if is_text else StandardScaler(), search
+    )
 
 
 def held_out(make, splits):
@@ -134,7 +136,9 @@ def compare(name, splits, ours=ml.LogisticClassifier, theirs=cross_validated):
 
 
 def lasso():
-    theirs = partial(cross_validated, l1_ratios=[1], solver="liblinear", Cs=np.geomspace(0.01, 1, 10))
+    theirs = partial(
+        cross_validated, l1_ratios=[1], solver="liblinear", Cs=np.geomspace(0.01, 1, 10)
+    )
     ours = partial(ml.LogisticClassifier, l1="auto")
     compare('`l1="auto"`, 5 real columns of 3,000', normal(400, 3000, 3, real=5), ours, theirs)
 
@@ -144,9 +148,13 @@ def levels():
     untuned = make_pipeline(OneHotEncoder(handle_unknown="ignore"), LogisticRegression())
     models = {"minilearn": ml.LogisticClassifier(), "untuned scikit-learn": untuned}
     print_header("InstEval", "AUC", "log loss", "seconds")
-    for name, seconds in best_times({n: partial(m.fit, X, y) for n, m in models.items()}, 3).items():
+    for name, seconds in best_times(
+        {n: partial(m.fit, X, y) for n, m in models.items()}, 3
+    ).items():
         p = models[name].predict_proba(X_test)[:, 1]
-        print_row(name, f"{roc_auc_score(y_test, p):.4f}", f"{log_loss(y_test, p):.4f}", f"{seconds:.2f}")
+        print_row(
+            name, f"{roc_auc_score(y_test, p):.4f}", f"{log_loss(y_test, p):.4f}", f"{seconds:.2f}"
+        )
     print_header("stores", "rows", "seconds", "peak memory")
     for count in (5000, 50_000):
         fit = partial(ml.LogisticClassifier().fit, *stores(20 * count, count)[0][:2])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,16 +49,57 @@ class Survey(NamedTuple):
     has_gaps: bool
 
 
+class Kinds(NamedTuple):
+    """What the first passes find, by input column."""
+
+    numbers: dict[int, Reading]
+    counts: dict[int, Counts]  # of the values of all other columns
+    reasons: dict[int, str]
+    labels: Labels | None
+    sample: list[Any]  # the cells, weights and labels that each part adds to it
+
+
 def survey(data: TrainingRows, settings: Settings) -> Survey:
     """First what each column is, then its levels, and then the statistics of the numbers."""
     table = Table(data.rows.example)
+    names, by_name = [table.name(i) for i in range(table.width)], table.names is not None
+    numbers, counts, reasons, labels, parts = _kinds_of_columns(data, table, settings)
+    categories = _categories(table, counts, settings, reasons)
+    spelled = {j: reading for j, reading in enumerate(numbers.values()) if reading != NUMBER}
+    rows = data.rows.map(read := partial(_read, list(numbers), spelled, categories))
+
+    found = NumberSurvey(rows, {i: names[i] for i in numbers}, reasons)
+    few = _sample(parts, read, labels)
+    found.flag_suspects(few)
+    for i, codes in few.cells.codes.items():
+        if few.classes is not None and flags.give_label_away(codes[None], few.classes):
+            found.flags[i] = flags.LEAK
+    far, curves = found.far_values(few, settings.clips, settings.min_count), []
+    if settings.curves:
+        outputs = len(labels.classes) if labels and len(labels.classes) > 2 else 1
+        levels = sum(len(c.means) for c in categories.values() if not c.prior().has_own_strength)
+        curves = found.curves(few, outputs, levels)
+    terms: list[Term] = [*curves, *found.gaps(), *far, *categories.values()]
+    terms.sort(key=lambda term: term.columns)
+    # An array keeps even its useless columns, so that each coefficient stays at its place.
+    lines = found.lines(few, spelled, settings.standardize, keeps_all=not by_name)
+
+    if len(lines.columns) < len(numbers):
+        rows = rows.map(partial(_keep_numbers, lines.places))
+    given, reasons = list(table.X.columns) if by_name else names, dict(sorted(reasons.items()))
+    encoding = Encoding(given, by_name, lines, terms, reasons, found.flags)
+    return Survey(encoding, labels, rows, found.has_gaps)
+
+
+def _kinds_of_columns(data: TrainingRows, table: Table, settings: Settings) -> Kinds:
     marked = set(positions(table, settings.categorical, "categorical"))
     if is_sparse(table.X) and (marked or settings.curves):
         raise ValueError("categorical and curves would make a sparse X dense. Pass a DataFrame.")
     if found := [table.name(i) for i, dtype in enumerate(table.dtypes) if dtype.kind == "c"]:
         raise ValueError(f"Complex data not supported: split {listing(found)} into two parts.")
     marked |= {i for i, dtype in enumerate(table.dtypes) if isinstance(dtype, pd.CategoricalDtype)}
-    readings = {i: Reading.of_dtype(d) for i, d in enumerate(table.dtypes) if i not in marked}
+    of_dtype = cache(Reading.of_dtype)
+    readings = {i: of_dtype(dtype) for i, dtype in enumerate(table.dtypes) if i not in marked}
     texts = [i for i, reading in readings.items() if reading is None]
 
     size = _sample_size(table, settings.curves)
@@ -67,33 +108,15 @@ def survey(data: TrainingRows, settings: Settings) -> Survey:
     codes = [i for i in readings if table.names and flags.is_named_like_a_code(table.name(i))]
     counted = sorted({*marked, *codes, *(i for i, e in zip(texts, evidence) if needs_counts(e))})
     counts = dict(zip(counted, data.rows.reduce(partial(_count, counted)) if counted else ()))
-    chosen = choose_readings((table.name(i), e, counts.get(i)) for i, e in zip(texts, evidence))
-    readings |= dict(zip(texts, chosen))
-    reasons = {i: f"text or objects that all read as {r}" for i, r in zip(texts, chosen) if r}
-    readings |= {i: None for i in codes if _are_codes(readings[i], counts[i])}
 
+    chosen = choose_readings((table.name(i), e, counts.get(i)) for i, e in zip(texts, evidence))
+    reasons = {i: f"text or objects that all read as {r}" for i, r in zip(texts, chosen) if r}
+    readings |= dict(zip(texts, chosen))
+    readings |= {i: None for i in codes if _are_codes(readings[i], counts[i])}
     numbers = {i: reading for i, reading in readings.items() if reading}
-    categories = _categories(
-        table, {i: c for i, c in counts.items() if i not in numbers}, settings, reasons
+    return Kinds(
+        numbers, {i: counts[i] for i in counts if i not in numbers}, reasons, labels, parts
     )
-    special = {j: reading for j, reading in enumerate(numbers.values()) if reading != NUMBER}
-    read = partial(_read, list(numbers), special, categories)
-    rows = data.rows.map(read)
-    few = _sample(parts, read, labels)
-    names = [table.name(i) for i in range(table.width)]
-    found_in = NumberSurvey(
-        rows, few, list(numbers), special, names, table.names is not None, reasons
-    )
-    linear, terms = found_in.learn(settings, categories)
-    for i in categories:
-        if few.classes is not None and flags.give_label_away(few.cells.codes[i][None], few.classes):
-            found_in.flags[i] = flags.LEAK
-    all_terms: list[Term] = sorted([*terms, *categories.values()], key=lambda term: term.columns)
-    given = names if table.names is None else list(table.X.columns)
-    encoding = Encoding(given, table.names is not None, linear, all_terms, reasons, found_in.flags)
-    if len(linear.columns) < len(numbers):
-        rows = rows.map(partial(_keep_numbers, linear.places))
-    return Survey(encoding, labels, rows, found_in.has_gaps)
 
 
 def positions(table: Table, wanted: Any, argument: str) -> list[int]:
@@ -136,11 +159,8 @@ def _are_codes(reading: Reading | None, counts: Counts) -> bool:
         return False
     values = reading.read(counts.values)
     are_whole = not np.nan_to_num(values % 1).any()
-    return (
-        are_whole
-        and 2 < len(values) <= flags.DISTINCT_SHARE * counts.rows.sum()
-        and not counts.is_truncated
-    )
+    recur = 2 < len(values) <= flags.DISTINCT_SHARE * counts.rows.sum()
+    return are_whole and recur and not counts.is_truncated
 
 
 def _categories(
@@ -155,12 +175,9 @@ def _categories(
         limits = settings.min_count, settings.max_levels
         levels, reasons[i] = learn_levels(table.name(i), own, table.dtypes[i], *limits)
         if levels:
-            categories[i] = Category(
-                i,
-                levels,
-                _reference(table.name(i), levels, references.pop(i)) if i in references else 0,
-            )
-            reasons[i] += f"; the reference is {levels.names[categories[i].reference or 0]!r}"
+            first = _reference(table.name(i), levels, references.pop(i)) if i in references else 0
+            categories[i] = Category(i, levels, first)
+            reasons[i] += f"; the reference is {levels.names[first]!r}"
     if names := [table.name(i) for i in references]:
         raise ValueError(
             f"reference names {listing(names)}, which has no levels. If it holds codes, also pass "

@@ -26,13 +26,9 @@ def checked_batch(labelled: bool, batch: Batch) -> Batch:
         y = as_labels(batch.x, table.rows, y)
         check_present(y, batch.first_row, empty := table.empty_rows(y))
         if len(empty):
-            if weights is not None:
-                inputs.check_aligned(batch.x, table.rows, weights, "sample_weight")
-            weights = (
-                np.ones(table.rows)
-                if weights is None
-                else inputs.as_numbers(weights, "sample_weight").astype(float)
-            )
+            weights = np.ones(table.rows) if weights is None else weights
+            inputs.check_aligned(batch.x, table.rows, weights, "sample_weight")
+            weights = inputs.as_numbers(weights, "sample_weight").astype(float)
             weights[empty] = 0
     aligned_with = batch.x if inputs.is_pandas(batch.x) else y
     weights = inputs.as_weights(weights, aligned_with, table.rows, batch.first_row)
@@ -62,14 +58,11 @@ def training_rows(rows: Rows, labelled: bool, weight_kind: Any = None) -> Traini
 
 def _weight_sums(batch: Batch) -> tuple[int, float, float, int]:
     count, w = batch.x.shape[0], batch.weights
-    return (
-        (count, count, count, 0)
-        if w is None
-        else (count, w.sum(), (w * w).sum(), np.sum(w % 1 != 0))
-    )
+    if w is None:
+        return count, count, count, 0
+    return count, w.sum(), (w * w).sum(), np.sum(w % 1 != 0)
 
 
 def _scaled(factor: float, batch: Batch) -> Batch:
-    return batch._replace(
-        weights=factor * (np.ones(batch.x.shape[0]) if batch.weights is None else batch.weights)
-    )
+    weights = np.ones(batch.x.shape[0]) if batch.weights is None else batch.weights
+    return batch._replace(weights=factor * weights)

@@ -57,9 +57,11 @@ def test_a_network_ends_where_no_weight_can_gain():
         assert slope[weight != 0] == pytest.approx(-0.01 * np.sign(weight[weight != 0]), abs=1e-6)
 
 
-@pytest.mark.parametrize("optimizer", [ml.SGD(0.5), ml.Adam(0.05), ml.RandomPerturbation(rng=0)])
-def test_other_optimizers_honour_it_or_say_so(optimizer):
-    (X, y), model = noisy_rows(300, 6), logistic(6)
-    trainer = ml.Trainer(model, ml.BCELoss(), optimizer)
-    trainer.fit(X, y, l1=0.05, epochs=400)
-    assert np.array_equal(model[0].weight.value.T == 0, by_scikit_learn(X, y, 0.05).coef_ == 0)
+@pytest.mark.parametrize("optimizer", [ml.SGD(0.5), ml.SGD(0.2, 0.8), ml.Adam(0.01)])
+def test_gradient_steps_reach_exact_zeros_too(optimizer):
+    (X, y), model = noisy_rows(300, 10), logistic(10)
+    ml.Trainer(model, ml.BCELoss(), optimizer).fit(X, y, l1=0.05, epochs=400)
+    expected = by_scikit_learn(X, y, 0.05).coef_
+    assert 2 < np.count_nonzero(expected) < 8
+    assert model[0].weight.value.T == pytest.approx(expected, abs=1e-4)
+    assert np.array_equal(model[0].weight.value.T == 0, expected == 0)

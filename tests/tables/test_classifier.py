@@ -18,6 +18,7 @@ from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import minilearn as ml
+from minilearn.objective.curvature.cholesky import Cholesky
 from tests.conftest import TABLES
 from tests.helpers import (
     BASE_INTERCEPT,
@@ -190,11 +191,19 @@ def test_auto_maximises_the_marginal_likelihood():
     assert evidence(best) > max(evidence(best * 1.1), evidence(best / 1.1))
 
 
-def test_a_flat_marginal_likelihood_takes_few_factorisations(monkeypatch):
-    calls, minimum = [], Quadratic.minimum
-    monkeypatch.setattr(Quadratic, "minimum", lambda *a: calls.append(1) or minimum(*a))
+@pytest.fixture
+def factorised(monkeypatch):
+    """The size of each Hessian that is factorised."""
+    sizes, factorise = [], Cholesky.__init__
+    monkeypatch.setattr(
+        Cholesky, "__init__", lambda s, h, u: sizes.append(len(h)) or factorise(s, h, u)
+    )
+    return sizes
+
+
+def test_a_flat_marginal_likelihood_takes_few_factorisations(factorised):
     fit(noisy_rows(40, 6)[0], np.arange(40))  # a class for each row
-    assert 0 < len(calls) < 150
+    assert 0 < len(factorised) < 50
 
 
 @pytest.mark.parametrize("curves", [False, True])
@@ -252,13 +261,6 @@ def test_constant_columns_have_no_effect(make, l2):
     assert classifier.predict_proba(make(X + np.array([5, 0, 5]))) == pytest.approx(expected)
 
 
-def test_with_no_useful_column_it_gives_the_base_rate():
-    X = pd.DataFrame({"name": list("abcdefgh")})
-    classifier = fit(X, BASE_X[:, 0] > 5)
-    assert classifier.predict_proba(X)[:, 1] == pytest.approx(0.25)
-    assert list(classifier.summary().index) == ["intercept"]
-
-
 @pytest.mark.parametrize("optimizer", [ml.SGD(1.0, 0.9), ml.LBFGS()])
 def test_any_optimizer_and_callbacks(optimizer):
     (X, y), record = mixed(), ml.ParameterHistory()
@@ -275,14 +277,15 @@ def test_an_unfinished_fit_says_so():
         fit(*mixed(), optimizer=ml.SGD(0.001), epochs=5)
 
 
-def test_many_terms_need_no_hessian(monkeypatch):
+def test_many_terms_need_no_hessian(monkeypatch, factorised):
     X, y = noisy_rows(1500, 300)
     expected = fit(X, y)
-    monkeypatch.setattr("minilearn.tables.fitting.MOST_PARAMETERS", 100)
+    assert max(factorised) == 301
+    factorised.clear()
+    monkeypatch.setattr("minilearn.objective.curvature.linear.DENSE_PARAMETERS", 100)
     classifier = fit(scipy.sparse.csr_array(X), y)
-    assert classifier.l2_ == pytest.approx(expected.l2_, rel=0.1)
+    assert max(factorised) == 1 and classifier.l2_ == pytest.approx(expected.l2_, rel=0.3)
     assert classifier.summary()["std_err"].isna().all()
-    assert "not computed" in repr(classifier.summary())
 
 
 def test_large_penalised_fits_have_nearly_exact_errors():

@@ -210,7 +210,7 @@ def test_useless_columns_are_reported_and_cost_little():
 def test_columns_that_give_the_label_away_are_flagged():
     X, y = mixed()
     X = X.assign(copy=y, refund=(y == "b") * 100 + X["age"], code=(y == "b") * 1)
-    with pytest.warns(UserWarning, match="'refund', 'code', 'copy' alone gives the label away"):
+    with pytest.warns(UserWarning, match="'copy', 'refund', 'code' alone gives the label away"):
         flags = ml.TableEncoder().fit(X, y).columns_["flag"]
     assert list(flags.index[flags != ""]) == ["copy", "refund", "code"]
 

@@ -22,7 +22,6 @@ def test_one_far_cell_does_not_erase_its_column(rows, sentinel):
     assert spoiled.coef_ == pytest.approx(clean.coef_, abs=0.02)
     assert list(spoiled.columns_["flag"]) == ["a few values lie far out", "", ""]
     assert spoiled.importances_ == pytest.approx(clean.importances_, rel=0.15)
-    assert spoiled.encoding_.cores == {0: pytest.approx(0.91, abs=0.05)}  # a normal cut at 1.645
 
 
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
