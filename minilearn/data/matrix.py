@@ -17,8 +17,8 @@ from minilearn.checks import Array
 from minilearn.data.budgets import BLOCK_CELLS, MOST_BLOCK_CELLS, SAMPLE_ROWS, THREADED_WORK
 from minilearn.data.moments import Moments
 
-# A product of two entries of a sparse matrix costs as much as this many in BLAS, and a call of NumPy
-# as much as this many of those.
+# A product of two entries of a sparse matrix costs as much as this many in BLAS, and a call of
+# NumPy as much as this many of those.
 SPARSE_COST, CALL_COST = 80, 500
 FULL_SHARE = 0.1  # of the cells, above which BLAS multiplies by a wide matrix faster than SciPy
 GRAM_ROWS = 512  # weighted at a time, so that they stay in the cache for their product

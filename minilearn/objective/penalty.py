@@ -44,9 +44,7 @@ class Penalty:
         return (self.diagonal > 0) | ~self.movable | (self.l1 is not None and self.l1 > 0)
 
     def value(self, vector: Array) -> float:
-        value = (
-            np.einsum("i,i,i", self.diagonal, vector, vector) / 2
-        )  # BLAS's sum varies by threads
+        value = np.einsum("i,i,i", self.diagonal, vector, vector) / 2  # BLAS's varies by threads
         if self.l1 is not None:
             value += np.einsum("i,i", self.l1, np.abs(vector))
         return float(value + self.function.value(vector) if self.function else value)
@@ -81,10 +79,15 @@ class Penalty:
         return found
 
     def project(self, start: Array, end: Array) -> Array:
-        """The proximal step: from `start` towards `end`, each entry stops at a kink or a bound."""
+        """From `start` towards `end`, each entry stops at a kink or a bound."""
         if self.l1 is not None:
             end = np.where((start * end < 0) & (self.l1 > 0), 0, end)
         return end if self.bounds is None else end.clip(*self.bounds)
+
+    def proximal_step(self, start: Array, gradient: Array, end: Array) -> Array:
+        """The same, where an entry leaves its kink only downhill, whatever its momentum."""
+        stays = self.is_at_edge(start) & (gradient * (end - start) >= 0)
+        return self.project(start, np.where(stays, start, end))
 
 
 class PenaltyFunction:

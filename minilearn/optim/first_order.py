@@ -39,7 +39,7 @@ class FirstOrder(Optimizer):
         loss, gradient = objective.slope_at(before)
         self._apply(objective.layout.all, objective.layout.named(gradient))
         if objective.is_penalised and not objective.penalty.is_smooth:
-            objective.move_to(objective.penalty.project(before, objective.vector()))
+            objective.move_to(objective.penalty.proximal_step(before, gradient, objective.vector()))
         return loss
 
     def apply(self, model: Module, gradient: Mapping[str, Any]) -> None:

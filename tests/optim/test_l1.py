@@ -24,7 +24,7 @@ def test_the_optimum_is_scikit_learns_with_the_same_zeros(optimizer, form, rows,
     history = ml.Trainer(model, ml.BCELoss(), optimizer()).fit(form(X), y, l1=0.03, l2=l2)
     weight = model[0].weight.value
     assert history.stop_reason == "converged" and 0 < np.count_nonzero(weight) < width
-    assert weight.T == pytest.approx(peer.coef_, abs=1e-6)
+    assert pytest.approx(peer.coef_, abs=1e-6) == weight.T
     assert np.array_equal(weight.T == 0, peer.coef_ == 0)
 
 
@@ -63,5 +63,5 @@ def test_gradient_steps_reach_exact_zeros_too(optimizer):
     ml.Trainer(model, ml.BCELoss(), optimizer).fit(X, y, l1=0.05, epochs=400)
     expected = by_scikit_learn(X, y, 0.05).coef_
     assert 2 < np.count_nonzero(expected) < 8
-    assert model[0].weight.value.T == pytest.approx(expected, abs=1e-4)
+    assert pytest.approx(expected, abs=1e-4) == model[0].weight.value.T
     assert np.array_equal(model[0].weight.value.T == 0, expected == 0)

@@ -307,7 +307,7 @@ def test_evaluate(classes):
             metrics.log_loss(y_test, p),
             metrics.roc_auc_score(y_test, p[:, 1] if classes == 2 else p, multi_class="ovr"),
         ]
-        assert result.scores[column].tolist() == pytest.approx(expected)
+        assert result.scores[column][["accuracy", "log_loss", "roc_auc"]].tolist() == pytest.approx(expected)
     assert np.array_equal(
         result.confusion, metrics.confusion_matrix(y_test, classifier.predict(X_test))
     )

@@ -110,7 +110,7 @@ class Search:
         directions: tuple[int, ...],
         patience: int = 1,
     ) -> None:
-        """Walk until `patience` steps have not lowered the leave-one-out loss. End near the best."""
+        """Walk until `patience` steps have not lowered the leave-one-out loss. End at the best."""
         losses: dict[float, float] = {}
         vectors: dict[float, Array] = {}
 
