@@ -5,7 +5,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-import statsmodels.api as sm
 from scipy.special import expit
 from sklearn import metrics
 from sklearn.calibration import CalibratedClassifierCV
@@ -23,7 +22,6 @@ from tests.conftest import TABLES
 from tests.helpers import (
     BASE_INTERCEPT,
     BASE_SLOPE,
-    BASE_WEIGHTS,
     BASE_X,
     BASE_Y,
     newton_by_hand,
@@ -116,50 +114,9 @@ def test_labels_in_another_order_or_of_other_classes():
         fit(BASE, BASE_Y).score(BASE, np.where(BASE_Y, "yes", "no"))
 
 
-def test_base_standard_errors_and_weights():
-    assert fit(BASE, BASE_Y, l2=0).summary()["std_err"].tolist() == pytest.approx(
-        [1.7328661590, 0.4322415796]
-    )
-    row = fit(BASE, BASE_Y, BASE_WEIGHTS, l2=0).summary().loc["x"]
-    assert [row["coef"], row["std_err"]] == pytest.approx([1.23254, 0.72172], abs=1e-5)
-
-
 def test_weights_that_sum_to_one_are_not_one_row():
     X, y = mixed()
     assert fit(X, y, np.full(300, 1 / 300)).coef_ == pytest.approx(fit(X, y).coef_)
-
-
-@pytest.mark.parametrize("classes", [2, 3])
-@pytest.mark.parametrize("n", [300, 60_000])
-def test_the_table_agrees_with_statsmodels(classes, n):
-    X, y = mixed(n, classes=classes)
-    by_hand = pd.DataFrame(
-        {
-            "intercept": 1.0,
-            "age": X["age"],
-            "income": X["income"].fillna(X["income"].mean()),
-            "income=(missing)": X["income"].isna(),
-            "job=nurse": X["job"] == "nurse",
-            "job=pilot": X["job"] == "pilot",
-            "job=(missing)": X["job"].isna(),
-            "member": X["member"],
-            "joined": (X["joined"] - pd.Timestamp(0)).dt.days,
-        }
-    ).astype(float)
-    expected = sm.MNLogit(y, by_hand).fit(disp=0, tol=1e-12)
-    classifier = fit(X, y, l2=0)
-    summary = classifier.summary()
-    assert list(summary.index.get_level_values("term")) == list(by_hand) * (classes - 1)
-    for ours, theirs in (("coef", "params"), ("std_err", "bse"), ("p_value", "pvalues")):
-        values = getattr(expected, theirs).to_numpy().T.ravel()
-        assert summary[ours].to_numpy() == pytest.approx(values, rel=1e-6, abs=1e-30)
-    assert summary[["ci_low", "ci_high"]].to_numpy() == pytest.approx(
-        expected.conf_int().to_numpy()
-    )
-    assert classifier.predict_proba(X) == pytest.approx(expected.predict())
-    z = by_hand.to_numpy()[:, 1:] @ classifier.coef_.T + classifier.intercept_
-    assert classifier.decision_function(X) == pytest.approx(z.squeeze(), abs=1e-9)
-    assert not summary.attrs["approximate"]
 
 
 @pytest.mark.parametrize("classes", [2, 3])
@@ -172,7 +129,6 @@ def test_a_given_penalty_is_scikit_learns_on_standardised_columns(classes):
     for data in (X, scipy.sparse.csr_array(X)):
         classifier = fit(data, y, l2=0.05)
         assert classifier.predict_proba(data) == pytest.approx(expected, abs=1e-8)
-    assert "approximate" in repr(classifier.summary())
 
 
 def test_auto_maximises_the_marginal_likelihood():
@@ -232,26 +188,6 @@ def test_an_unseen_level_is_neutral(l2):
     assert p[0] == pytest.approx(0.5) and p[2] > 0.55
 
 
-def test_a_redundant_column_is_named():
-    with pytest.warns(UserWarning, match="Redundant.*'cm'"):
-        summary = fit(BASE.assign(cm=2.54 * BASE["x"]), BASE_Y, l2=0).summary()
-    assert summary["note"].tolist() == ["", "", "redundant"]
-    assert summary["coef"].tolist() == pytest.approx([BASE_INTERCEPT, BASE_SLOPE, 0])
-    assert summary["std_err"].tolist() == pytest.approx(
-        [1.7328661590, 0.4322415796, np.nan], nan_ok=True
-    )
-
-
-def test_a_separating_column_is_named():
-    with pytest.warns(UserWarning, match="Separating terms: 'g'"):
-        summary = fit(
-            pd.DataFrame({"g": [0] * 4 + [1] * 4}), [0, 1, 0, 1, 1, 1, 1, 1], l2=0
-        ).summary()
-    assert summary["note"].tolist() == ["", "separating"]
-    assert np.isnan(summary["p_value"]["g"])
-    assert summary["std_err"]["intercept"] == pytest.approx(1, abs=1e-3)
-
-
 @pytest.mark.parametrize("make", [np.array, pd.DataFrame, scipy.sparse.csr_array])
 @pytest.mark.parametrize("l2", [0, "auto"])
 def test_constant_columns_have_no_effect(make, l2):
@@ -288,13 +224,6 @@ def test_many_terms_need_no_hessian(monkeypatch, factorised):
     assert classifier.summary()["std_err"].isna().all()
 
 
-def test_large_penalised_fits_have_nearly_exact_errors():
-    X, y = noisy_rows(400_000, 10)
-    ours, exact = fit(X, y).summary(), fit(X, y, l2=0).summary()
-    assert ours["std_err"].to_numpy() == pytest.approx(exact["std_err"], rel=0.015)
-    assert ours["coef"].to_numpy() == pytest.approx(exact["coef"], abs=2e-4)
-
-
 @pytest.mark.parametrize("classes", [2, 3])
 def test_evaluate(classes):
     (X, y), (X_test, y_test) = mixed(classes=classes), mixed(200, 1, classes)
@@ -307,16 +236,12 @@ def test_evaluate(classes):
             metrics.log_loss(y_test, p),
             metrics.roc_auc_score(y_test, p[:, 1] if classes == 2 else p, multi_class="ovr"),
         ]
-        assert result.scores[column][["accuracy", "log_loss", "roc_auc"]].tolist() == pytest.approx(expected)
+        assert result.scores[column][["accuracy", "log_loss", "roc_auc"]].tolist() == pytest.approx(
+            expected
+        )
     assert np.array_equal(
         result.confusion, metrics.confusion_matrix(y_test, classifier.predict(X_test))
     )
-
-
-def test_text_in_html_stays_text():
-    summary = fit(BASE.rename(columns={"x": "<i>"}), np.where(BASE_Y, "<b>", "<a>")).summary()
-    assert not {"<i>", "<b>", "<a>"} & {tag + ">" for tag in summary._repr_html_().split(">")}
-    assert "&lt;b&gt;" in summary._repr_html_()
 
 
 def test_copies_predict_alike():

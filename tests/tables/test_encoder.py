@@ -180,7 +180,7 @@ def test_useless_columns_are_reported_and_cost_little():
         {
             "key": np.char.add("k", (np.arange(n) % 100_000).astype(str)),
             "rare": np.char.add(
-                "r", np.where(rng.random(n) < 0.9, rng.integers(5000, size=n), 0).astype(str)
+                "r", np.where(rng.random(n) < 0.9, rng.integers(1, 5000, size=n), 0).astype(str)
             ),
             "same": 7.0,
             "blank": np.nan,
@@ -189,7 +189,7 @@ def test_useless_columns_are_reported_and_cost_little():
         }
     )
     tracemalloc.start()
-    encoder = ml.TableEncoder().fit(X)
+    encoder = ml.TableEncoder(min_count=100).fit(X)
     encoded = encoder.transform(X.drop(columns=["key", "same"]))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

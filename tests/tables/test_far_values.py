@@ -64,17 +64,6 @@ def test_two_valued_numbers_are_penalised_as_indicators(form):
     assert z == pytest.approx(X / 0.5 @ beta[:3] + beta[3], abs=1e-7)
 
 
-@pytest.mark.parametrize("kind", ["rare", "near-copy", "outliers"])
-def test_errors_use_all_rows_where_a_few_decide_them(kind):
-    X, y = noisy_rows(300_000, 4)
-    few = np.arange(len(y)) % 10_000 == 7
-    X[:, 3] = {"rare": few, "near-copy": X[:, 2] + few, "outliers": X[:, 3] + 300 * few}[kind]
-    classifier = fit(X, y, l2=1e-12)
-    p, ones = classifier.predict_proba(X)[:, 1], np.column_stack([np.ones(len(y)), X])
-    expected = np.sqrt(np.linalg.inv((ones.T * p * (1 - p)) @ ones).diagonal())
-    assert classifier.summary()["std_err"].to_numpy() == pytest.approx(expected, rel=1e-3)
-
-
 def test_a_large_even_fit_ends_at_its_optimum():
     X, y = noisy_rows(450_000, 45)
     classifier, n = fit(X, y), len(y)

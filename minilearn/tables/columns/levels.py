@@ -30,8 +30,8 @@ class Levels:
 
     names: list[str]  # a pool of rare values comes last
     shares: Array  # of the training weight
-    codes: dict[str, int]  # each kept spelling's level
-    pooled: list[int] | None  # the digests of the pool's values. None: it takes every other value
+    codes: dict[str, int]  # each kept spelling's level, both tidied and as it was written
+    pooled: list[Any] | None  # the outlines of the pool's values. None: it takes every other value
     exact: bool  # it was a pandas categorical, whose values are taken as they are
     is_ordered: bool = False
 
@@ -42,11 +42,14 @@ class Levels:
     def find(self, value: Any) -> int:
         """A cell's level, or UNSEEN."""
         code = self._spellings(value)
-        if code == UNSEEN and (
-            self.pooled is None or digest(as_text(value, self.exact)) in self.pooled
-        ):
+        if code == UNSEEN and self._is_pooled(as_text(value, self.exact)):
             return len(self.names) - 1
         return code
+
+    def _is_pooled(self, text: str) -> bool:
+        if self.pooled is None or outline(text) in self.pooled:
+            return True
+        return zlib.crc32(loosely(text).encode(errors="replace")) in self.pooled  # in format 1
 
     def read(self, values: Any) -> Array:
         return map_cells(self.find, values, np.min_scalar_type(-len(self.names) - 1))
@@ -68,9 +71,9 @@ class Levels:
         )
 
 
-def digest(text: str) -> int:
-    """Enough to know a rare value again, without keeping it."""
-    return zlib.crc32(loosely(text).encode(errors="replace"))
+def outline(text: str) -> str:
+    """Its ends and length: enough to know a rare value again without keeping it, in SQL too."""
+    return f"{text[:1]}{len(text)}{text[-1:]}"
 
 
 def learn_levels(
@@ -101,8 +104,12 @@ def learn_levels(
     if rare:
         names, weights = [*names, OTHER], [*weights, counts.total - sum(weights)]
     # Where many values were rare, the next new one is just another of them.
-    pooled = None if len(rare) > MANY_LEVELS else sorted(digest(texts[0]) for _, texts in rare)
-    codes = {text: code for code, (_, texts) in enumerate(kept) for text in texts}
+    listed = groups if len(rare) <= MANY_LEVELS else kept
+    places = {text: place for place, (_, texts) in enumerate(listed) for text in texts}
+    cells = () if exact else (value for value in counts.values if isinstance(value, str))
+    places |= {cell.strip(): places[text] for cell in cells if (text := as_text(cell)) in places}
+    codes = {text: place for text, place in places.items() if place < count}
+    pooled = sorted({*map(outline, places.keys() - codes)}) if listed is groups else None
     levels = Levels(names, np.array(weights) / counts.total, codes, pooled, exact, is_ordered)
     return levels, _reason([texts for _, texts in kept], len(rare), counts.is_truncated)
 

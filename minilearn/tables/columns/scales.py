@@ -31,13 +31,15 @@ def indicator_steps(sample: Any, weights: Array, moments: Moments) -> Array:
     An indicator with the step s, whose mean lies m from that end, has the variance m (s - m).
     """
     (low, high), mean, std = extremes(sample), moments.mean, moments.std
+    end = np.where(mean - low < high - mean, low, high)
     if is_sparse(sample):
-        end = np.where((low < 0) & (high > 0), np.nan, 0)
-        present, elsewhere = weights.sum(), weights @ (sample != 0)
+        present, cells = weights.sum(), sample.tocoo()
+        stored, own = weights[cells.row], cells.data == end[cells.col]
+        at_end = np.bincount(cells.col, stored * own, len(end))
+        at_end += (end == 0) * (present - np.bincount(cells.col, stored, len(end)))
     else:
-        end, present = np.where(mean - low < high - mean, low, high), weights @ ~np.isnan(sample)
-        elsewhere = present - weights @ (sample == end)
+        present, at_end = weights @ ~np.isnan(sample), weights @ (sample == end)
     with np.errstate(all="ignore"):
         distance = np.maximum(np.abs(mean - end), std / np.sqrt(moments.weight))
         steps = std * (std / distance) + distance
-    return np.where((elsewhere <= present / 2) & (std > 0), steps, np.nan)
+    return np.where((at_end >= present / 2) & (std > 0), steps, np.nan)
