@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterable
 from typing import Any
 
 from sklearn.utils.validation import check_is_fitted
@@ -38,7 +37,7 @@ def ignored(classifier: LogisticClassifier) -> list[Any]:
     return treatments.index[treatments == "ignored"].tolist()
 
 
-def note(classifier: LogisticClassifier, left_out: dict[str, Iterable[Any]], width: int) -> str:
+def note(classifier: LogisticClassifier, left_out: dict[str, Any], width: int) -> str:
     """A sentence for each cause of being left out, in lines of at most `width` characters."""
     sentences = []
     for cause, own in (left_out | {"Not in the model": ignored(classifier)}).items():

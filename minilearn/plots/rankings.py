@@ -83,8 +83,8 @@ def plot_explanation(
     parts.sort(key=lambda part: -abs(part[1]))
     shown, rest = parts[: check_count("top", top)], parts[top:]
     columns = classifier.columns_.index.tolist()
-    by_name = table.names is not None and shown and set(columns) & set(table.names)
-    cells = {name: table.column(i)[0] for i, name in enumerate(table.names if by_name else columns)}
+    columns = table.names if table.names and set(columns) & set(table.names) else columns
+    cells = {name: table.column(i)[0] for i, name in enumerate(columns)}
     names = [f"{label(name)} = {_value(name, cells)}" for name, _ in shown]
     sizes = [size for _, size in shown]
     if rest:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from copy import deepcopy
 from functools import partial
 from numbers import Real
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import pandas as pd
@@ -162,7 +162,7 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         self, labels: Any, validation: Any, resume: Any, objective: Objective, encoding: Encoding
     ) -> History:
         """Under the user's own optimizer, callbacks and limits."""
-        model, optimizer = objective.model, deepcopy(self.optimizer) or Newton()
+        model, optimizer = cast(Sequential, objective.model), deepcopy(self.optimizer) or Newton()
         metrics = training_metrics(self.metrics, labels.number_of(self.positive), self.threshold)
         trainer = Trainer(model, objective.loss, optimizer, self.callbacks, metrics, self.rng)
         held_out = held_out_objective(model, encoding, labels, *validation) if validation else None

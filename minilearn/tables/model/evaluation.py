@@ -80,7 +80,7 @@ class Evaluation:
         counts = counts if positive else counts[::-1, ::-1]
         shares = counts.sum(axis=1) / counts.sum()
         # The baseline gives every row the shares that the classes had in training.
-        answer = labels.shares.argmax()
+        answer = int(labels.shares.argmax())
         if is_binary:
             answer = positive if labels.shares[positive] > threshold else 1 - positive
         baseline = {

@@ -35,7 +35,7 @@ def to_sql(classifier: LogisticClassifier, table: Any, keep: Any) -> str:
     else:
         link = _softmax(classifier.classes_.tolist())
     logits = {f"logit{k}": _logit(encoding, own) for k, own in enumerate(coefficients.T)}
-    first, *middle, last = *_reading(encoding), logits, *link
+    first, *middle, last = list[Step]([*_reading(encoding), logits, *link])
     kept = {f"kept{k}": name for k, name in enumerate(keep)}
     source = ".".join(map(sql.identifier, path)) + " AS source"
     query = _select({alias: _cell(name) for alias, name in kept.items()} | first, source)
