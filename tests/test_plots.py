@@ -2,7 +2,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import average_precision_score, roc_auc_score
 
 import minilearn as ml
 from tests.helpers import logistic, noisy_rows
@@ -46,26 +46,116 @@ def test_plots_of_a_fit():
     assert model(boundary.get_paths()[0].vertices) == pytest.approx(0.5, abs=1e-3)
 
 
-@pytest.mark.parametrize("classes", [2, 3])
-@pytest.mark.parametrize("curves", [False, True])
-def test_plots_of_a_classifier(classes, curves):
-    X, y = mixed(400, classes=classes)
-    X = X.rename(columns={"age": AWKWARD[1]}).replace("nurse", AWKWARD[1])
-    classifier = ml.LogisticClassifier(curves=curves).fit(X, y)
-    axes = ml.plots.plot_effects(classifier)
-    assert len(axes) == 5
-    effect = classifier.effect(AWKWARD[1]).query("`class` == 'b'")
-    assert has_line(axes[0], effect["effect"])
-    area = roc_auc_score(y == classifier.classes_[-1], classifier.predict_proba(X)[:, -1])
-    assert labels(ml.plots.plot_roc(classifier, X, y))[-1].endswith(f"AUC {area:.3f}")
-    predicted, observed = ml.plots.plot_calibration(classifier, X, y).lines[-1].get_data()
-    assert predicted.mean() == pytest.approx(observed.mean(), abs=0.01)
-    assert len(ml.plots.plot_coefficients(classifier, top=3).get_yticklabels()) == 3
+def ticks(axis):
+    return [entry.get_text().replace(r"\$", "$") for entry in axis.get_ticklabels()]
 
 
-def test_a_module_in_place_of_a_classifier_is_named():
+def words(ax):
+    """All that is written on the figure, as one line."""
+    found = " ".join(entry.get_text() for entry in ax.figure.findobj(plt.Text))
+    return " ".join(found.replace(r"\$", "$").split())
+
+
+@pytest.fixture(scope="module", params=[2, 3])
+def fitted(request):
+    X, y = mixed(600, classes=request.param)
+    X = X.rename(columns={"age": AWKWARD[1]}).replace("nurse", AWKWARD[1]).assign(constant=1)
+    positive = "a" if request.param == 2 else None
+    return ml.LogisticClassifier(curves=True, positive=positive).fit(X, y), X, y
+
+
+def test_effects_are_ranked_on_one_scale(fitted):
+    classifier = fitted[0]
+    axes = ml.plots.plot_effects(classifier, top=3)
+    ranked = classifier.columns_.index[np.argsort(-classifier.importances_)]
+    titles = [ax.get_title().replace(r"\$", "$").partition(" (SD")[0] for ax in axes]
+    assert titles == ranked[:3].tolist()
+    assert len({ax.get_ylim() for ax in axes}) == 1
+    effect = classifier.effect(AWKWARD[1])
+    assert has_line(
+        axes[titles.index(AWKWARD[1])], effect[effect["class"] == effect["class"][0]]["effect"]
+    )
+    assert ticks(axes[titles.index("member")].xaxis) == ["0", "1"]
+
+
+@pytest.mark.parametrize("name", ["effects", "importances", "coefficients"])
+def test_no_column_is_left_out_in_silence(fitted, name):
+    classifier, X, _ = fitted
+    ax = np.ravel(getattr(ml.plots, f"plot_{name}")(classifier, top=2))[0]
+    assert [column for column in X if column not in words(ax)] == []
+
+
+def test_effects_fill_the_axes_that_they_are_given(fitted):
+    _, axes = plt.subplots(1, 2)
+    assert ml.plots.plot_effects(fitted[0], ax=axes).tolist() == axes.tolist()
+    assert "joined" in words(axes[0])
+
+
+def test_ordered_levels_stay_in_order_and_many_are_counted():
+    rng, doses = np.random.default_rng(0), ["placebo", "low", "high"]
+    dose = pd.Categorical(rng.choice(doses, 900, p=[0.2, 0.3, 0.5]), doses, ordered=True)
+    X = pd.DataFrame({"dose": dose, "site": [f"site {k % 30}" for k in range(900)]})
+    classifier = ml.LogisticClassifier().fit(X, rng.random(900) < 0.5)
+    of_dose, of_site = ml.plots.plot_effects(classifier, ["dose", "site"])
+    assert ticks(of_dose.xaxis) == doses
+    assert of_site.get_xlabel() == "the 20 largest of 30 levels"
+
+
+def test_coefficients_are_the_summarys_for_a_standard_deviation():
+    X, y = mixed()
+    classifier = ml.LogisticClassifier(positive="a").fit(X[["age", "member"]], y)
+    ax, coef = ml.plots.plot_coefficients(classifier), classifier.summary()["coef"]
+    assert ticks(ax.yaxis) == ["member", f"age (+{X['age'].std(ddof=0):.3g})"]
+    expected = [coef["member"], coef["age"] * X["age"].std(ddof=0)]
+    assert ax.lines[-1].get_xdata() == pytest.approx(expected)
+    assert ax.get_xlabel() == "log-odds of a"
+
+
+def test_an_explanation_ends_at_the_rows_log_odds(fitted):
+    classifier, X, _ = fitted
+    ax = ml.plots.plot_explanation(classifier, X.iloc[3], top=2)
+    p = classifier.predict_proba(X[3:4])[0]
+    p = p if len(p) == 2 else np.sort(p)[::-1]
+    last = ax.patches[-1]
+    assert last.get_x() + last.get_width() == pytest.approx(np.log(p[0] / p[1]))
+    assert ticks(ax.yaxis)[2] == "3 smaller, together"
+    with pytest.raises(ValueError, match="one row, not 600"):
+        ml.plots.plot_explanation(classifier, X)
+
+
+def test_performance_is_that_of_the_positive_class(fitted):
+    classifier, X, y = fitted
+    true, p = y == "a", classifier.predict_proba(X)[:, 0]
+    roc, precision = ml.plots.plot_roc(*fitted), ml.plots.plot_precision_recall(*fitted)
+    assert labels(roc)[0] == f"a: AUC {roc_auc_score(true, p):.3f}"
+    assert labels(precision)[0] == f"a: average precision {average_precision_score(true, p):.3f}"
+    if len(classifier.classes_) == 2:
+        recall = np.mean(p[true] > 0.5)
+        assert roc.collections[0].get_offsets().tolist() == [[np.mean(p[~true] > 0.5), recall]]
+        assert precision.collections[0].get_offsets().tolist() == [[recall, true[p > 0.5].mean()]]
+    predicted, observed = ml.plots.plot_calibration(*fitted).lines[1].get_data()
+    assert (predicted.mean(), observed.mean()) == pytest.approx((p.mean(), true.mean()))
+
+
+def test_calibration_zooms_to_a_rare_class():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(3000, 1))
+    y = X[:, 0] / 2 + rng.logistic(size=3000) > 3.5
+    ax = ml.plots.plot_calibration(ml.LogisticClassifier().fit(X, y), X, y)
+    assert ax.get_xlim() == ax.get_ylim() and ax.get_xlim()[1] < 0.15
+
+
+def test_modules_have_curves_too_but_scores_have_no_calibration():
+    (X, y), model = noisy_rows(), logistic(3)
+    for own in (model, model[0]):
+        assert labels(ml.plots.plot_roc(own, X, y)) == [
+            f"class 1: AUC {roc_auc_score(y, own(X)):.3f}"
+        ]
+    assert len(ml.plots.plot_calibration(model, X, y, bins=4).lines[1].get_xdata()) == 4
+    with pytest.raises(ValueError, match="calibration needs probabilities"):
+        ml.plots.plot_calibration(model[0], X, y)
     with pytest.raises(TypeError, match="LogisticClassifier"):
-        ml.plots.plot_roc(logistic(3), *noisy_rows())
+        ml.plots.plot_effects(model)
 
 
 def test_a_far_outlier_does_not_stretch_its_coefficient():
