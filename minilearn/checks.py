@@ -76,10 +76,28 @@ def check_instance(name: str, value: Any, kind: type, example: str) -> None:
         )
 
 
+def is_built_in(item: Any) -> bool:
+    """Whether a layer or a loss is the library's own, and so need not be tried for mistakes."""
+    return type(item).__module__.startswith("minilearn.") and "forward" not in vars(item)
+
+
+def forget_declarations(cls: Any, base: type, names: Iterable[str]) -> None:
+    """What a parent class declared of its `forward` does not hold for another `forward`.
+
+    `static_graph` speaks of all that a class computes, so it is never inherited.
+    """
+    for name in ("static_graph", *names):
+        parent = next(parent for parent in cls.__mro__ if name in vars(parent))
+        is_void = name == "static_graph" or getattr(parent, "forward", None) is not cls.forward
+        if parent is not cls and is_void:
+            setattr(cls, name, vars(base)[name])
+
+
 def restore_attribute(owner: Any, name: str, value: Any) -> None:
     """`setattr`, but a random generator is set in place: others may share it."""
-    bits = [getattr(item, "bit_generator", None) for item in (getattr(owner, name, None), value)]
-    if bits[0] and type(bits[0]) is type(bits[1]):
-        bits[0].state = value.bit_generator.state
+    own: Any = getattr(getattr(owner, name, None), "bit_generator", None)
+    new: Any = getattr(value, "bit_generator", None)
+    if own is not None and isinstance(new, type(own)):
+        own.state = new.state
     else:
         setattr(owner, name, value)

@@ -186,7 +186,7 @@ def _delayed(data: Any) -> list[Any]:
         return list(np.ravel(data.to_delayed(optimize_graph=False)))
     # Only the chosen columns are read. Optimising in full would also merge partitions.
     parts = data.simplify().to_delayed(optimize_graph=False)
-    # The aliases that `.loc` makes bear the wrong key, and Dask then loses them when it fuses tasks.
+    # The aliases that `.loc` makes bear the wrong key, so Dask loses them when it fuses tasks.
     graph = {
         key: Alias(key, task.target) if isinstance(task, Alias) else task
         for key, task in parts[0].dask.items()

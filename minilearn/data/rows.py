@@ -14,13 +14,24 @@ import numpy as np
 
 from minilearn.checks import Array
 from minilearn.data import sample, threads
-from minilearn.data.budgets import MEMORY_CELLS, PILOT_ROWS, SERIAL_WORK, THREADED_WORK
+from minilearn.data.budgets import (
+    MEMORY_CELLS,
+    MOST_BLOCK_CELLS,
+    PILOT_ROWS,
+    SERIAL_WORK,
+    THREADED_WORK,
+)
 from minilearn.data.inputs import check_total
 from minilearn.data.matrix import matrix
 
 HEAD_ROWS = 32
 MOST_GATHERED = 2**18  # rows that are not in memory, and whose results are brought there
 AFRESH = "Pass a list of batches, or an object whose __iter__ yields them afresh each time."
+
+# glibc's malloc returns freed memory to the system once that is twice the largest array freed so
+# far. A block's scratch arrays would then be new pages each time, which cost more than the
+# arithmetic on them. Freeing one untouched array of the largest block's size prevents that.
+np.empty(MOST_BLOCK_CELLS)
 
 
 class Batch(NamedTuple):
@@ -50,7 +61,7 @@ class Batch(NamedTuple):
         return Batch(
             x,
             None if y is None else y[rows].astype(float, copy=False),
-            np.ones(x.shape[0]) if weights is None else weights[rows],
+            _ones(x.shape[0]) if weights is None else weights[rows],
             first_row + rows.start,
             None if groups is None else groups[rows],
         )
@@ -177,9 +188,35 @@ class InMemory(Rows):
         if size is None or size >= count:
             return [self]
         self.verify()
-        order = rng.permutation(count)
-        chosen = (order[start : start + size] for start in range(0, count, size))
-        return (self._subset(self.batch.take(c), self.total * len(c) / count) for c in chosen)
+        return self._minibatches(rng.permutation(count), size)
+
+    def _minibatches(self, order: Array, size: int) -> Iterator[Rows]:
+        """Small ones are copied out many at a time, and are then slices of that block."""
+        count = len(order)
+        row_cells = max(1, matrix(self.batch.x).cells // count)
+        if size * max(row_cells, self.work) > SERIAL_WORK:
+            for chosen in _pieces(order, size):
+                yield self._subset(self.batch.take(chosen), self.total * len(chosen) / count)
+            return
+        for chosen in _pieces(order, size * (SERIAL_WORK // (size * row_cells))):
+            x, y, weights, _, groups = self.batch.take(chosen).block(slice(0, len(chosen)))
+            for start in range(0, len(chosen), size):
+                rows = slice(start, start + size)
+                own = None if groups is None else groups[rows]
+                yield _SmallBatch(Batch(x[rows], y[rows], weights[rows], 0, own), self)
+
+
+class _SmallBatch(InMemory):
+    """Rows that are a checked block already, and too few for threads."""
+
+    def __init__(self, block: Batch, among: Rows) -> None:
+        self.batch, self.example, self.shape = block, block.x, block.x.shape
+        self.total = among.total * self.shape[0] / among.shape[0]
+        self.head, self.widest, self.work = among.head, among.widest, among.work
+
+    @np.errstate(all="ignore")
+    def sum(self, function: BatchFunction) -> Any:
+        return function(self.batch)
 
 
 class Stream(Rows):
@@ -262,19 +299,33 @@ def sum_blocks(
     function: BatchFunction, check: BatchFunction | None, widest: int, work: int, batch: Batch
 ) -> Any:
     """`Rows.sum` for one part."""
-
-    @np.errstate(all="ignore")  # callers check the results, and can say what went wrong
-    def of_block(rows: slice) -> Any:
-        block = batch.block(rows)
-        if check:
-            check(block)
-        return function(block)
-
     x, count = matrix(batch.x), batch.x.shape[0]
     work = max(x.cells, count * work)
     if work <= SERIAL_WORK:
-        return of_block(slice(0, count))
+        return _of_block(function, check, batch, slice(0, count))
+    of_block = partial(_of_block, function, check, batch)
     return threads.map_and_add(of_block, x.blocks(widest), threaded=work > THREADED_WORK)
+
+
+@np.errstate(all="ignore")  # callers check the results, and can say what went wrong
+def _of_block(
+    function: BatchFunction, check: BatchFunction | None, batch: Batch, rows: slice
+) -> Any:
+    block = batch.block(rows)
+    if check:
+        check(block)
+    return function(block)
+
+
+@functools.lru_cache(maxsize=2)
+def _ones(count: int) -> Array:
+    ones = np.ones(count)
+    ones.flags.writeable = False
+    return ones
+
+
+def _pieces(order: Array, size: int) -> Iterator[Array]:
+    return (order[start : start + size] for start in range(0, len(order), size))
 
 
 def head_of(batch: Batch) -> Batch:

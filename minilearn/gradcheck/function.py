@@ -20,7 +20,7 @@ from minilearn.nn.gradient import call_with, fixed_training_mode
 from minilearn.nn.module import Module
 from minilearn.objective.curvature.base import hessian_product
 from minilearn.objective.layout import Layout
-from minilearn.objective.objective import Objective, mean_loss
+from minilearn.objective.objective import Objective, evaluate, mean_loss
 
 AUTOGRAD, REFERENCE, DIFFERENCES = "autograd", "reference", "finite differences"
 MOST_OPERATIONS = 5000
@@ -76,7 +76,7 @@ def _join(pieces: Any) -> Array:
 def as_checked(objective: Objective) -> Objective:
     """Traced each time, and in training with fixed seeds, unless it draws noise of its own."""
     mode = EVALUATION if objective.is_noisy else fixed_training_mode(objective.layout.modules)
-    return objective.replace(mean_loss=mean_loss, mode=mode)
+    return objective.replace(evaluate=evaluate, mean_loss=mean_loss, mode=mode)
 
 
 def of_objective(objective: Objective, reference: Callable[..., Any] | None) -> FunctionUnderTest:

@@ -1,4 +1,4 @@
-"""Reverse-mode differentiation by autograd. This is the only file that uses its internals.
+"""Reverse-mode differentiation by autograd. Only this and a replay use its internals.
 
 `autograd.grad` numbers its traces with one unlocked global, which threads corrupt, and its cost
 grows with the square of the number of arrays. So we start the trace ourselves, at fixed levels
@@ -11,6 +11,7 @@ import re
 import sys
 import uuid
 from collections.abc import Callable, Sequence
+from functools import wraps
 from importlib import import_module
 from types import FunctionType
 from typing import Any
@@ -19,13 +20,13 @@ import autograd.numpy as anp
 import numpy as np
 from autograd.core import JVPNode, VJPNode, backward_pass, primitive_vjps
 from autograd.extend import primitive
-from autograd.tracer import isbox, new_box, notrace_primitives
+from autograd.tracer import box_types, isbox, new_box, notrace_primitives
 
 from minilearn.checks import Array
 from minilearn.data import pickling
 
 Function = Callable[[list[Any]], Any]  # of a list of arrays
-OUTER, INNER = -0.75, -0.5
+OUTERMOST, OUTER, INNER = -0.875, -0.75, -0.5  # a recording, a Hessian, a gradient
 HINTS = (
     (
         "ArrayBox.*item assignment|converted to a scalar index",
@@ -84,9 +85,35 @@ def _add_hint(error: Exception) -> None:
         error.add_note(hint)
 
 
+def fused(function: Callable[..., Any]) -> Any:
+    """autograd's `primitive`, for positional arguments alone and at a third of its overhead."""
+
+    @wraps(function)
+    def traced(*args: Any) -> Any:
+        top = None  # a box of the innermost trace
+        for arg in args:
+            if type(arg) in box_types and (top is None or arg._trace > top._trace):
+                top = arg
+        if top is None:
+            return function(*args)
+        values, argnums, parents = list(args), [], []
+        for i, arg in enumerate(args):
+            if type(arg) in box_types and arg._trace == top._trace:
+                values[i] = arg._value
+                argnums.append(i)
+                parents.append(arg._node)
+        result, kind = traced(*values), type(top._node)
+        if traced in notrace_primitives[kind]:
+            return result
+        return new_box(result, top._trace, kind(result, traced, values, {}, argnums, parents))
+
+    vars(traced)["fun"] = function
+    return traced
+
+
 def constant(function: Callable[..., Any]) -> Any:
     """A primitive whose result counts as a constant: no gradient flows through it."""
-    made = primitive(function)
+    made = fused(function)
     for kind in (VJPNode, JVPNode):
         notrace_primitives[kind].add(made)
     return made

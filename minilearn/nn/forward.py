@@ -21,7 +21,7 @@ class Mode(NamedTuple):
     seeds: tuple[tuple[Any, int], ...] = ()
 
 
-EVALUATION = Mode()
+EVALUATION, TRAINING = Mode(), Mode(training=True)
 
 
 class Output(NamedTuple):

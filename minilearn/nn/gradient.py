@@ -11,7 +11,7 @@ from autograd.tracer import getval
 from minilearn.checks import Array, check_instance
 from minilearn.nn import tree
 from minilearn.nn.autodiff import vjp
-from minilearn.nn.forward import ForwardPass, Mode
+from minilearn.nn.forward import TRAINING, ForwardPass, Mode
 from minilearn.nn.module import Module
 from minilearn.nn.parameter import Parameter
 
@@ -54,6 +54,8 @@ def call_with(
 
 def training_mode(modules: Iterable[Module]) -> Mode:
     """That of one step. Each random layer draws one seed, for all the step's passes."""
+    if not modules:
+        return TRAINING
     random: dict[int, Any] = {id(module): module for module in modules if module.is_random}
     return Mode(True, tuple((layer, int(layer.rng.integers(2**63))) for layer in random.values()))
 
@@ -63,13 +65,16 @@ def fixed_training_mode(modules: Iterable[Module]) -> Mode:
     return Mode(True, tuple((module, 0) for module in modules if module.is_random))
 
 
-def by_name(parameters: Mapping[str, Parameter], gradients: Iterable[Any]) -> dict[str, Array]:
-    """autograd's gradients by name. It does not check their shapes itself."""
-    named = dict(zip(parameters, map(np.asarray, gradients)))
-    for name, gradient in named.items():
-        if gradient.shape != parameters[name].shape:
+def by_name(
+    parameters: Mapping[str, Parameter], gradients: Iterable[Any], total: float = 1.0
+) -> dict[str, Array]:
+    """autograd's gradients by name, divided by `total`: new arrays, where two may have been one."""
+    named = {}
+    for (name, parameter), summed in zip(parameters.items(), gradients):
+        named[name] = gradient = np.asarray(summed / total)
+        if gradient.shape != parameter.shape:
             raise ValueError(
-                f"{name} has shape {parameters[name].shape}, but its gradient has shape "
+                f"{name} has shape {parameter.shape}, but its gradient has shape "
                 f"{gradient.shape}: a derivative rule does not undo broadcasting. That of "
                 "anp.where is one such: broadcast its branches first, as in b + 0 * x."
             )

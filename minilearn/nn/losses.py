@@ -8,7 +8,7 @@ import autograd.numpy as anp
 import numpy as np
 from autograd.tracer import getval, isbox
 
-from minilearn.checks import Array, NotFiniteError, listing
+from minilearn.checks import Array, NotFiniteError, forget_declarations, listing
 from minilearn.data import inputs, sources
 from minilearn.nn import primitives
 from minilearn.nn.forward import ForwardPass, Link, Output, logits_of
@@ -49,9 +49,7 @@ class Loss:
     def __init_subclass__(cls) -> None:
         if cls.takes not in (None, *CUTS):
             raise ValueError(f"takes must be one of {listing(CUTS)}, not {cls.takes!r}.")
-        for name in ("link", "static_graph") if "forward" in vars(cls) else ():
-            if name not in vars(cls):
-                setattr(cls, name, getattr(Loss, name))
+        forget_declarations(cls, Loss, ["link"])
 
     def forward(self, output: Any, y: Array) -> Any:
         """The loss of each row: shape `(n,)`, or `(n, k)` to be averaged over the columns.

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from autograd.tracer import isbox
 
-from minilearn.checks import Array, NotFiniteError, listing
+from minilearn.checks import Array, NotFiniteError, forget_declarations, listing
 from minilearn.data import inputs, sources
 from minilearn.data.frames import to_pandas
 from minilearn.nn import tree
@@ -56,9 +56,7 @@ class Module(tree.Node):
     is_random: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
-        for name in ("static_graph", "is_affine", "logits") if "forward" in vars(cls) else ():
-            if name not in vars(cls):
-                setattr(cls, name, getattr(Module, name))
+        forget_declarations(cls, Module, ["is_affine", "logits"])
 
     def forward(self, x: Any) -> Any:
         """Map `(n, features)` to `(n, outputs)`, each row by itself, with `autograd.numpy`."""

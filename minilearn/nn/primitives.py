@@ -10,26 +10,26 @@ import math
 from typing import Any
 
 import numpy as np
-from autograd.extend import defvjp, primitive
+from autograd.extend import defvjp
 
 from minilearn.checks import Array, listing
 from minilearn.data.matrix import matrix
-from minilearn.nn.autodiff import constant
+from minilearn.nn.autodiff import constant, fused
 
 
-@primitive
+@fused
 def matmul(a: Any, b: Array) -> Array:
     """`a @ b`, where `a` may be sparse."""
     return matrix(a).times(b)
 
 
-@primitive
+@fused
 def _transposed_matmul(a: Any, b: Array) -> Array:
     """`a.T @ b`, summed over any leading axes."""
     return matrix(a).transposed_times(b)
 
 
-@primitive
+@fused
 def affine(x: Any, weight: Array, bias: Array) -> Array:
     """`x @ weight + bias`."""
     z = matrix(x).times(weight)
@@ -37,7 +37,7 @@ def affine(x: Any, weight: Array, bias: Array) -> Array:
     return z
 
 
-@primitive
+@fused
 def _column_sums(g: Array) -> Array:
     """The sum over all axes but the last."""
     return np.add.reduce(g, 0 if g.ndim == 2 else tuple(range(g.ndim - 1)))
@@ -57,7 +57,7 @@ defvjp(
 )
 
 
-@primitive
+@fused
 def weighted_sum(losses: Array, weights: Array) -> float:
     """`sum(weights * losses)`. Several losses in a row share its weight. No weight, no part."""
     shares = _shares(weights, losses.shape)
@@ -75,7 +75,7 @@ def _shares(weights: Array, shape: tuple[int, ...]) -> Array:
 defvjp(weighted_sum, lambda ans, losses, weights: lambda g: g * _shares(weights, losses.shape))
 
 
-@primitive
+@fused
 def look_up(table: Array, ids: Any) -> Array:
     """`table[ids]`."""
     ids = np.asarray(ids)
@@ -87,7 +87,7 @@ def look_up(table: Array, ids: Any) -> Array:
     return table.take(ids.astype(int), axis=0)
 
 
-@primitive
+@fused
 def _sums_by_id(g: Array, ids: Any, shape: tuple[int, ...]) -> Array:
     sums = np.zeros(shape)
     np.add.at(sums, np.asarray(ids, int), g)
@@ -110,30 +110,30 @@ def _exp_abs(z: Array) -> Array:
     return np.exp(-np.abs(z))
 
 
-@primitive
+@fused
 def sigmoid(z: Array) -> Array:
     """1 / (1 + exp(-z)), arranged so that neither tail overflows or loses digits."""
     return np.exp(np.minimum(z, 0)) / (1 + _exp_abs.fun(z))
 
 
-@primitive
+@fused
 def _sigmoid_derivative(z: Array, e: Array) -> Array:
     """p (1 - p), right in both tails. `e` is exp(-|z|)."""
     return e / (1 + e) ** 2
 
 
-@primitive
+@fused
 def softmax(z: Array) -> Array:
     e = np.exp(z - z.max(axis=-1, keepdims=True))
     return e / e.sum(axis=-1, keepdims=True)
 
 
-@primitive
+@fused
 def tanh(z: Array) -> Array:
     return np.tanh(z)
 
 
-@primitive
+@fused
 def relu(z: Array) -> Array:
     return np.maximum(z, 0)
 
@@ -150,12 +150,12 @@ def binary_cross_entropy(z: Any, y: Array) -> Any:
     return _log_loss(z, y, _exp_abs(z))
 
 
-@primitive
+@fused
 def _log_loss(z: Array, y: Array, e: Array) -> Array:
     return np.maximum(z, 0) - z * y + np.log1p(e)
 
 
-@primitive
+@fused
 def _times_residual(g: Array, z: Array, y: Array, e: Array) -> Array:
     """g (sigmoid(z) - y), which keeps its digits where the two nearly cancel."""
     return ((~np.signbit(z) - y) - np.copysign(e / (1 + e), z)) * g
@@ -169,7 +169,7 @@ defvjp(
 )
 
 
-@primitive
+@fused
 def cross_entropy(z: Array, y: Array) -> Array:
     """-sum(y log(p)) for each row at p = softmax(z), without forming p. Rows of y sum to 1."""
     z = z - z.max(axis=1, keepdims=True)
@@ -185,7 +185,7 @@ def one_hot(y: Array, width: int) -> Array:
     return y if y.shape[1] == width else (np.arange(width)[:, None] == y.T).astype(float).T
 
 
-@primitive
+@fused
 def zero_one(z: Array, y: Array) -> Array:
     """1 for each row whose scores predict another class than its own. NaN if any score is."""
     if z.shape[1] == 1:

@@ -40,9 +40,9 @@ class Cache:
 
 def key_of(objective: Objective, vector: Array) -> tuple[Any, ...]:
     layout, (training, seeds) = objective.layout, objective.mode
-    can_tell = training and not all(module.static_graph for module in layout.modules)
-    arrays = [array.tobytes() for array in (vector, *objective.snapshot.arrays)]
-    return objective.rows, layout, can_tell, *(seed for _, seed in seeds), *arrays
+    can_tell = training and not layout.is_built_in  # only a user's layer asks for the mode
+    arrays = vector.tobytes(), *objective.snapshot.contents()
+    return objective.rows, layout, can_tell, *[seed for _, seed in seeds], arrays
 
 
 def cached(objective: Objective) -> Objective:

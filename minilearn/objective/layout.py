@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from minilearn.checks import Array
+from minilearn.checks import Array, is_built_in
 from minilearn.nn import tree
 from minilearn.nn.forward import EVALUATION, ForwardPass, Mode
 from minilearn.nn.gradient import by_name
@@ -27,6 +27,8 @@ class Layout:
 
     def __init__(self, model: Module) -> None:
         self.model, self.modules = model, list(tree.modules(model).values())
+        self.random_layers = [module for module in self.modules if module.is_random]
+        self.is_built_in = all(map(is_built_in, self.modules))
         self.all = model.named_parameters()
         self.trainable = {name: p for name, p in self.all.items() if not p.frozen}
         self.parameters = list(self.trainable.values())
@@ -35,7 +37,10 @@ class Layout:
         self.size = ends[-1]
 
     def read(self) -> Array:
-        return self._concatenate(parameter.array for parameter in self.parameters)
+        return self.flat(self.arrays())
+
+    def arrays(self) -> list[Array]:
+        return [parameter.array for parameter in self.parameters]
 
     def write(self, vector: Array) -> None:
         for parameter, array in zip(self.parameters, self.split(vector)):
@@ -49,13 +54,10 @@ class Layout:
 
     def join(self, gradients: Sequence[Array]) -> Array:
         """The vector of autograd's gradients, one for each parameter."""
-        return self._concatenate(by_name(self.trainable, gradients).values())
+        return self.flat(by_name(self.trainable, gradients).values())
 
-    def _concatenate(self, arrays: Iterable[Array]) -> Array:
-        vector = np.empty(self.size)
-        for span, array in zip(self.slices, arrays):
-            vector[span] = array.ravel()
-        return vector
+    def flat(self, arrays: Iterable[Array]) -> Array:
+        return np.concatenate(list(arrays), axis=None, dtype=float) if self.size else np.zeros(0)
 
     def forward_pass(
         self, arrays: Sequence[Any], mode: Mode = EVALUATION, first_row: int = 0
@@ -67,7 +69,7 @@ class Layout:
     @cached_property
     def penalty_factors(self) -> Array:
         """What multiplies `l2` and `l1` for each entry of the vector."""
-        return self._concatenate(penalty_factors(*named) for named in self.trainable.items())
+        return self.flat(penalty_factors(*named) for named in self.trainable.items())
 
     @cached_property
     def facts(self) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -24,7 +24,7 @@ from minilearn.checks import (
 from minilearn.data.rows import Batch
 from minilearn.nn.autodiff import value_and_grad
 from minilearn.nn.forward import EVALUATION, Mode, Output
-from minilearn.nn.gradient import training_mode
+from minilearn.nn.gradient import by_name, training_mode
 from minilearn.nn.losses import Loss, as_columns
 from minilearn.nn.module import Module
 from minilearn.nn.primitives import weighted_sum
@@ -50,23 +50,37 @@ class BatchLoss:
         with self.layout.forward_pass(arrays, self.mode, batch.first_row):
             return self.layout.model.logits(batch.x)
 
-    def value(self, arrays: list[Array], batch: Batch) -> tuple[float, None]:
-        return float(self(batch, arrays)), None
 
-    def value_and_gradient(self, arrays: list[Array], batch: Batch) -> tuple[float, Array]:
-        value, gradients = value_and_grad(partial(self, batch), arrays)
-        gradient = self.layout.join(gradients)
-        if not batch.weights.all() and not np.isfinite(gradient).all():  # 0 times NaN is NaN
-            return self.value_and_gradient(arrays, batch.take(np.flatnonzero(batch.weights)))
-        return float(value), gradient
+def evaluate(
+    batch_loss: BatchLoss, arrays: list[Any], with_gradient: bool, batch: Batch
+) -> Sequence[Any]:
+    """One batch's loss, and after it, if they are wanted, its gradients from autograd."""
+    if not with_gradient:
+        return (batch_loss(batch, arrays),)
+    value, gradients = value_and_grad(partial(batch_loss, batch), arrays)
+    return value, *gradients
+
+
+def mean_over_rows(
+    objective: Objective, layout: Layout, arrays: list[Array], with_gradient: bool
+) -> tuple[float, dict[str, Array]]:
+    """The objective without its penalty, and its gradient by name if that is wanted."""
+    rows, batch_loss = objective.rows, BatchLoss(layout, objective.loss, objective.mode)
+    of_batch = partial(objective.evaluate, batch_loss, arrays, with_gradient)
+    value, *gradients = rows.sum(of_batch)
+    if not with_gradient:
+        return float(value) / rows.total, {}
+    if not all(map(is_finite, gradients)) and math.isfinite(value):  # perhaps from 0 times NaN
+        value, *gradients = rows.sum(partial(_on_rows_with_weight, of_batch))
+        _check_finite(value, dict(zip(layout.trainable, gradients)))
+    return float(value) / rows.total, by_name(layout.trainable, gradients, rows.total)
 
 
 def mean_loss(objective: Objective, vector: Array, with_gradient: bool) -> tuple[float, Any]:
-    """The objective without its penalty, and its gradient or None."""
-    batch_loss, rows = objective.batch_loss, objective.rows
-    function = batch_loss.value_and_gradient if with_gradient else batch_loss.value
-    value, gradient = rows.sum(partial(function, batch_loss.layout.split(vector)))
-    return value / rows.total, gradient / rows.total if with_gradient else None
+    """The same for a flat vector. The gradient is flat too, or None."""
+    layout = objective.layout
+    value, gradient = mean_over_rows(objective, layout, layout.split(vector), with_gradient)
+    return value, layout.flat(gradient.values()) if with_gradient else None
 
 
 class Objective:
@@ -107,7 +121,9 @@ class Objective:
         self.penalty_function = penalty
         self.own_penalty: Penalty | None = None  # it takes the place of those three
         self.mode, self.is_batch = EVALUATION, False
-        self.mean_loss = mean_loss  # a faster way to the same numbers may take its place
+        # Faster ways to the same numbers may take the place of these two.
+        self.evaluate: Callable[..., Sequence[Any]] = evaluate
+        self.mean_loss: Callable[..., tuple[float, Any]] = mean_loss
         self._layout = Layout(model)
         self.rows, self.is_noisy = checked_rows(self._layout, loss, X, y, sample_weight)
         self.snapshot = Snapshot(model, loss)
@@ -121,8 +137,15 @@ class Objective:
 
     def value_and_gradient(self) -> tuple[float, dict[str, Array]]:
         """As in an optimizer's step, the model is in training for this."""
-        value, gradient = self.in_training(self.slope_at, self.vector())
-        return value, self._layout.named(gradient)
+        if not self.mode.training:
+            return self.in_training(self.value_and_gradient)
+        layout = self.check_trainable()
+        if self.is_penalised:  # a penalty is a function of the vector
+            value, flat = self.slope_at(layout.read())
+            return value, layout.named(flat)
+        value, gradient = mean_over_rows(self, layout, layout.arrays(), True)
+        _check_finite(value, {})
+        return value, gradient
 
     def vector(self) -> Array:
         """A copy of the trainable parameters, end to end."""
@@ -134,15 +157,13 @@ class Objective:
 
     def slope_at(self, vector: Array) -> tuple[float, Array]:
         """The value and the flat gradient at `vector`, or `NotFiniteError`."""
-        self.check_trainable()
+        layout = self.check_trainable()
         value, gradient = self.mean_loss(self, vector, True)
         if self.is_penalised:
             value += self._penalty_at(vector)
             gradient = self.penalty.add_gradient(vector, gradient)
-        if not math.isfinite(value):
-            raise NotFiniteError(f"The loss is {value}.")
-        if not np.isfinite(gradient).all():
-            raise _undefined(self.layout.named(gradient))
+        if not (math.isfinite(value) and is_finite(gradient)):
+            _check_finite(value, layout.named(gradient))
         return value, gradient
 
     def move_to(self, vector: Array) -> None:
@@ -150,7 +171,7 @@ class Objective:
         layout, vector = self.layout, np.array(vector, dtype=float)
         if vector.shape != (layout.size,):
             raise ValueError(f"The vector must have shape ({layout.size},), not {vector.shape}.")
-        if not np.isfinite(vector).all():
+        if not is_finite(vector):
             raise NotFiniteError("The step would make a parameter NaN or infinite.")
         layout.write(vector)
 
@@ -170,7 +191,7 @@ class Objective:
         """Call the function as one step of training: all its passes see the same random layers."""
         if self.mode.training:
             return function(*arguments, **options)
-        self.mode = training_mode(self.layout.modules)
+        self.mode = training_mode(self.layout.random_layers)
         try:
             return function(*arguments, **options)
         finally:
@@ -182,9 +203,10 @@ class Objective:
         of_block = partial(_with_output, self.batch_loss, arrays, function)
         return self.rows.gather(of_block) if gather else self.rows.sum(of_block)
 
-    def check_trainable(self) -> None:
-        if not self.layout.size:
+    def check_trainable(self) -> Layout:
+        if not (layout := self.layout).size:
             raise ValueError("The model has nothing to train. Add a parameter, or call unfreeze().")
+        return layout
 
     @property
     def layout(self) -> Layout:
@@ -217,13 +239,19 @@ class Objective:
         return f"{type(self).__name__}({type(self.model).__name__} of {sizes}{penalties})"
 
 
-def _undefined(gradient: dict[str, Array]) -> UndefinedGradientError:
-    names = listing(name for name, array in gradient.items() if not is_finite(array))
-    return UndefinedGradientError(
-        f"The loss is finite, but the gradient of {names} holds NaN or infinity. Look for a sqrt, "
-        "log, norm, std or power at 0, also in the branch that an anp.where does not take, and "
-        "keep its input away from 0, as in anp.sqrt(x + 1e-12)."
-    )
+def _on_rows_with_weight(function: Callable[[Batch], Any], batch: Batch) -> Any:
+    return function(batch.take(np.flatnonzero(batch.weights)))
+
+
+def _check_finite(value: float, gradient: dict[str, Array]) -> None:
+    if not math.isfinite(value):
+        raise NotFiniteError(f"The loss is {value}.")
+    if gradient and (names := [name for name, array in gradient.items() if not is_finite(array)]):
+        raise UndefinedGradientError(
+            f"The loss is finite, but the gradient of {listing(names)} holds NaN or infinity. Look "
+            "for a sqrt, log, norm, std or power at 0, also in the branch that an anp.where does "
+            "not take, and keep its input away from 0, as in anp.sqrt(x + 1e-12)."
+        )
 
 
 def _with_output(batch_loss: BatchLoss, arrays: list[Array], function: Any, batch: Batch) -> Any:

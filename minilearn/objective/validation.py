@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from minilearn.checks import Array
+from minilearn.checks import Array, is_built_in
 from minilearn.data import inputs, sources
 from minilearn.data.matrix import matrix
 from minilearn.data.rows import Batch, Rows, Stream
@@ -50,8 +50,8 @@ def checked_rows(layout: Layout, loss: Loss, X: Any, y: Any, weights: Any) -> tu
         rows.work = layout.size
         if is_new:
             rows.require(partial(_check_block, columns, loss, outputs))
-        is_noisy = not all(m.static_graph for m in layout.modules) and _check_rows(layout, head)
-        if not loss.static_graph:
+        is_noisy = not layout.is_built_in and _check_rows(layout, head)
+        if not is_built_in(loss):
             _check_loss(layout, loss, head)
     if model.columns is None and columns:
         model.columns = columns

@@ -35,11 +35,14 @@ class FirstOrder(Optimizer):
         raise NotImplementedError
 
     def step(self, objective: Objective) -> float:
-        before = objective.vector()
-        loss, gradient = objective.slope_at(before)
-        self._apply(objective.layout.all, objective.layout.named(gradient))
-        if objective.is_penalised and not objective.penalty.is_smooth:
-            objective.move_to(objective.penalty.proximal_step(before, gradient, objective.vector()))
+        loss, gradient = objective.value_and_gradient()
+        layout = objective.layout
+        has_kinks = objective.is_penalised and not objective.penalty.is_smooth
+        before = layout.read() if has_kinks else None
+        self._apply(layout.all, gradient)
+        if before is not None:  # under l1, a weight that would change its sign stops at 0
+            slope = layout.flat(gradient.values())
+            objective.move_to(objective.penalty.proximal_step(before, slope, layout.read()))
         return loss
 
     def apply(self, model: Module, gradient: Mapping[str, Any]) -> None:
@@ -54,20 +57,21 @@ class FirstOrder(Optimizer):
         if self.max_norm is not None:
             gradient = clip_gradient(gradient, self.max_norm)
         states = self.state.of(parameters)
-        step = max((state.get("step", 0) for state in states.values()), default=0)  # the model's
-        lr = (
-            check_amount(f"lr({step})", self.lr(step))
-            if callable(self.lr)
-            else check_amount("lr", self.lr)
-        )
-        updates = {
-            n: self.update(parameters[n].array, g, states[n], lr) for n, g in gradient.items()
-        }
-        if not all(is_finite(value) for value, _ in updates.values()):
-            raise NotFiniteError("The step would make a parameter NaN or infinite.")
-        for name, (value, state) in updates.items():
+        step = max([state.get("step", 0) for state in states.values()], default=0)  # the model's
+        lr, updates = self._rate(step), []
+        for name, own in gradient.items():
+            value, state = self.update(parameters[name].array, own, states[name], lr)
+            if not is_finite(value):
+                raise NotFiniteError("The step would make a parameter NaN or infinite.")
+            updates.append((name, value, state))
+        for name, value, state in updates:
             parameters[name].array = np.asarray(value)
             states[name].update(state, step=step + 1)
+
+    def _rate(self, step: int) -> float:
+        if callable(self.lr):
+            return check_amount(f"lr({step})", self.lr(step))
+        return check_amount("lr", self.lr)
 
 
 def clip_gradient(gradient: Mapping[str, Any], max_norm: float) -> dict[str, Array]:

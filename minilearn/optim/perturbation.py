@@ -39,14 +39,13 @@ class RandomPerturbation(Optimizer):
         self.state = ParameterState()
 
     def step(self, objective: Objective) -> float:
-        objective.check_trainable()
-        states = self.state.of(objective.layout.all).values()
-        if not any(states):  # a new model
-            self.rng = np.random.default_rng(self.seed)
-        width = next((state["width"] for state in states if state), FIRST_WIDTH)
-        scale = width if self.scale is None else self.scale
+        layout = objective.check_trainable()
+        states = self.state.of(layout.all).values()
+        if (known := next(filter(None, states), None)) is None:  # a new model
+            self.rng, known = np.random.default_rng(self.seed), {"width": FIRST_WIDTH}
+        scale = known["width"] if self.scale is None else self.scale
 
-        best = objective.vector()
+        best = layout.read()
         best_loss = objective.value_at(best)  # on this batch: scores of two batches never meet
         candidate = best + scale * self.rng.standard_normal(best.size)
         if objective.is_penalised:
@@ -58,7 +57,7 @@ class RandomPerturbation(Optimizer):
             objective.move_to(candidate)
             best_loss, width = loss, scale * WIDEN
         elif loss == best_loss:
-            width = float(np.sqrt(np.mean(best**2))) / 2 or 2 * scale
+            width = math.sqrt(np.square(best).sum() / best.size) / 2 or 2 * scale
         else:
             width = scale * NARROW
         for state in states:

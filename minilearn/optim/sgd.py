@@ -37,7 +37,7 @@ class SGD(FirstOrder):
         self, value: Array, gradient: Array, state: dict[str, Any], lr: float
     ) -> tuple[Array, dict[str, Any]]:
         if not self.momentum:
-            return value - lr * gradient, {}
+            return -lr * gradient + value, {}  # in this order NumPy reuses the temporary array
         velocity = self.momentum * state.get("velocity", 0.0) + gradient
         direction = gradient + self.momentum * velocity if self.nesterov else velocity
-        return value - lr * direction, {"velocity": velocity}
+        return -lr * direction + value, {"velocity": velocity}

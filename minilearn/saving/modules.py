@@ -11,7 +11,7 @@ from minilearn.nn import layers, tree
 from minilearn.nn.module import Module
 from minilearn.nn.parameter import Parameter
 
-BUILT_IN = {
+BUILT_IN: dict[str, type[Module]] = {
     name: kind
     for name, kind in vars(layers).items()
     if isinstance(kind, type) and kind.__module__ == layers.__name__

@@ -158,10 +158,10 @@ class ProgressBar(Callback):
     def on_fit_start(self, run: Run) -> None:
         watched = "ipykernel" in sys.modules or getattr(sys.stderr, "isatty", bool)()
         show = watched if self.show is None else self.show
-        self._due = time.monotonic() + self.delay if show else math.inf
+        self._due = time.monotonic() + self.delay if show else None
 
     def on_step_end(self, run: Run) -> None:
-        if self._bar is None and time.monotonic() >= self._due:
+        if self._due is not None and self._bar is None and time.monotonic() >= self._due:
             from tqdm import tqdm
 
             self._bar = tqdm(total=run.last_epoch, initial=run.epoch - 1, unit="epoch")

@@ -113,8 +113,9 @@ class Run:
                 row[f"{prefix}loss"] = objective.value_at(objective.vector())
                 if not prefix and not math.isfinite(row["loss"]):
                     raise NotFiniteError(f"The loss is {row['loss']}.")
-                scores = Scores(objective)
-                row |= {prefix + name: scores(m) for name, m in self.trainer.metrics.items()}
+                if metrics := self.trainer.metrics:
+                    scores = Scores(objective)
+                    row |= {prefix + name: scores(metric) for name, metric in metrics.items()}
         return row
 
     def train(self, restore: Callable[[Run], None] | None = None) -> None:

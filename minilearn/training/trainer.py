@@ -16,6 +16,7 @@ from minilearn.nn.losses import Loss, as_columns, predicted_classes
 from minilearn.nn.module import Module, apply_to_data
 from minilearn.objective.cache import cached
 from minilearn.objective.objective import Objective
+from minilearn.objective.replay import replayed
 from minilearn.optim.base import Optimizer
 from minilearn.training.callbacks import ProgressBar
 from minilearn.training.checkpoint import Resumption
@@ -129,7 +130,8 @@ class Trainer:
         check_metrics(self.metrics.values(), objective)
         has_progress = any(callback.shows_progress for callback in self.callbacks)
         callbacks = self.callbacks if has_progress else [ProgressBar(), *self.callbacks]
-        run = Run(self, callbacks, cached(objective), validation, epochs, batch_size, tol)
+        objective, validation = cached(replayed(objective)), validation and replayed(validation)
+        run = Run(self, callbacks, objective, validation, epochs, batch_size, tol)
         run.setup.update(setup or {})
         try:
             run.train(None if resume is None else Resumption(resume, run).restore)
