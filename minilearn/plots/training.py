@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from matplotlib.collections import LineCollection
 from matplotlib.ticker import MaxNLocator
 
 from minilearn.data import inputs
@@ -65,11 +66,9 @@ def plot_parameters(
             lines += top.plot(record.epochs[-len(tried) :], tried, ".", color="0.7", markersize=3)
             legend(top, lines, ["best", "tried"], loc="upper left", bbox_to_anchor=(1, 1))
     columns = record.columns if columns is None else list(columns)
-    lines = []
     labels: list[str] = []
     for name, value in record.parameters[0].items():
         by_column = columns and not labels and value.ndim and len(value) == len(columns)
-        lines += axes[-1].plot(record.epochs, record.path(name).reshape(len(record.epochs), -1))
         for index in np.ndindex(value.shape):
             if columns and by_column:
                 output = f" → {index[-1]}" if value.size > len(value) else ""
@@ -77,14 +76,18 @@ def plot_parameters(
             else:
                 labels.append(name if value.size == 1 else f"{name}{list(index)}")
     axes[-1].set(xlabel="epoch", ylabel="parameter value")
-    largest = np.argsort([-abs(line.get_ydata()[-1]) for line in lines])
-    named = sorted(largest[:MOST_NAMED_PATHS])
-    for rank, i in enumerate(named):
-        lines[i].set(color=f"C{rank % 10}", linestyle="-" if rank < 10 else "--")
-    for i in largest[MOST_NAMED_PATHS:]:
-        lines[i].set(color="0.85", linestyle="-", zorder=1)
+    paths = [record.path(name).reshape(len(record.epochs), -1) for name in record.parameters[0]]
+    heights = np.hstack(paths).T
+    largest = np.argsort(-np.abs(heights[:, -1]))
+    named, others = np.sort(largest[:MOST_NAMED_PATHS]), heights[largest[MOST_NAMED_PATHS:]]
+    # One artist for all the unnamed paths, since thousands of lines take seconds to make.
+    points = np.stack(np.broadcast_arrays(record.epochs, others), axis=2)
+    axes[-1].add_collection(LineCollection(list(points), colors="0.85", linewidths=0.5, zorder=1))
+    lines = axes[-1].plot(record.epochs, heights[named].T)
+    for rank, line in enumerate(lines):
+        line.set(color=f"C{rank % 10}", linestyle="-" if rank < 10 else "--")
     place = {"loc": "upper left", "bbox_to_anchor": (1, 1), "ncols": 1 + (len(named) > 12)}
-    legend(axes[-1], [lines[i] for i in named], [labels[i] for i in named], **place)
+    legend(axes[-1], lines, [labels[i] for i in named], **place)
     return axes[0] if len(axes) == 1 else axes
 
 
