@@ -77,7 +77,7 @@ def check_instance(name: str, value: Any, kind: type, example: str) -> None:
 
 
 def is_built_in(item: Any) -> bool:
-    """Whether a layer or a loss is the library's own, and so need not be tried for mistakes."""
+    """Whether a layer, a loss or an optimizer is the library's own, and not a user's."""
     return type(item).__module__.startswith("minilearn.") and "forward" not in vars(item)
 
 

@@ -5,6 +5,7 @@ import re
 import runpy
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -44,6 +45,47 @@ def test_the_reference_names_everything():
     reference = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
     names = [*ml.__all__, *ml.plots.__all__]
     assert [name for name in names if not re.search(rf"`(minilearn\.)?{name}\b", reference)] == []
+
+
+def test_the_architecture_page_follows_a_real_step():
+    """Each function is in that file, and is called in that order, inside the one above it."""
+    page, package = ROOT / "docs" / "architecture.md", Path(ml.__file__).parent
+    calls = []
+
+    def note_call(frame, event, _):
+        if event == "call":
+            stack = [f.f_code for f, _ in traceback.walk_stack(frame)]
+            calls.append([(code.co_qualname, Path(code.co_filename)) for code in stack])
+
+    previous = sys.getprofile()
+    sys.setprofile(note_call)
+    try:
+        exec(code_of(page)[0], {})
+    finally:
+        sys.setprofile(previous)
+    text, remaining, around = page.read_text(encoding="utf-8"), iter(calls), []
+    lines = re.findall(r"^( *)([\w.]+) +(\w+/\w+\.py)", text, re.MULTILINE)
+    assert len(lines) > 10
+    for indent, name, file in lines:
+        around[len(indent) // 2 :] = [(name, package / file)]
+        assert any(s[0] == around[-1] and set(around) <= set(s) for s in remaining), name
+    for name, file in re.findall(r"^\| `(\w+)` \| `(\S+\.py)`", text, re.MULTILINE):
+        assert f"class {name}" in (package / file).read_text(encoding="utf-8")
+
+
+def test_the_gradient_reports_on_their_page_are_real(capsys):
+    page = ROOT / "docs" / "gradient-checks.md"
+    exec("\n".join(code_of(page)), {"__name__": "page"})
+    shown = re.findall(r"```text\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    words = [
+        re.findall(r"[A-Za-z]{2,}", text) for text in ("".join(shown), capsys.readouterr().out)
+    ]
+    assert words[0] == words[1]  # the last digits are rounding, which varies with the machine
+
+
+@pytest.mark.parametrize("name", [name for name in ml.__all__ if name[0].isupper()])
+def test_each_public_class_has_an_example(name):
+    assert ">>>" in getattr(ml, name).__doc__
 
 
 @pytest.fixture

@@ -125,7 +125,7 @@ class Rows:
     def sample(self, size: int, probability: BatchFunction | None = None) -> InMemory:
         """About `size` rows from all over, weighted so that their sums estimate those of all.
 
-        They are the same each time. `probability` gives each row its own chance to be among them.
+        They are the same each time. `probability` gives each row its own inclusion probability.
         """
         if probability:
             parts = self.sum(partial(_poisson_sample, probability))
@@ -346,9 +346,9 @@ def stratified_sample(count: int, size: int, batch: Batch) -> list[tuple[Any, ..
 
 
 def _poisson_sample(probability: BatchFunction, block: Batch) -> list[tuple[Any, ...]]:
-    chances = np.minimum(probability(block), 1)
-    chosen = sample.poisson(chances, block.first_row)
-    return [tuple(block.take(chosen)._replace(weights=block.weights[chosen] / chances[chosen]))]
+    inclusion = np.minimum(probability(block), 1)
+    chosen = sample.poisson(inclusion, block.first_row)
+    return [tuple(block.take(chosen)._replace(weights=block.weights[chosen] / inclusion[chosen]))]
 
 
 def join(parts: list[tuple[Any, ...]]) -> Batch:

@@ -120,7 +120,7 @@ class Softmax(Module):
 
 
 class Tanh(Module):
-    """The hyperbolic tangent.
+    """(exp(x) - exp(-x)) / (exp(x) + exp(-x)), the hyperbolic tangent.
 
     >>> Tanh()([[0.0, 100.0]])
     array([[0., 1.]])

@@ -44,7 +44,7 @@ class Loss:
     complement: ClassVar[str | None] = None  # the name of 1 - loss, if it has one
     # One with its own `forward` declares these afresh.
     link: ClassVar[Link | None] = None  # the function whose input `from_logits` scores
-    static_graph: ClassVar[bool] = False  # what it computes depends on its input's shape alone
+    static_graph: ClassVar[bool] = False  # as for a module, and never inherited
 
     def __init_subclass__(cls) -> None:
         if cls.takes not in (None, *CUTS):

@@ -49,8 +49,9 @@ class Module(tree.Node):
     columns: list[Any] | None = None  # the names of the columns that it was trained on
     buffers: ClassVar[tuple[str, ...]] = ()  # attributes that are saved but not trained
 
+    # Which operations it applies depends on shapes alone, so a step may be replayed. Not inherited.
+    static_graph: ClassVar[bool] = False
     # What a layer may declare about its `forward`. A subclass with its own declares afresh.
-    static_graph: ClassVar[bool] = False  # what it computes depends on its input's shape alone
     is_affine: ClassVar[bool] = False  # it is `x @ self.weight + self.bias`
     # In training it draws from `ForwardPass.next_seed`, which comes from its `rng`.
     is_random: ClassVar[bool] = False

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -25,6 +25,15 @@ class Adam(FirstOrder):
     >>> model.bias.value
     array([-0.1])
     """
+
+    checkpoint_keys: ClassVar[tuple[str, ...]] = (
+        "lr",
+        "max_norm",
+        "beta1",
+        "beta2",
+        "eps",
+        "state",
+    )
 
     def __init__(
         self,
@@ -64,6 +73,8 @@ class AdamW(Adam):
     >>> model.bias.value
     array([0.95])
     """
+
+    checkpoint_keys = (*Adam.checkpoint_keys, "weight_decay")
 
     def __init__(
         self,

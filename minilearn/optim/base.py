@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
-from minilearn.checks import Array, as_call, restore_attribute
+from minilearn.checks import Array, as_call, is_built_in, restore_attribute
 from minilearn.objective.objective import Objective
 from minilearn.optim.state import State
 
@@ -25,6 +25,7 @@ class Optimizer:
     stop_reason: str | None = None  # set it in `step` to end a fit
     tried: tuple[Array, float] | None = None  # the last candidate vector and its loss, if any
     patience = 2  # for how many epochs the loss must stay within `tol` to count as converged
+    checkpoint_keys: ClassVar[tuple[str, ...]] = ()  # a built-in one's, as in docs/saving.md
 
     def __init_subclass__(cls) -> None:
         if "step" in vars(cls):
@@ -38,8 +39,9 @@ class Optimizer:
         """A fit has ended: let go of its objective, so that the rows can be freed."""
 
     def get_state(self) -> dict[str, Any]:
-        """What a checkpoint keeps: by default every attribute but functions."""
-        own = {name: value for name, value in vars(self).items() if not callable(value)}
+        """What a checkpoint keeps. Of a class of your own, every attribute but functions."""
+        keys = self.checkpoint_keys if self.checkpoint_keys and is_built_in(self) else vars(self)
+        own = {key: value for key in keys if not callable(value := getattr(self, key))}
         return {name: v.to_saved() if isinstance(v, State) else v for name, v in own.items()}
 
     def set_state(self, state: dict[str, Any]) -> None:

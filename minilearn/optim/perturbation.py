@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -32,6 +31,7 @@ class RandomPerturbation(Optimizer):
     """
 
     patience = 100  # most steps are rejected, so a few without change mean nothing
+    checkpoint_keys = ("scale", "rng", "state")
 
     def __init__(self, scale: float | None = None, rng: Seed = None) -> None:
         self.scale = None if scale is None else check_amount("scale", scale)
@@ -63,6 +63,3 @@ class RandomPerturbation(Optimizer):
         for state in states:
             state["width"] = width
         return best_loss
-
-    def get_state(self) -> dict[str, Any]:
-        return {name: value for name, value in super().get_state().items() if name != "seed"}

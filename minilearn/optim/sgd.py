@@ -24,6 +24,8 @@ class SGD(FirstOrder):
     array([-0.2])
     """
 
+    checkpoint_keys = ("lr", "max_norm", "momentum", "nesterov", "state")
+
     def __init__(
         self, lr: Rate, momentum: float = 0, nesterov: bool = False, max_norm: float | None = None
     ) -> None:

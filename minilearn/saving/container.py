@@ -26,7 +26,11 @@ PathLike = str | os.PathLike[str]
 
 
 class FileFormatError(ValueError):
-    """The file is damaged, is not one of minilearn's, or comes from a newer version."""
+    """The file is damaged, is not one of minilearn's, or comes from a newer version.
+
+    >>> issubclass(FileFormatError, ValueError)
+    True
+    """
 
 
 def write(path: PathLike, kind: str, content: Any) -> None:
@@ -89,10 +93,8 @@ def read(path: PathLike) -> tuple[str, Any]:
         digest.update(rest)
         if digest.hexdigest() != header["sha256"]:
             raise ValueError("its checksum does not match")
-        kind, content = (
-            header["kind"],
-            unpack(header["content"], safetensors.numpy.load(start + rest)),
-        )
+        tensors = safetensors.numpy.load(start + rest)
+        kind, content = header["kind"], unpack(header["content"], tensors)
         return kind, format1.migrate(kind, content) if header["format"] == 1 else content
 
 

@@ -15,7 +15,15 @@ READERS: dict[str, Callable[[Any], Any]] = {}
 
 
 def save(model: Any, path: PathLike) -> None:
-    """Write a module or a fitted `LogisticClassifier`. A failed write leaves the old file whole."""
+    """Write a module or a fitted `LogisticClassifier`. A failed write leaves the old file whole.
+
+    >>> from tempfile import TemporaryDirectory
+    >>> from minilearn import Linear
+    >>> with TemporaryDirectory() as folder:
+    ...     save(Linear(3, 2), f"{folder}/model.safetensors")
+    ...     load(f"{folder}/model.safetensors")
+    Linear(3, 2)
+    """
     if isinstance(model, Module):
         container.write(path, "module", {"model": modules.describe(model)})
     elif hasattr(model, "to_saved"):

@@ -92,11 +92,8 @@ def fill(model: Module, saved: dict[str, Any]) -> None:
     """Give the model the saved numbers and settings, or raise and leave it as it is."""
     if found := differences(model, saved):
         raise ValueError(f"its parts do not fit together: {listing(found, 3)}")
-    frozen, penalties, columns = (
-        set(saved["frozen"]),
-        dict(saved["penalties"]),
-        dict(saved["columns"]),
-    )
+    frozen = set(saved["frozen"])
+    penalties, columns = dict(saved["penalties"]), dict(saved["columns"])
     model.set_parameters(saved["parameters"])
     for name, parameter in model.named_parameters().items():
         parameter.frozen, parameter.penalty = name in frozen, penalties.get(name)

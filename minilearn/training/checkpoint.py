@@ -112,7 +112,8 @@ class Resumption:
 
     def _differences(self, run: Run) -> list[str]:
         saved = self.saved
-        pairs = {name: (saved["setup"].get(name), own) for name, own in _setup(run).items()}
+        setup = _setup(run)
+        pairs = {name: (was, setup[name]) for name, was in saved["setup"].items() if name in setup}
         pairs["columns"] = saved["model"]["columns"].get(""), run.model.columns
         settings = run.optimizer.settings()
         if not any(settings == dict.fromkeys(settings) | own for own in saved["settings"]):
@@ -121,6 +122,11 @@ class Resumption:
         own, stored = modules.describe(run.model)["penalties"], saved["model"]["penalties"]
         if not found and not all(np.allclose(own[n], stored.get(n, np.nan), 1e-6, 0) for n in own):
             found.append("penalties: other ones in the file")
+        found += [
+            f"{name}: not in the file, which an earlier version or another kind of fit wrote"
+            for name in setup
+            if name not in saved["setup"]
+        ]
         found += [f"{name}: {a} in the file, {b} here" for name, (a, b) in pairs.items() if a != b]
         left = list(saved["callbacks"])
         self.states = []
@@ -140,11 +146,8 @@ class Resumption:
         modules.fill(run.model, saved["model"])
         run.trainer.rng.bit_generator.state = saved["rng"].bit_generator.state
         run.history.rows, run.history.stop_reason = saved["history"], saved["stop_reason"]
-        run.first_epoch, run.epoch, run.last_epoch = (
-            saved["first_epoch"],
-            len(run.history),
-            run.epochs,
-        )
+        run.first_epoch = saved["first_epoch"]
+        run.epoch, run.last_epoch = len(run.history), run.epochs
         if saved["stop_reason"] and not np.isclose(
             run.objective.value(), run.history[-1]["loss"], 1e-9, 0
         ):

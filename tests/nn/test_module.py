@@ -155,3 +155,10 @@ def test_slips_in_forward_name_the_fix_and_spare_the_data(forward, hint):
     with pytest.raises((TypeError, ValueError), match=hint):
         ml.Objective(model, ml.MSELoss(), X, y).gradient()
     assert np.array_equal(X, noisy_rows(9, 2)[0])
+
+
+def test_tab_completion_shows_no_machinery():
+    assert {name for name in dir(ml.Linear(2)) if not name.startswith("_")} == {
+        *("weight", "bias", "forward", "training", "columns"),
+        *("parameters", "named_parameters", "set_parameters", "freeze", "unfreeze"),
+    }

@@ -75,3 +75,11 @@ def test_a_checkpoint_without_batches():
         return trainer.fit(BASE_X, BASE_Y, epochs=6, **options)["loss"]
 
     assert fit(resume=FIXTURES / "checkpoint.safetensors") == pytest.approx(fit(), rel=1e-12)
+
+
+def test_a_classifiers_checkpoint_is_refused_with_the_reason(tmp_path):
+    classifier = ml.LogisticClassifier(callbacks=[ml.Checkpoint(tmp_path / "run")], epochs=2)
+    old = FIXTURES / "checkpoint-of-a-classifier.safetensors"
+    with pytest.raises(ValueError, match="terms: not in the file, which an earlier version"):
+        classifier.fit(*pinned.table(400, 0, 2), resume=old)
+    assert not hasattr(classifier, "classes_") and not (tmp_path / "run").exists()

@@ -115,3 +115,14 @@ def test_a_blow_up_is_reported_before_it_overflows():
         ml.Trainer(ml.Linear(1, 1, rng=0), ml.MSELoss(), ml.SGD(0.1)).fit(BASE_X, BASE_Y)
     with pytest.warns(UserWarning, match="rose to.*learning rate"):
         ml.Trainer(logistic(1), ml.BCELoss(), ml.SGD(1e4)).fit(BASE_X, BASE_Y)
+
+
+def test_reprs_show_what_was_chosen():
+    optimizer, callbacks = ml.SGD(0.1, momentum=0.9), [ml.EarlyStopping(patience=3)]
+    trainer = ml.Trainer(ml.Linear(2), ml.MSELoss(), optimizer, callbacks, ["mae"])
+    assert repr(trainer) == (
+        "Trainer(Linear, MSELoss(), SGD(lr=0.1, momentum=0.9), "
+        "callbacks=[EarlyStopping(patience=3)], metrics=['mae'])"
+    )
+    objective = ml.Objective(trainer.model, trainer.loss, [[0, 1]] * 5, [1] * 5, l2=0.5)
+    assert repr(objective) == "Objective(Linear of 3 parameters, MSELoss(), 5 rows, l2=0.5)"

@@ -1,0 +1,46 @@
+"""Checkpoints hold the keys that docs/saving.md lists, and no others."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import minilearn as ml
+from minilearn.saving import container
+from tests.helpers import BASE_X, BASE_Y, logistic
+
+PAGE = (Path(__file__).parents[2] / "docs" / "saving.md").read_text(encoding="utf-8")
+
+
+def names_in(text):
+    return set(re.findall(r"`(\w+)`", text))
+
+
+def first_column(heading):
+    """That of the first table under the heading."""
+    table = re.search(rf"### {heading}\n.*?(\| key .*?)\n\n", PAGE, re.DOTALL)[1]
+    return names_in(" ".join(line.split("|")[1] for line in table.splitlines()))
+
+
+@pytest.mark.parametrize(
+    "optimizer", [ml.SGD(0.1, 0.9), ml.Adam(), ml.AdamW(), ml.RandomPerturbation()], ids=repr
+)
+def test_the_keys_of_a_checkpoint(optimizer, tmp_path):
+    optimizer.stray = 1
+    trainer = ml.Trainer(logistic(1), ml.BCELoss(), optimizer, [ml.Checkpoint(tmp_path / "run")])
+    trainer.fit(BASE_X, BASE_Y, epochs=1)
+    saved = container.read(tmp_path / "run")[1]
+    keys, state = re.search(rf"\| `{type(optimizer).__name__}` \|(.*)\|(.*)\|", PAGE).groups()
+    assert set(saved) == first_column("A checkpoint")
+    assert set(saved["model"]) == first_column("A module")
+    assert set(saved["optimizer"]) == names_in(keys)
+    assert set(saved["optimizer"]["state"]["0.bias"]) == names_in(state)
+
+
+def test_a_subclass_keeps_its_own_attributes_too():
+    class Counting(ml.SGD):
+        pass
+
+    optimizer = Counting(0.1)
+    optimizer.count = 3
+    assert optimizer.get_state().items() >= {"count": 3, "lr": 0.1}.items()
