@@ -12,11 +12,11 @@ import numpy as np
 import pandas as pd
 
 from minilearn.checks import Array
-from minilearn.tables.columns.cells import NUMBER_GAPS, as_text
+from minilearn.tables.columns.cells import as_text
 
 THOUSANDS = {".": ", '", ",": ". '"}  # for each decimal mark, the separators that go with it
 CURRENCY = "[$€£¥₹]"
-PLAIN = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?"
+_PLAIN = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?"
 # Only a currency may stand in front: "A12" and "store 12" are names.
 _AFFIXES = re.compile(
     rf"[-+(]?([A-Z]{{0,2}}{CURRENCY}|USD|EUR|GBP|CHF|JPY|INR|CAD|AUD|)[-( ]*[\d.,' ]*\d\)? ?"
@@ -25,17 +25,14 @@ _AFFIXES = re.compile(
 
 
 def as_number(value: Any) -> float:
-    """A plain number. NaN for a gap; ValueError for anything else."""
+    """NaN unless the cell is a plain number or a boolean."""
     if type(value) is float or isinstance(value, Real | np.bool_):
         return float(value)
     text = _tidy(value).lower()
-    if text in NUMBER_GAPS:
+    try:  # Python would read 1_2 as 12
+        return math.nan if "_" in text else float({"true": "1", "false": "0"}.get(text, text))
+    except ValueError:
         return math.nan
-    if text in ("true", "false"):
-        return float(text == "true")
-    if "_" in text:  # Python would read 1_2 as 12
-        raise ValueError(text)
-    return float(text)
 
 
 def affixes(value: Any) -> tuple[str, str] | None:
@@ -53,19 +50,22 @@ def as_amount(value: Any, decimal: str, prefix: str, suffix: str) -> float:
     return -float(digits) if "-" in text or "(" in text else float(digits)
 
 
-def plain_numbers(texts: pd.Series) -> Array:
-    """`as_number` of a whole column at once. Cells that need tidying are left NaN."""
-    return _floats(texts.where(texts.str.fullmatch(PLAIN, na=False)))
+def are_tidy(texts: pd.Series, decimal: str, prefix: str, suffix: str) -> Array:
+    """Which cells `in_bulk` reads. Without a decimal mark, those are plain numbers."""
+    pattern = _pattern(decimal, prefix, suffix).pattern if decimal else _PLAIN
+    return texts.str.fullmatch(pattern, na=False).to_numpy(bool)
 
 
-def amounts(texts: pd.Series, decimal: str, prefix: str, suffix: str) -> Array:
-    """`as_amount` of a whole column at once. Cells that need tidying are left NaN."""
-    texts = texts.where(texts.str.fullmatch(_pattern(decimal, prefix, suffix).pattern, na=False))
-    for mark in filter(None, (suffix, prefix, THOUSANDS[decimal][0])):
+def in_bulk(texts: pd.Series, decimal: str, prefix: str, suffix: str) -> Array:
+    """`as_amount` or `as_number` of a whole column, to the same bits. Untidy cells are left NaN."""
+    texts = texts.where(are_tidy(texts, decimal, prefix, suffix))
+    for mark in filter(None, (suffix, prefix, THOUSANDS.get(decimal, "")[:1])):
         texts = texts.str.replace(mark, "", regex=False)
-    if texts.str.contains("[ '(]", na=False).any():
-        texts = texts.str.replace("[ ')]", "", regex=True).str.replace("(", "-", regex=False)
-    return _floats(texts if decimal == "." else texts.str.replace(",", ".", regex=False))
+    texts = texts.str.replace(",", ".", regex=False) if decimal == "," else texts
+    try:
+        return _floats(texts)
+    except ValueError:  # these marks are rarer, and slower to look for
+        return _floats(texts.str.replace("[ ')]", "", regex=True).str.replace("(", "-"))
 
 
 def _tidy(value: Any) -> str:

@@ -16,6 +16,7 @@ NUMBER_GAPS = GAPS | {"-", "--", "\u2013", "\u2014", ".", "na", "n/a", "n.a.", "
 NUMBER_GAPS |= {"nan", "nat", "null", "none", "missing", "unknown"}  # among words, these are words
 NUMBER_GAPS |= {"#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}  # failed formulas
 FEW_CELLS = 16  # up to here, a loop in Python is over before pandas has started
+PROBED_CELLS, DISTINCT_SHARE = 4000, 0.9  # with fewer distinct ones, hashing the cells saves time
 
 
 def is_gap(value: Any) -> bool:
@@ -37,7 +38,7 @@ def as_text(value: Any, exact: bool = False) -> str:
         if isinstance(value, np.datetime64 | np.timedelta64):
             return str(pd.Index([value])[0])
         return str(value)
-    if exact:
+    if exact or (value.isascii() and value.isalnum()):
         return value
     text = " ".join(unicodedata.normalize("NFKC", value).split())
     if text.endswith(".0") and text[:-2].lstrip("-").isdigit():
@@ -55,6 +56,8 @@ def loosely(text: str) -> str:
 
 def as_array(values: Any) -> Any:
     """A column as a NumPy or pandas array, which is indexed by position."""
+    if type(values) is np.ndarray:
+        return values
     if isinstance(values, pd.Series | pd.Index):
         return values.values if isinstance(values.dtype, np.dtype) else values.array
     return np.fromiter(values, object) if isinstance(values, list) else values
@@ -85,6 +88,14 @@ def factorize(values: Any) -> tuple[Array, Any]:
             f"Each cell of the argument must be a string, a date or a number ({error}). "
             "Spread lists and dicts over columns of their own."
         ) from None
+
+
+def without_repeats(values: Any) -> tuple[Any, Any]:
+    """`factorize`, if the cells repeat enough to repay it. Else they stand for themselves."""
+    probe = values[:: len(values) // PROBED_CELLS + 1]
+    if len(values) > FEW_CELLS and len(factorize(probe)[1]) < DISTINCT_SHARE * len(probe):
+        return factorize(values)
+    return slice(len(values)), values
 
 
 def map_cells(function: Callable[[Any], Any], values: Any, dtype: Any) -> Array:

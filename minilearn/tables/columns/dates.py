@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from minilearn.checks import Array
-from minilearn.tables.columns.cells import as_text, is_number_gap
+from minilearn.tables.columns.cells import as_text
 
 DAY = 86400.0
 FORMATS = (
@@ -21,8 +21,9 @@ FORMATS = (
     *("%d %b %Y", "%b %d %Y", "%d %b %y", "%b %d %y", "%Y %b %d", "%b %Y", "%b %y", "%Y %b"),
 )
 TIMES = ("%H:%M:%S", "%H:%M", "%H:%M:%S.%f", "%I:%M:%S%p", "%I:%M%p")  # each may have a zone
-ISO = r"[1-9][0-9]{3}-[0-9]{2}-[0-9]{2}(?:[ T][0-9]{2}:[0-9]{2}:[0-5][0-9])?"
+_ISO = r"[1-9][0-9]{3}-[0-9]{2}-[0-9]{2}(?:[ T][0-9]{2}:[0-9]{2}:[0-5][0-9])?"
 
+_PUNCTUATION = {form: re.sub("%.", "_", form) for form in FORMATS}
 _MONTHS = "january february march april may june july august september october november december"
 _WEEKDAYS = "monday tuesday wednesday thursday friday saturday sunday"
 _WORDS = {word: str(k) for k, m in enumerate(_MONTHS.split(), 1) for word in (m, m[:3])}
@@ -34,31 +35,27 @@ _EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=
 
 
 def as_date(value: Any) -> float:
-    """A date object or ISO 8601 text. NaN for a gap; ValueError for anything else."""
-    if is_number_gap(value):
-        return math.nan
-    if isinstance(value, np.datetime64 | pd.Period):
+    """NaN unless the cell is a date object or ISO 8601 text."""
+    if isinstance(value, np.datetime64 | pd.Period | pd.Timestamp):
         value = value.start_time if isinstance(value, pd.Period) else pd.Timestamp(value)
-    if isinstance(value, pd.Timestamp):
         return float(days(np.array([value.to_datetime64()]))[0])
-    if not isinstance(value, datetime):
-        text = as_text(value).replace("/", "-")
-        if not isinstance(value, str | date) or text[4:5] != "-":
-            raise ValueError(text)
-        value = datetime.fromisoformat(text)
-    since = (value if value.tzinfo else value.replace(tzinfo=UTC)) - _EPOCH
-    return since // _MICROSECOND / 1e6 / DAY
+    text = as_text(value).replace("/", "-") if isinstance(value, str | date) else ""
+    try:
+        time = datetime.fromisoformat(text if text[4:5] == "-" else "")  # 20090524 is a number
+    except ValueError:
+        return math.nan
+    return (
+        ((time if time.tzinfo else time.replace(tzinfo=UTC)) - _EPOCH) // _MICROSECOND / 1e6 / DAY
+    )
 
 
 def as_duration(value: Any) -> float:
-    """A duration object, or the text that pandas writes for one."""
-    if is_number_gap(value):
-        return math.nan
-    if not isinstance(value, timedelta | np.timedelta64):
-        value = as_text(value)
-        if not _DURATION.fullmatch(value):
-            raise ValueError(value)
-    return float(days(np.array([pd.Timedelta(value).to_timedelta64()]))[0])
+    """NaN unless the cell is a duration object, or the text that pandas writes for one."""
+    if isinstance(value, timedelta | np.timedelta64) or _DURATION.fullmatch(
+        value := as_text(value)
+    ):
+        return float(days(pd.to_timedelta([value], errors="coerce"))[0])
+    return math.nan
 
 
 def days(times: Any) -> Array:
@@ -68,14 +65,14 @@ def days(times: Any) -> Array:
 
 def iso_dates(texts: pd.Series) -> Array:
     """`as_date` of a whole column at once. Cells in the rarer forms of ISO 8601 are left NaN."""
-    usual = texts.where(texts.str.fullmatch(ISO, na=False))
+    usual = texts.where(texts.str.fullmatch(_ISO, na=False))
     return days(pd.to_datetime(usual, format="ISO8601", errors="coerce").to_numpy())
 
 
 def likely_formats(value: Any) -> list[str]:
     """Those of FORMATS that have this cell's punctuation."""
     punctuation = re.sub(r"\w+", "_", _tidy(re.sub(_TIME, "", as_text(value))))
-    return [form for form in FORMATS if re.sub("%.", "_", form) == punctuation]
+    return [form for form, own in _PUNCTUATION.items() if own == punctuation]
 
 
 def spelled_dates(texts: pd.Series, form: str) -> Array:

@@ -21,18 +21,16 @@ from minilearn.tables.columns.cells import (
     as_text,
     factorize,
     is_number_gap,
-    map_cells,
+    without_repeats,
 )
 from minilearn.tables.columns.counts import Counts
-from minilearn.tables.columns.readings import DATE, NUMBER, PLAIN, Reading
+from minilearn.tables.columns.readings import NUMBER, PLAIN, Reading
 
 PROBE = 100  # rows tried first, which is where nearly every wrong reading fails
+GLANCE = 20  # if this many of the commonest cells are all words, those are no slips
 JUDGED = 500  # distinct cells, enough to tell numbers with a few slips from words
 POINT_CURRENCIES = {"$", "£", "¥", "₹"}  # $1,200 is never a dollar and twenty cents
-FEW_SLIPS, SLIP_SHARE = (
-    3,
-    0.25,
-)  # words beyond this count, and this share of the numbers, are levels
+FEW_SLIPS, SLIP_SHARE = 3, 0.25  # more words than both this count and this share are levels
 FLOAT_DIGITS = 16  # a float64 keeps no more
 MOST_CODES = 6  # whole numbers that, beside a word, are the answers to a question: 1, 2, 3, never
 MOST_STEPS = 100  # whole numbers that, beside bounds such as >20, lose little as levels
@@ -47,55 +45,41 @@ class Evidence:
     conflicts: dict[tuple[Reading, Reading], Any] = field(default_factory=dict)
     unread: list[Any] = field(default_factory=list)  # cells that left no reading
     shapes: set[tuple[int, bool]] = field(default_factory=set)  # see _digit_shapes
-    from_text: bool = False
-    castable: bool = True
 
     @staticmethod
     def of(values: Any, weights: Array | None = None) -> Evidence:
         values = as_array(values)
         values = values if weights is None or weights.all() else values[weights > 0]
         probe = values[:: len(values) // PROBE + 1]
-        first = _first_present(probe) or _first_present(factorize(values)[1])
-        if not first:
-            from_text = bool(as_strings(values).notna().any())
-            return Evidence(from_text=from_text, castable=not from_text)
-        parsed: dict[Reading, Array] = {}
-        unread = first
-        for cells in (first, probe, values):
-            cells = as_array(cells)
-            candidates, parsed = list(parsed) or _candidates(first[0]), {}
-            for reading in candidates:
-                numbers = reading.parse(cells)
+        if not (unread := _first_present(probe) or _first_present(factorize(values)[1])):
+            return Evidence()
+        if not (readings := _candidates(*unread)):
+            return Evidence([], unread=unread)
+        for cells in (probe, None):
+            if cells is None:
+                values = without_repeats(values)[1]
+                cells = values if len(readings) > 1 else readings[0].doubtful(values)
+            parsed = {reading: reading.parse(cells) for reading in readings}
+            for reading, numbers in parsed.items():
                 if failed := _first_present(factorize(cells[np.isnan(numbers)])[1]):
-                    unread = failed
-                else:
-                    parsed[reading] = numbers
-            if not parsed:
+                    unread, readings = failed, [other for other in readings if other != reading]
+            if not readings:
                 return Evidence([], unread=unread)
         conflicts = {
             (a, b): values[np.argmax(larger)]
-            for a, b in permutations(parsed, 2)
+            for a, b in permutations(readings, 2)
             if (larger := np.abs(parsed[a]) > np.abs(parsed[b])).any()
         }
-        texts = as_strings(values).dropna()
-        pattern = amounts.PLAIN if NUMBER in parsed else dates.ISO if DATE in parsed else None
-        castable = texts.empty or bool(pattern and texts.str.fullmatch(pattern).all())
-        shapes = _digit_shapes(values[~np.isnan(parsed[NUMBER])]) if NUMBER in parsed else set()
-        return Evidence(list(parsed), conflicts, [], shapes, not texts.empty, castable)
+        return Evidence(
+            readings, conflicts, [], _digit_shapes(values) if NUMBER in readings else set()
+        )
 
     def __add__(self, other: Evidence) -> Evidence:
         if self.readings is None or other.readings is None:
-            readings = other.readings if self.readings is None else self.readings
-        else:
-            readings = [reading for reading in self.readings if reading in other.readings]
-        return Evidence(
-            readings,
-            other.conflicts | self.conflicts,
-            self.unread or other.unread,
-            self.shapes | other.shapes,
-            self.from_text or other.from_text,
-            self.castable and other.castable,
-        )
+            return other if self.readings is None else self
+        readings = [reading for reading in self.readings if reading in other.readings]
+        conflicts, unread = other.conflicts | self.conflicts, self.unread or other.unread
+        return Evidence(readings, conflicts, unread, self.shapes | other.shapes)
 
 
 def needs_counts(evidence: Evidence) -> bool:
@@ -134,7 +118,7 @@ def _choose(name: Any, evidence: Evidence, counts: Counts | None) -> Reading | N
         return None
     first = readings[0]
     if not first.formats:  # as read_csv itself would take it: 1.234 is never a thousand
-        return replace(first, from_text=evidence.from_text, castable=evidence.castable)
+        return first
     readings = [reading for reading in readings if reading.kind == first.kind]
     for a, b in permutations(readings, 2):
         if (cell := evidence.conflicts.get((a, b))) is None:
@@ -143,13 +127,12 @@ def _choose(name: Any, evidence: Evidence, counts: Counts | None) -> Reading | N
             readings = [first]
             break
         raise _Doubt(_ambiguity(name, cell, *sorted((a, b), key=readings.index)))
-    formats = tuple(reading.formats[0] for reading in readings)
-    return replace(first, formats=formats, from_text=True, castable=False)
+    return replace(first, formats=tuple(reading.formats[0] for reading in readings))
 
 
 def _candidates(cell: Any) -> list[Reading]:
     """Every reading that may fit this cell, the plain ones first."""
-    found = list(PLAIN.values())
+    found = [reading for reading in PLAIN.values() if not np.isnan(reading.parse_cell(cell))]
     if affixes := amounts.affixes(cell):
         found += [Reading("number", (decimal,), *affixes) for decimal in amounts.THOUSANDS]
     return found + [Reading("date", (form,)) for form in dates.likely_formats(cell)]
@@ -161,14 +144,15 @@ def _first_present(values: Any) -> list[Any]:
 
 def _digit_shapes(numbers: Any) -> set[tuple[int, bool]]:
     """The lengths that occur, and whether with a leading zero. Length 0: not digits alone."""
-    if not all(as_text(cell).isdigit() for cell in numbers[:PROBE]):
+    if not all(as_text(cell).isdigit() or is_number_gap(cell) for cell in numbers[:PROBE]):
         return {(0, False)}
     texts = as_strings(numbers).str.strip()
-    if not texts.str.isdigit().fillna(False).all():
-        texts = as_strings(map_cells(as_text, numbers, object))
-    lengths = texts.str.len().to_numpy(int) * texts.str.isdigit().to_numpy(bool)
-    padded = texts.str.startswith("0").to_numpy(bool) & (lengths > 1)
-    return {(n, pad) for pad in (False, True) for n in np.unique(lengths[padded == pad]).tolist()}
+    is_plain = texts.str.isdigit().fillna(False).to_numpy(bool)
+    rest = {as_text(cell) for cell in factorize(numbers[~is_plain])[1] if not is_number_gap(cell)}
+    lengths, padded = texts[is_plain].str.len(), texts[is_plain].str.startswith("0")
+    shapes = {(n, pad) for pad in (False, True) for n in lengths[padded == pad].unique().tolist()}
+    shapes |= {(len(text) * text.isdigit(), text[0] == "0") for text in rest}
+    return {(n, pad and n > 1) for n, pad in shapes}
 
 
 def _are_codes(shapes: set[tuple[int, bool]]) -> bool:
@@ -200,6 +184,8 @@ def _ambiguity(name: Any, cell: str, *readings: Reading) -> str:
 def _check_is_category(name: Any, counts: Counts, unread: list[Any]) -> None:
     """No reading fits every cell. Refuse the column if one fits nearly all: the rest are slips."""
     cells: Any = counts.values
+    if not any(map(_candidates, cells[:GLANCE])):
+        return
     if len(cells) > JUDGED:  # chosen by hash, so that the order of the rows does not count
         hashes = [zlib.crc32(ascii(cell).encode()) for cell in cells]
         cells = cells[np.argpartition(hashes, JUDGED)[:JUDGED]]

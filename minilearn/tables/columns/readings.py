@@ -4,22 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from minilearn.checks import Array
-from minilearn.tables.columns import amounts, dates
-from minilearn.tables.columns.cells import (
-    FEW_CELLS,
-    as_array,
-    as_list,
-    as_strings,
-    factorize,
-    is_number_gap,
-    map_cells,
-)
+from minilearn.tables.columns import amounts, cells, dates
 
 _PLAIN_READERS = {"number": amounts.as_number, "date": dates.as_date, "duration": dates.as_duration}
 _DTYPE_KINDS = dict.fromkeys("biuf", "number") | {"M": "date", "m": "duration"}
@@ -41,8 +31,6 @@ class Reading:
     formats: tuple[str, ...] = ()
     prefix: str = ""
     suffix: str = ""
-    from_text: bool = False  # some training cells were text
-    castable: bool = True  # SQL's CAST would have read every training cell exactly
 
     @staticmethod
     def of_dtype(dtype: Any) -> Reading | None:
@@ -51,7 +39,7 @@ class Reading:
 
     def read(self, values: Any) -> Array:
         """float64, with NaN for gaps. Dates and durations are in days."""
-        values = as_array(values)
+        values = cells.as_array(values)
         if _DTYPE_KINDS.get(values.dtype.kind) == self.kind:
             if self.kind != "number":
                 return dates.days(values)
@@ -59,16 +47,11 @@ class Reading:
                 return values.astype(float, copy=False)
             return values.to_numpy(float, na_value=np.nan)
         numbers = self.parse(values)
-        if (left := np.isnan(numbers)).any():
-            try:
-                numbers[left] = map_cells(self._read_undecorated, values[left], float)
-            except ValueError:
-                for row, cell in zip(np.flatnonzero(left).tolist(), as_list(values[left])):
-                    try:
-                        self._read_undecorated(cell)
-                    except ValueError:
-                        raise UnreadableCell(row, cell) from None
-                raise
+        if len(left := np.flatnonzero(np.isnan(numbers))):
+            numbers[left] = cells.map_cells(self._parse_undecorated, values[left], float)
+            is_gap = cells.map_cells(cells.is_number_gap, values[left], bool)
+            if len(unread := left[np.isnan(numbers[left]) & ~is_gap]):
+                raise UnreadableCell(int(unread[0]), *cells.as_list(values[unread[:1]]))
         return numbers
 
     def parse(self, values: Any) -> Array:
@@ -77,41 +60,49 @@ class Reading:
             each = [replace(self, formats=(form,)).parse(values) for form in self.formats]
             low, high = np.fmin.reduce(each), np.fmax.reduce(each)
             return np.where(low == high, low, np.nan)
-        if self.kind == "date" and self.formats:
-            codes, distinct = factorize(values)
-            return np.append(dates.spelled_dates(as_strings(distinct), *self.formats), np.nan)[
-                codes
-            ]
-        if len(values) <= FEW_CELLS or self.kind == "duration":
-            return map_cells(self._parse_cell, values, float)
-        # pandas takes the tidy cells in bulk, to the same bits, and leaves the rest.
-        if self.formats:
-            numbers = amounts.amounts(as_strings(values), self.formats[0], self.prefix, self.suffix)
-        else:
-            in_bulk = dates.iso_dates if self.kind == "date" else amounts.plain_numbers
-            numbers = in_bulk(as_strings(values))
-        left = np.isnan(numbers)
-        numbers[left] = map_cells(self._parse_cell, values[left], float)
-        return numbers
+        if len(values) <= cells.FEW_CELLS and not self._is_spelled_date:
+            return cells.map_cells(self.parse_cell, values, float)
+        places, values = cells.without_repeats(values)
+        texts, numbers = cells.as_strings(values), np.full(len(values) + 1, np.nan)
+        if self._is_spelled_date:
+            numbers[:-1] = dates.spelled_dates(texts, *self.formats)
+            return numbers[places]
+        # pandas takes the tidy cells in bulk, and leaves the rest.
+        if self.kind == "number":
+            numbers[:-1] = amounts.in_bulk(texts, *self._spelling)
+        elif self.kind == "date":
+            numbers[:-1] = dates.iso_dates(texts)
+        left = np.flatnonzero(np.isnan(numbers[:-1]))
+        numbers[left] = cells.map_cells(self.parse_cell, values[left], float)
+        return numbers[places]
 
-    def _parse_cell(self, cell: Any) -> float:
+    def doubtful(self, values: Any) -> Any:
+        """Those of the cells that only parsing can show to be readable. That is slower."""
+        if self.kind != "number":
+            return values
+        return values[~amounts.are_tidy(cells.as_strings(values), *self._spelling)]
+
+    def parse_cell(self, cell: Any) -> float:
+        """`parse`, for any but spelled dates."""
         if not self.formats:
-            try:
-                return _PLAIN_READERS[self.kind](cell)
-            except ValueError:
-                return math.nan
-        if isinstance(cell, str):
-            return amounts.as_amount(cell, self.formats[0], self.prefix, self.suffix)
-        return math.nan if self.prefix or self.suffix else NUMBER._parse_cell(cell)
-
-    def _read_undecorated(self, cell: Any) -> float:
-        """A gap, a typed cell, an ISO date, or an amount without its currency and unit."""
-        is_amount = self.kind == "number" and self.formats and isinstance(cell, str)
-        if not is_amount or is_number_gap(cell):
             return _PLAIN_READERS[self.kind](cell)
-        each = map(partial(amounts.as_amount, cell, prefix="", suffix=""), self.formats)
-        (number,) = {number for number in each if not math.isnan(number)}
-        return number
+        if isinstance(cell, str):
+            return amounts.as_amount(cell, *self._spelling)
+        return math.nan if self.prefix or self.suffix else amounts.as_number(cell)
+
+    def _parse_undecorated(self, cell: Any) -> float:
+        """A typed cell, an ISO date, or an amount without its currency and unit."""
+        if self.kind == "number" and self.formats and isinstance(cell, str):
+            return replace(self, prefix="", suffix="").parse(cells.as_array([cell]))[0]
+        return _PLAIN_READERS[self.kind](cell)
+
+    @property
+    def _is_spelled_date(self) -> bool:
+        return self.kind == "date" and bool(self.formats)
+
+    @property
+    def _spelling(self) -> tuple[str, str, str]:
+        return self.formats[0] if self.formats else "", self.prefix, self.suffix
 
     def __str__(self) -> str:
         """Such as "dates as %d/%m/%Y" or "numbers like $1,234.5"."""
@@ -129,8 +120,6 @@ class Reading:
             "formats": list(self.formats),
             "prefix": self.prefix,
             "suffix": self.suffix,
-            "from_text": self.from_text,
-            "castable": self.castable,
         }
 
     @staticmethod
@@ -139,9 +128,7 @@ class Reading:
         known: dict[str, Any] = {"number": amounts.THOUSANDS, "date": dates.FORMATS, "duration": ()}
         if kind not in known or any(form not in known[kind] for form in formats):
             raise ValueError(f"it reads a column as {kind!r} in the unknown way {formats}")
-        return Reading(
-            kind, formats, saved["prefix"], saved["suffix"], saved["from_text"], saved["castable"]
-        )
+        return Reading(kind, formats, saved["prefix"], saved["suffix"])
 
 
 NUMBER, DATE, DURATION = Reading("number"), Reading("date"), Reading("duration")

@@ -14,8 +14,13 @@ from minilearn.checks import Array, listing
 from minilearn.data import inputs
 from minilearn.data.frames import to_pandas
 from minilearn.data.matrix import is_sparse
-from minilearn.tables.columns.cells import as_array, as_text, map_cells
+from minilearn.tables.columns.cells import FEW_CELLS, as_array, as_text, map_cells
 from minilearn.tables.columns.readings import NUMBER, Reading, UnreadableCell
+
+FLOATS = (
+    {np.dtype(np.float64)},
+    {np.dtype(np.float32)},
+)  # a frame of one of these is a matrix already
 
 
 class Table:
@@ -44,12 +49,19 @@ class Table:
         return f"x{i}" if self.names is None else self.names[i]
 
     def column(self, i: int) -> Any:
-        """A NumPy or pandas array of the column's own dtype, not to be written to."""
+        """A NumPy or pandas array, not to be written to. Of a few rows, it may hold objects."""
         if self.names is None:
             return self.X[:, [i]].toarray()[:, 0] if is_sparse(self.X) else self.X[:, i]
-        # pandas' public ways build a Series, which takes longer than predicting from one cell.
-        get = getattr(type(self.X), "_get_column_array", None)
-        return get(self.X, i) if get else as_array(self.X.iloc[:, i])
+        return as_array(self.X.iloc[:, i]) if self._objects is None else self._objects[:, i]
+
+    @cached_property
+    def _objects(self) -> Array | None:
+        """The cells of a frame of few rows, which take less time to get than its columns do."""
+        if self.names is None or self.rows > FEW_CELLS:
+            return None
+        cells = self.X.to_numpy(object)  # a gap may turn its column's whole numbers into floats
+        is_rounded = any(type(cell) is float and abs(cell) >= 2**53 for cell in cells.flat)
+        return None if is_rounded else cells
 
     def take(self, rows: Array) -> Any:
         return self.X[rows] if self.names is None else self.X.iloc[rows]
@@ -63,9 +75,11 @@ class Table:
             is_whole = columns == list(range(self.width))
             if self.names is None and self.X.dtype.kind in "biuf":
                 return self.X if is_whole else self.X[:, columns]
-            for floats in (np.float64, np.float32) if is_whole and self.names else ():
-                if all(self.column(i).dtype == floats for i in columns):
-                    return self.X.to_numpy()
+            if self._objects is not None:
+                if set(map(type, (cells := self._objects[:, columns]).flat)) <= {float, int, bool}:
+                    return cells.astype(float)
+            elif is_whole and self.names and set(self.dtypes) in FLOATS:
+                return self.X.to_numpy()
         matrix, problems = np.empty((self.rows, len(columns)), order="F"), []
         for j, i in enumerate(columns):
             reading = readings.get(j, NUMBER)

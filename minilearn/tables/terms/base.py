@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -92,17 +93,14 @@ class Term:
 
 def local_basis(terms: Sequence[Term], cells: Cells) -> Any:
     """The bases of these terms side by side, as one CSR matrix."""
-    rows, parts, width = cells.numbers.shape[0], [term.basis(cells) for term in terms], 0
-    entries = sum(places.shape[1] for places, _ in parts)
-    index = np.int32 if rows * entries < 2**31 else np.int64
-    all_places, all_values, at = np.empty((rows, entries), index), np.empty((rows, entries)), 0
-    for term in terms:
-        places, values = parts.pop(0)
-        own = slice(at, at := at + places.shape[1])
-        np.add(places, width, out=all_places[:, own], dtype=index)
-        all_values[:, own] = values
-        width += term.transform.shape[0]
-    starts = np.arange(rows + 1, dtype=index) * entries
+    places, values = zip(*(term.basis(cells) for term in terms))
+    *offsets, width = accumulate((term.transform.shape[0] for term in terms), initial=0)
+    rows, entries = len(places[0]), [own.shape[1] for own in places]
+    index = np.int32 if rows * sum(entries) < 2**31 else np.int64
+    all_places: Array = np.hstack(places, dtype=index)
+    all_places += np.array(offsets, index).repeat(entries)
+    starts = np.arange(rows + 1, dtype=index) * sum(entries)
+    all_values = np.hstack(values, dtype=float)
     basis = sparse.csr_array((all_values.ravel(), all_places.ravel(), starts), (rows, width))
     basis.eliminate_zeros()
     return basis

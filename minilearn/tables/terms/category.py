@@ -31,7 +31,7 @@ class Category(Term):
     def basis(self, cells: Cells) -> tuple[Array, Array]:
         """The first function is that of unseen levels."""
         places = cells.codes[self.columns[0]][:, None] - UNSEEN
-        return places, np.broadcast_to(1.0, places.shape)
+        return places, np.ones(places.shape, bool)
 
     @cached_property
     def transform(self) -> Any:
