@@ -8,29 +8,31 @@ from __future__ import annotations
 
 import copy
 from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from minilearn.checks import Array
-from minilearn.data.budgets import MOST_BLOCK_CELLS
-from minilearn.data.matrix import matrix
-from minilearn.data.rows import Batch
+from minilearn.data.budgets import BLOCK_CELLS
+from minilearn.data.matrix import GRAM_ROWS, matrix
+from minilearn.data.rows import Batch, BatchFunction
+from minilearn.data.threads import add
 from minilearn.nn.primitives import sigmoid, softmax
 from minilearn.objective.curvature.linear import LinearCurvature
 from minilearn.objective.objective import Objective
 from minilearn.objective.sampling import has_cheap_hessian
 
-# Steps are measured by the most that they change any row's log-odds. The last one is still taken,
-# so the error that is left is far smaller than these: TIGHT where steps are cheap, or else LOOSE.
-TIGHT, LOOSE = 1e-6, 1e-2
+# A step's length is the most that it changes any row's log-odds. The tolerance for the last one
+# grows from TIGHT to LOOSE with the multiplications in a Hessian, which reach it at DEAR_WORK. That
+# step is still taken, so the error that is left is far smaller.
+TIGHT, LOOSE, DEAR_WORK = 1e-6, 0.1, 2 * 10**9
 LONGEST_STEP = 5.0  # beyond it, the curvature says nothing
-NEGLIGIBLE = 1e-11  # a gain in log-likelihood, where separated rows would move for ever
+NEGLIGIBLE = 1e-10  # a gain in log-likelihood, where separated rows or rounding never come to rest
 MOST_STEPS, MEMORY = 100, 8
-# Maximum likelihood is finite if a Newton step changes all log-odds by less than 1: the linearised
-# residuals then keep their signs and solve the score equations. Half of that leaves a margin.
-FINITE = 0.5
+# Maximum likelihood is finite if a Newton step's length is below 1: the linearised residuals then
+# keep their signs and solve the score equations. This leaves a margin for an older Hessian.
+FINITE = 0.25
 MOST_SEPARATING_STEPS = 12
 DRIFT = 0.05  # in log-odds for a standard deviation: a coefficient that keeps moving by this much
 
@@ -43,6 +45,24 @@ class Optimum(NamedTuple):
     leverage: float = 0.0  # the greatest, among the rows on which the curvature was measured
 
 
+class QuasiNewton:
+    """Steps from a curvature, with a BFGS update for each recent step and change of gradient."""
+
+    def __init__(self, size: int) -> None:
+        self.step = self.gradient = np.zeros(size)
+        self.pairs: list[tuple[Array, Array]] = []
+
+    def has_overshot(self, gradient: Array) -> bool:
+        """Whether the last step ended far past the lowest point on its line."""
+        return bool(self.step @ gradient > -2 * (self.step @ self.gradient) > 0)
+
+    def next_step(self, curvature: LinearCurvature, gradient: Array, learns: bool) -> Array:
+        if learns and self.step @ (change := gradient - self.gradient) > 0:
+            self.pairs = [*self.pairs[1 - MEMORY :], (self.step, change)]
+        self.step, self.gradient = -_updated_solve(curvature, self.pairs, gradient), gradient
+        return self.step
+
+
 @dataclass
 class Likelihood:
     """A linear objective in which only some entries are free, and some of those unpenalised."""
@@ -53,51 +73,86 @@ class Likelihood:
     known: LinearCurvature  # one whose Hessian may save measuring another
 
     def curvature(self, vector: Array) -> LinearCurvature:
-        known = self.known
-        if known.objective.rows is self.measured.rows and np.array_equal(known.vector, vector):
-            return under(self.measured, known, self.free)
-        return LinearCurvature(self.measured, vector, self.free, known.most_formed)
+        if self._is_at(self.known, vector):
+            return under(self.measured, self.known, self.free)
+        return LinearCurvature(self.measured, vector, self.free)
+
+    def _is_at(self, curvature: LinearCurvature, vector: Array) -> bool:
+        is_here = np.array_equal(curvature.vector, vector)
+        return is_here and curvature.objective.rows is self.measured.rows
+
+    @property
+    def _unpenalised(self) -> Array:
+        return self.free & (self.objective.penalty.diagonal == 0)
+
+    def _information(self, vector: Array, curvature: LinearCurvature) -> LinearCurvature:
+        """The curvature of the unpenalised entries alone."""
+        free = self._unpenalised
+        if self._is_at(curvature, vector):
+            return under(self.measured, curvature, free)
+        by_column = free.reshape(self.objective.rows.shape[1] + 1, -1)
+        size = by_column.any(axis=1).sum() * by_column.shape[1]
+        return LinearCurvature(self.measured, vector, free, size)
 
     def maximise(self, vector: Array, is_firth: bool) -> Optimum:
-        """Fisher scoring, with BFGS updates for the curvature of Firth's penalty."""
-        total, pairs = self.objective.rows.total, list[tuple[Array, Array]]()
-        tolerance = TIGHT if has_cheap_hessian(self.objective) else LOOSE
-        step = last = np.zeros(len(vector))
+        """Fisher scoring, with BFGS updates for the curvature of Firth's penalty.
+
+        A dear Hessian that is mostly of penalised terms is kept, and measured again at the end.
+        """
+        objective, total = self.objective, self.objective.rows.total
+        work = objective.rows.shape[0] * int(self.free.sum()) ** 2
+        tolerance = np.clip(LOOSE * work / DEAR_WORK, TIGHT, LOOSE)
+        is_kept = not has_cheap_hessian(objective) and 2 * self._unpenalised.sum() < self.free.sum()
+        is_known = is_kept and len(self.known.vector) == len(vector)
+        curvature = self._known() if is_known else self.curvature(vector)
+        solver, leverage, length = QuasiNewton(len(vector)), 0.0, 0.0
         for _ in range(MOST_STEPS):
-            curvature, leverage = self.curvature(vector), 0.0
-            loss, slope = self.objective.mean_loss(self.objective, vector, True)
-            gradient = self.objective.penalty.add_gradient(vector, slope)
+            if not ((is_kept and length < LONGEST_STEP) or self._is_at(curvature, vector)):
+                curvature = self.curvature(vector)
+            loss, slope = objective.mean_loss(objective, vector, True)
+            gradient = objective.penalty.add_gradient(vector, slope)
             if is_firth:
-                adjustment, leverage = _jeffreys(curvature)
+                adjustment, leverage = _jeffreys(self._information(vector, curvature))
                 gradient = gradient - adjustment / total
             gradient = gradient * self.free
-            if step @ gradient > -2 * (step @ last) > 0:  # far past the lowest point on the line
-                vector, step = vector - step / 2, step / 2
+            if solver.has_overshot(gradient):
+                solver.step = solver.step / 2
+                vector = vector - solver.step
                 continue
-            if is_firth and step @ (gradient - last) > 0:
-                pairs = [*pairs[1 - MEMORY :], (step, gradient - last)]
-            step, last = -_updated_solve(curvature, pairs, gradient), gradient
+            step = solver.next_step(curvature, gradient, learns=is_firth or is_kept)
             if not np.isfinite(length := self.length(step)):
                 break
             if length < tolerance or -total * step @ gradient < NEGLIGIBLE:
                 loss += (slope - gradient / 2) @ step
+                if is_kept and not self._is_near(curvature, vector + step, tolerance):
+                    curvature = self.curvature(vector + step)
                 return Optimum(vector + step, curvature, -total * loss, True, leverage)
-            step = step * min(1, LONGEST_STEP / length)
-            vector = vector + step
+            solver.step = step * min(1, LONGEST_STEP / length)
+            vector = vector + solver.step
         return Optimum(vector, curvature, np.nan, False)
 
+    def _known(self) -> LinearCurvature:
+        rows = self.known.objective.rows
+        return under(self.objective.replace(rows=rows), self.known, self.free)
+
+    def _is_near(self, curvature: LinearCurvature, vector: Array, tolerance: float) -> bool:
+        has_rows = curvature.objective.rows is self.measured.rows
+        return has_rows and self.length(vector - curvature.vector) < tolerance
+
     def separating(self, optimum: Optimum, scales: Array) -> Array:
-        """The entries that maximum likelihood would send to infinity, by Newton's steps to it."""
+        """The entries that maximum likelihood would send to infinity, by taking steps to it."""
         vector, curvature, last = optimum.curvature.vector, optimum.curvature, 0.0
+        solver, is_kept = QuasiNewton(len(vector)), not has_cheap_hessian(self.objective)
         for _ in range(MOST_SEPARATING_STEPS):
-            step = -curvature.solve(self.objective.slope_at(vector)[1] * self.free)
+            gradient = self.objective.slope_at(vector)[1] * self.free
+            step = solver.next_step(curvature, gradient, learns=is_kept)
             if not FINITE <= self.length(step) < np.inf:
                 return np.zeros(len(vector), bool)
             drift = step * scales
             if np.abs(drift - last).max() < DRIFT / 2:
                 break
             vector, last = vector + step, drift
-            curvature = self.curvature(vector)
+            curvature = curvature if is_kept else self.curvature(vector)
         return np.abs(drift) > DRIFT
 
     def length(self, step: Array) -> float:
@@ -129,7 +184,6 @@ def _largest_change(step: Array, block: Batch) -> list[float]:
 def _updated_solve(
     curvature: LinearCurvature, pairs: list[tuple[Array, Array]], gradient: Array
 ) -> Array:
-    """The inverse curvature times the gradient, after a BFGS update for each (step, change)."""
     if not pairs:
         return curvature.solve(gradient)
     step, change = pairs[-1]
@@ -140,27 +194,38 @@ def _updated_solve(
 
 def _jeffreys(curvature: LinearCurvature) -> tuple[Array, float]:
     """The gradient of `log(det(information)) / 2`, and the greatest leverage of a row."""
-    objective = curvature.objective
-    unpenalised = under(objective, curvature, curvature.free & (curvature.penalty.diagonal == 0))
-    unpenalised.objective = objective.replace(rows=None, mean_loss=None)  # it goes to the workers
-    gradient, leverages = objective.rows.sum(partial(_jeffreys_of_block, unpenalised))
-    return gradient.ravel() / objective.rows.total / 2, max(leverages) / objective.rows.total
+    rows = curvature.objective.rows
+    entries = np.arange(len(curvature.vector)).reshape(rows.shape[1] + 1, -1)
+    columns = np.flatnonzero(curvature.free[entries].any(axis=1))
+    covariance = curvature.inverse_blocks([entries[columns].ravel()])[0] / rows.total
+    of_piece = partial(_jeffreys_of_rows, curvature.vector[entries], columns[:-1], covariance)
+    gradient, leverages = rows.sum(partial(in_pieces, of_piece, len(covariance)))
+    return gradient.ravel() / 2, max(leverages)
 
 
-def _jeffreys_of_block(curvature: LinearCurvature, block: Batch) -> tuple[Array, list[float]]:
+def in_pieces(function: BatchFunction, width: int, block: Batch) -> Any:
+    """The sum of a function that needs this many cells for each row."""
+    size = max(GRAM_ROWS, BLOCK_CELLS // width)
+    starts = range(0, len(block.y), size)
+    return reduce(add, (function(block.block(slice(i, min(i + size, len(block.y))))) for i in starts))
+
+
+def _jeffreys_of_rows(
+    coefficients: Array, columns: Array, covariance: Array, block: Batch
+) -> tuple[Array, list[float]]:
     """With Q the covariance of a row's logits and h their curvature, the slopes of tr(Q h)."""
-    coefficients = curvature.vector.reshape(block.x.shape[1] + 1, -1)
     p, weights = probabilities(block.x, coefficients), block.weights[:, None]
-    size = max(1, MOST_BLOCK_CELLS // (len(curvature.root) * p.shape[1]))
-    parts = (block.take(slice(start, start + size)) for start in range(0, len(p), size))
-    q = np.concatenate([curvature.logit_covariances(part) for part in parts])
-    if p.shape[1] == 1:
-        leverages = weights * q[:, 0] * p * (1 - p)
+    x = np.column_stack([matrix(matrix(block.x).columns(columns)).dense(), np.ones(len(p))])
+    (rows, size), k = x.shape, p.shape[1]
+    q = np.column_stack([np.einsum("ni,ni->n", x @ covariance[a::k, a::k], x) for a in range(k)])
+    if k == 1:
+        leverages = weights * q * p * (1 - p)
         slopes = leverages * (1 - 2 * p)
     else:  # the variance of each logit about their mean under p
-        qp = np.einsum("nab,nb->na", q, p)
-        spreads = np.einsum("naa->na", q) - 2 * qp + np.sum(p * qp, axis=1, keepdims=True)
-        leverages = np.sum(weights * p * spreads, axis=1, keepdims=True)
-        slopes = p * (weights * spreads - leverages)
+        spread = (x[:, :, None] * p[:, None, :]).reshape(rows, -1) @ covariance
+        qp = np.einsum("ni,nia->na", x, spread.reshape(rows, size, k))
+        variances = q - 2 * qp + np.sum(p * qp, axis=1, keepdims=True)
+        leverages = np.sum(weights * p * variances, axis=1, keepdims=True)
+        slopes = p * (weights * variances - leverages)
     gradient = np.vstack([matrix(block.x).transposed_times(slopes), slopes.sum(axis=0)])
     return gradient, [float(leverages.max())]

@@ -29,7 +29,7 @@ class Uncertainty:
         self.curvature = curvature = model.optimum.curvature
         self.coefficients = model.optimum.vector.reshape(-1, k)
         self.contrasts = np.eye(k)[:, 1:] - np.eye(k)[:, :1] if k > 1 else np.eye(1)
-        self.is_free = curvature.free.reshape(-1, k).any(axis=1)
+        self.is_free: Array = curvature.free.reshape(-1, k).sum(axis=1) > 0
         self.is_penalised = fit.priors.groups != SHARED
         self.is_large = np.bincount(encoding.sources)[encoding.sources] > MOST_JOINT
 
@@ -41,6 +41,7 @@ class Uncertainty:
         )
         self.parameters = float(self.shares.sum() - (k > 1))  # the biases share one shift
 
+        self._tests: dict[tuple[bytes, bytes], Test] = {}
         self.sandwich, self.clusters = None, None
         if needs_sandwich(fit):
             listed = np.concatenate([~self.is_large, [False] * len(model.imputed), [True]])
@@ -120,7 +121,7 @@ class Uncertainty:
         else:
             places = np.flatnonzero((self.sources == effect) & self.is_listed)
             if np.isnan(self.errors[places]).any():
-                return Test(), next((self.untested[p] for p in places if p in self.untested), "")
+                return Test(), next((self.untested[p] for p in places.tolist() if p in self.untested), "")
             chosen = np.repeat(self.sources[self.is_listed] == effect, self.contrasts.shape[1])
             covariance = self.covariance[np.ix_(chosen, chosen)]
             test = wald_test(self.estimates[places].ravel(), covariance, self.clusters)
@@ -152,6 +153,11 @@ class Uncertainty:
 
     def _penalised_test(self, own: Array, outputs: Array) -> Test:
         """`outputs` are orthonormal, so that each has the prior of one coefficient."""
+        if (key := (own.tobytes(), np.abs(outputs).tobytes())) not in self._tests:
+            self._tests[key] = self._new_penalised_test(own, outputs)
+        return self._tests[key]
+
+    def _new_penalised_test(self, own: Array, outputs: Array) -> Test:
         rows = sparse.eye_array(len(self.coefficients), format="csr")[own]
         combinations, estimates = self._combined(rows, outputs), self.coefficients[own] @ outputs
         precisions = np.repeat(

@@ -16,6 +16,7 @@ from minilearn.data.matrix import matrix
 from minilearn.objective.cache import cached
 from minilearn.objective.objective import Objective
 from minilearn.objective.penalty import Penalty
+from minilearn.objective.sampling import has_cheap_hessian
 from minilearn.tables.model.aliasing import dependencies, moved, too_many, unpenalised
 from minilearn.tables.model.evidence import WEAKEST
 from minilearn.tables.model.firth import Likelihood, Optimum
@@ -48,6 +49,8 @@ def unshrunk(fit: Fit) -> Unshrunk:
     plain = unpenalised(fit)
     if not priors.is_likelihood and too_many(fit):
         raise NoEstimate("more terms than the rows can bear")
+    if not priors.is_likelihood and _is_hopeless(fit, plain.sum() * max(1, k - 1)):
+        raise NoEstimate("more terms than the rows can bear, since they separate the classes")
     if not fit.curvature.is_formed:
         raise NoEstimate(NOT_COMPUTED)
     redundant = dependencies(fit)
@@ -81,8 +84,19 @@ def needs_sandwich(fit: Fit) -> bool:
     return fit.weight_kind == "sampling" or fit.objective.rows.head.groups is not None
 
 
+def _is_hopeless(fit: Fit, parameters: int) -> bool:
+    """Whether a large model has more parameters than its loss has nats left for them to fit.
+
+    Firth's estimate then takes hundreds of Hessians, for intervals too wide to say anything.
+    """
+    objective = fit.objective
+    if has_cheap_hessian(objective):
+        return False
+    return fit.priors.total * objective.mean_loss(objective, objective.vector(), False)[0] < parameters
+
+
 def _maximise(fit: Fit, likelihood: Likelihood, start: Array) -> Optimum:
-    """From the fit, on its sample if that will do. If the fit is too far out, from the base rates."""
+    """From the fit, on its sample if that will do. If that is too far out, from the base rates."""
     objective, is_firth = likelihood.objective, not fit.priors.is_likelihood
     if is_firth and _has_fair_sample(fit, objective):
         likelihood.measured = objective.replace(rows=fit.curvature.objective.rows)
