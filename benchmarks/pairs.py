@@ -1,0 +1,192 @@
+"""Curves and pairs beside boosters: held-out accuracy, time, memory and false finds.
+
+MINILEARN_DATA=folder python -m benchmarks.pairs [part ...] [--models NAME ...] [--folds N]
+"""
+
+import argparse
+import time
+import warnings
+from functools import partial
+
+import numpy as np
+import pandas as pd
+from sklearn.compose import make_column_selector, make_column_transformer
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss, roc_auc_score
+from sklearn.model_selection import StratifiedKFold, train_test_split
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+
+import minilearn as ml
+from benchmarks.common import best_times, peak_resident, print_header, print_row
+from benchmarks.public_tables import HELD_OUT, SMALL, TUNING, read, read_csv
+from benchmarks.tables import mixed_frame
+
+FOLDS = 3
+
+
+def cleaned(X, as_objects):
+    """What a careful user would do for the peers. minilearn gets the table as it was read."""
+    X = X.drop(columns="customerID", errors="ignore").rename(columns=str)
+    if "TotalCharges" in X:
+        X["TotalCharges"] = pd.to_numeric(X["TotalCharges"], errors="coerce")
+    texts = X.select_dtypes(exclude="number").columns
+    X[texts] = X[texts].astype(object).fillna("missing").astype(str)
+    return X.astype(dict.fromkeys(texts, object if as_objects else "category"))
+
+
+def scaled_logistic(X):
+    numbers = make_pipeline(SimpleImputer(add_indicator=True), StandardScaler())
+    columns = make_column_transformer(
+        (numbers, make_column_selector(dtype_include="number")),
+        remainder=OneHotEncoder(handle_unknown="ignore"),
+    )
+    return make_pipeline(columns, LogisticRegression(max_iter=1000)), cleaned(X, True)
+
+
+def catboost(X):
+    from catboost import CatBoostClassifier
+
+    X = cleaned(X, True)
+    texts = list(X.select_dtypes(exclude="number").columns)
+    return CatBoostClassifier(cat_features=texts, verbose=0, allow_writing_files=False), X
+
+
+def ebm(X):
+    from interpret.glassbox import ExplainableBoostingClassifier
+
+    return ExplainableBoostingClassifier(outer_bags=4, n_jobs=-1), cleaned(X, True)
+
+
+class StoppedLightGBM:
+    """Small steps, until 15% of the rows stop gaining. At its defaults it overfits small tables."""
+
+    def fit(self, X, y):
+        from lightgbm import LGBMClassifier, early_stopping
+
+        X, X_stop, y, y_stop = train_test_split(X, y, test_size=0.15, stratify=y, random_state=0)
+        model = LGBMClassifier(n_estimators=3000, learning_rate=0.03, num_leaves=15, verbose=-1)
+        model.fit(X, y, eval_set=[(X_stop, y_stop)], callbacks=[early_stopping(50, verbose=False)])
+        self.predict_proba = model.predict_proba
+
+
+def with_pairs():
+    return ml.LogisticClassifier(curves=True, interactions="auto")
+
+
+MODELS = {
+    "pairs": lambda X: (with_pairs(), X),
+    "curves": lambda X: (ml.LogisticClassifier(curves=True), X),
+    "linear": lambda X: (ml.LogisticClassifier(), X),
+    "scikit-learn": scaled_logistic,
+    "LightGBM": lambda X: (StoppedLightGBM(), cleaned(X, False)),
+    "CatBoost": catboost,
+    "EBM": ebm,
+}
+
+
+def cross_validate(make, frame, y, folds):
+    """Mean AUC, log loss and seconds to fit, over the first `folds` folds."""
+    results, splits = [], StratifiedKFold(FOLDS, shuffle=True, random_state=0).split(y, y)
+    for train, test in list(splits)[:folds]:
+        model, X = make(frame)
+        start = time.perf_counter()
+        model.fit(X.iloc[train], y[train])
+        seconds, p = time.perf_counter() - start, model.predict_proba(X.iloc[test])[:, 1]
+        results.append((roc_auc_score(y[test], p), log_loss(y[test], p), seconds))
+    return np.mean(results, axis=0)
+
+
+def compare(tables, models, folds):
+    print_header("AUC / log loss / seconds", *models)
+    rows = []
+    for name in tables:
+        frame, y = read(name)
+        rows.append([cross_validate(MODELS[model], frame, y, folds) for model in models])
+        print_row(name, *(f"{a:.3f} / {b:.4f} / {t:.2f}" for a, b, t in rows[-1]))
+    print_row("**mean**", *(f"{a:.4f} / {b:.4f} / {t:.2f}" for a, b, t in np.mean(rows, axis=0)))
+    _, losses, seconds = np.transpose(rows)
+    print(f"\nOver {folds} of {FOLDS} folds, {models[0]} beside")
+    for model, loss, own in zip(models[1:], losses[1:], seconds[1:]):
+        print(
+            f"- {model}: {own.sum() / seconds[0].sum():.1f} times as fast in all, and "
+            f"{min(own / seconds[0]):.1f} at the least; a lower log loss on "
+            f"{sum(losses[0] < loss)} of {len(loss)}, and {max(losses[0] / loss) - 1:+.1%} at worst"
+        )
+
+
+def simulated(seed, size):
+    """5,000 rows of 24 correlated numbers and 6 texts. Eight have effects, and one pair `size`."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(5000, 24)) * 0.9 + rng.normal(size=(5000, 1)) * 0.44
+    codes = rng.integers(4, size=(5000, 6))
+    z = x[:, 0] - 0.5 * x[:, 1] + np.sin(2 * x[:, 2]) + np.abs(x[:, 3]) + (x[:, 4] > 0.5) - 1
+    z += 0.3 * x[:, 5] + (codes[:, :2] - 1.5) @ [0.4, -0.2]
+    texts = pd.DataFrame(np.array(list("abcd"))[codes]).add_prefix("text")
+    X = pd.DataFrame(x).add_prefix("x").join(texts)
+    i, j = rng.choice(30, 2, replace=False)
+    factors = np.hstack([x, np.where(codes < 2, -1, 1)])
+    z += size * factors[:, i] * factors[:, j]
+    return X, z + rng.logistic(size=5000) > 0, {X.columns[i], X.columns[j]}
+
+
+def planted(seeds=100):
+    print_header("log-odds of the planted product", "it is found", "another pair is added")
+    for size in (0, 0.2, 0.3, 0.5):
+        found = []
+        for X, y, pair in (simulated(seed, size) for seed in range(seeds)):
+            is_planted = [size and set(p) == pair for p in with_pairs().fit(X, y).interactions_]
+            found.append((any(is_planted), not all(is_planted)))
+        print_row(size, *(f"{share:.0%}" for share in np.mean(found, axis=0)))
+
+
+def million():
+    """The mixed frame of `benchmarks.tables`, with its labels flipped by three pairs of columns."""
+    X, y = mixed_frame(1_100_000)
+    high = X.filter(like="number").pipe(lambda numbers: numbers > numbers.median())
+    for a, b in (
+        (high.number2, high.number3),
+        (high.number4, X.flag0),
+        (X.flag1, X.text1 < "level 3"),
+    ):
+        y = y | (a & b & (np.random.default_rng(1).random(len(y)) < 0.3))
+    print_header("1,000,000 x 20 mixed", "seconds", "peak memory", "held-out log loss")
+    for name in ("pairs", "CatBoost"):
+        model, frame = MODELS[name](X)
+        fit = partial(model.fit, frame[:1_000_000], y[:1_000_000])
+        memory = f"{peak_resident(fit) / 1e6:.0f} MB" if name == "pairs" else ""
+        seconds = best_times({name: fit}, 1)[name]
+        loss = log_loss(y[1_000_000:], model.predict_proba(frame[1_000_000:]))
+        print_row(name, f"{seconds:.1f}", memory, f"{loss:.4f}")
+    fits = {n: partial(with_pairs().fit, X[:n], y[:n]) for n in (10_000, 100_000, 1_000_000)}
+    print(
+        "\nSeconds by rows:", ", ".join(f"{n:,}: {t:.2f}" for n, t in best_times(fits, 1).items())
+    )
+
+
+def purchase_split():
+    frame = read_csv("customer_purchase_data")
+    X, y = frame.iloc[:, :-1], frame.iloc[:, -1]
+    model = ml.LogisticClassifier(curves=True).fit(X[:1200], y[:1200])
+    right = (model.predict(X) == y)[1200:]
+    new = ~frame[1200:].apply(tuple, axis=1).isin(set(frame[:1200].apply(tuple, axis=1)))
+    print(
+        f"\nPurchases, last 300: {right.mean():.4f}; the {new.sum()} new: {right[new].mean():.4f}"
+    )
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    tables = {"small": SMALL, "tuning": TUNING, "held-out": HELD_OUT}
+    others = {"purchases": purchase_split, "planted": planted, "million": million}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=", ".join(tables | others))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--folds", type=int, choices=range(1, FOLDS + 1), default=FOLDS)
+    arguments = parser.parse_args()
+    for part in arguments.parts or tables | others:
+        if part in tables:
+            compare(tables[part], arguments.models, arguments.folds)
+        else:
+            others[part]()
