@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from minilearn.checks import Array
+from minilearn.data.budgets import MEMORY_CELLS
 from minilearn.data.matrix import Dense, Matrix, Sparse, matrix
 from minilearn.data.moments import Moments
 
@@ -16,16 +17,24 @@ from minilearn.data.moments import Moments
 class Encoded(Matrix):
     """`[numbers, basis @ transform]`: dense columns, and a sparse basis with a fixed transform.
 
-    The numbers are finite, and already centred if they lie far from 0.
+    The numbers are finite, and already centred if they lie far from 0. `tensors` numbers the
+    runs of basis functions that belong to a tensor product, and is 0 elsewhere. Such a run has many
+    functions for few columns, so a Gram matrix is quicker from the columns themselves.
     """
 
     ndim = 2
 
     def __init__(
-        self, numbers: Array, basis: Any, transform: Any, exclusive: Sequence[Array] = ()
+        self,
+        numbers: Array,
+        basis: Any,
+        transform: Any,
+        exclusive: Sequence[Array] = (),
+        tensors: Array | None = None,
     ) -> None:
         self.numbers, self.basis, self.transform = numbers, basis, transform
         self.exclusive = exclusive
+        self.tensors = np.zeros(basis.shape[1], int) if tensors is None else tensors
         self.shape = basis.shape[0], numbers.shape[1] + transform.shape[1]
 
     @property
@@ -37,7 +46,7 @@ class Encoded(Matrix):
         return self.numbers.size + self.basis.nnz
 
     def _with_rows(self, numbers: Array, basis: Any) -> Encoded:
-        return Encoded(numbers, basis, self.transform, self.exclusive)
+        return Encoded(numbers, basis, self.transform, self.exclusive, self.tensors)
 
     def block(self, rows: slice) -> Encoded:
         return self._with_rows(Dense(self.numbers).block(rows), Sparse(self.basis).block(rows))
@@ -52,8 +61,15 @@ class Encoded(Matrix):
         count = self.numbers.shape[1]
         transform = self.transform[:, columns[columns >= count] - count]
         used = np.flatnonzero(np.diff(transform.indptr))
+        numbers = self.numbers[:, columns[columns < count]]
+        return Encoded(numbers, self.basis[:, used], transform[used], (), self.tensors[used])
+
+    def beside(self, added: Any) -> Encoded:
+        """With the columns of a sparse matrix after its own."""
+        basis, count = sparse.hstack([self.basis, added], "csr"), added.shape[1]
+        transform = sparse.block_diag([self.transform, sparse.eye_array(count)], "csr")
         return Encoded(
-            self.numbers[:, columns[columns < count]], self.basis[:, used], transform[used]
+            self.numbers, basis, transform, self.exclusive, np.pad(self.tensors, (0, count))
         )
 
     def stack(self, parts: Sequence[Encoded]) -> Encoded:
@@ -78,6 +94,33 @@ class Encoded(Matrix):
         return np.vstack([Dense(self.numbers).transposed_times(b), rest])
 
     def gram(self, h: Array) -> Array:
+        if not self.tensors.any():
+            return self._gram(h)
+        grams, size = (
+            np.zeros((h.shape[1], *[self.shape[1]] * 2)),
+            MEMORY_CELLS // self.shape[1] + 1,
+        )
+        for start in range(0, len(h), size):
+            rows = slice(start, min(start + size, len(h)))
+            built, order = self.block(rows)._with_tensors_built()
+            grams += built._gram(h[rows])[:, order[:, None], order]
+        return grams
+
+    def _with_tensors_built(self) -> tuple[Encoded, Array]:
+        """The same matrix with the tensors' columns among the numbers, and where each column is."""
+        by_function, count = Sparse(self.basis.T.tocsr()), self.numbers.shape[1]
+        parts, moved = [self.numbers], []
+        for tensor in np.unique(self.tensors[self.tensors > 0]):
+            first, last = np.flatnonzero(self.tensors == tensor)[[0, -1]]
+            transform = Sparse(self.transform).block(run := slice(first, last + 1))
+            moved.append(own := np.unique(transform.indices))
+            parts.append(by_function.block(run).T @ transform.toarray()[:, own])
+        others = np.flatnonzero(self.tensors == 0)
+        left = np.setdiff1d(np.arange(self.transform.shape[1]), np.concatenate(moved))
+        built = Encoded(np.hstack(parts), self.basis[:, others], self.transform[others][:, left])
+        return built, np.append(np.arange(count), count + np.concatenate([*moved, left]).argsort())
+
+    def _gram(self, h: Array) -> Array:
         count, transposed = self.numbers.shape[1], self.transform.T.tocsr()
         grams = np.empty((h.shape[1], self.shape[1], self.shape[1]))
         grams[:, :count, :count] = Dense(self.numbers).gram(h)

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from minilearn.checks import Array
+from minilearn.checks import Array, listing
 from minilearn.data import inputs
 from minilearn.data.encoded import Encoded
 from minilearn.data.matrix import is_sparse, matrix
 from minilearn.tables.columns.counts import UNSEEN
 from minilearn.tables.columns.table import Table, clean_name
-from minilearn.tables.terms import KINDS, Category, Indicator, Term
+from minilearn.tables.terms import KINDS, Category, Indicator, Pair, Product, Term
 from minilearn.tables.terms.base import Cells, local_basis
 from minilearn.tables.terms.indicator import MISSING
 from minilearn.tables.terms.numbers import Numbers
@@ -76,6 +78,23 @@ class Encoding:
         own = [np.full(len(t.means), joint.get(t.columns, t.columns[0])) for t in self.terms]
         return np.concatenate([self.numbers.columns, *own]).astype(int)
 
+    @cached_property
+    def used(self) -> list[int]:
+        """The input columns that have an effect."""
+        varying = self.numbers.columns[self.numbers.std > 0].tolist()
+        return sorted({*varying, *(term.columns[0] for term in self.terms)})
+
+    def find(self, name: Any, argument: str) -> int:
+        """The place of a column that an argument names. An array's also go by their numbers."""
+        is_number = not self.by_name and isinstance(name, Integral)
+        if (own := f"x{name}" if is_number else clean_name(name)) not in self._by_name:
+            raise ValueError(f"{argument} names {name!r}, but X has {listing(self.names, 30)}.")
+        return self._by_name[own]
+
+    @cached_property
+    def _by_name(self) -> dict[Any, int]:
+        return {name: i for i, name in enumerate(self.names)}
+
     def terms_of(self, columns: tuple[int, ...]) -> list[Term]:
         return [term for term in self.terms if term.columns == columns]
 
@@ -114,16 +133,35 @@ class Encoding:
 
     @cached_property
     def to_own_units(self) -> Any:
-        """The same, for the columns as they came: neither shifted nor scaled."""
+        """The same, for the columns as they came: neither shifted, scaled nor centred."""
         numbers, count = self.numbers, len(self.numbers.columns)
         scaled = sparse.diags_array(np.append(numbers.factor, np.ones(self.size + 1 - count)))
         places = np.full(count, self.size), np.arange(count)
         shifted = sparse.csr_array((numbers.shift * numbers.factor, places), scaled.shape)
-        return self.to_reported @ (scaled - shifted)
+        products = (self._multiplied_out(t) for t in self.terms if isinstance(t, Product))
+        return self.to_reported @ sum(products, scaled - shifted)
 
-    def with_terms(self, terms: list[Term]) -> Encoding:
+    def main_effect(self, column: int) -> tuple[Array, Array, float]:
+        """The coefficients of a line or of the levels but the reference, their means and factor."""
+        if category := self.categories.get(column):
+            others = np.delete(np.arange(len(category.means)), category.reference or 0)
+            return self.spans[category].start + others, category.means[others], 1.0
+        j = self.numbers.places[column]
+        return np.array([j]), self.numbers.mean[[j]], self.numbers.factor[j]
+
+    def _multiplied_out(self, product: Product) -> Any:
+        """What `(u - a)(v - b) = uv - bu - av + ab` adds to `to_own_units`."""
+        (u, a, u_factor), (v, b, v_factor) = map(self.main_effect, product.columns)
+        (j, k), factor = product.products, u_factor * v_factor
+        own = self.spans[product].start + np.arange(len(j))
+        rows = np.concatenate([own, u[j], v[k], np.full(len(j), self.size)])
+        moved = factor * np.concatenate([-b[k], -a[j], a[j] * b[k]])
+        values = np.append(np.full(len(j), factor - 1), moved)
+        return sparse.csr_array((values, (rows, np.tile(own, 4))), (self.size + 1,) * 2)
+
+    def with_terms(self, terms: Sequence[Term]) -> Encoding:
         """The same encoding with more terms, whose coefficients come last."""
-        return replace(self, terms=self.terms + terms)
+        return replace(self, terms=[*self.terms, *terms])
 
     def cells(self, table: Table, owner: str, warn: bool = True) -> tuple[Cells, bool]:
         """A new table's cells, checked, and whether its numbers have gaps."""
@@ -147,7 +185,7 @@ class Encoding:
         )
         if is_sparse(numbers):
             return sparse.hstack([numbers, basis @ self._transform], format="csr")
-        return Encoded(numbers, basis, self._transform, self._exclusive)
+        return Encoded(numbers, basis, self._transform, self._exclusive, self._tensors)
 
     @cached_property
     def _transform(self) -> Any:
@@ -156,6 +194,11 @@ class Encoding:
     @cached_property
     def _exclusive(self) -> list[Array]:
         return [np.arange(s.start, s.stop) for term, s in self.spans.items() if term.is_exclusive]
+
+    @cached_property
+    def _tensors(self) -> Array:
+        numbers = [(i + 1) * isinstance(term, Pair) for i, term in enumerate(self.terms)]
+        return np.repeat(numbers, [term.transform.shape[0] for term in self.terms])
 
     @cached_property
     def _number_names(self) -> list[Any]:

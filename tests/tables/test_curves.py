@@ -34,10 +34,10 @@ def test_the_summary_has_one_row_for_each_curve(shaped):
     assert summary["p_value"]["wave"] < 1e-20 and summary["p_value"]["noise"] > 0.01
 
 
-def test_outside_the_training_range_a_curve_is_straight(shaped):
+def test_outside_the_training_range_a_curve_is_flat(shaped):
     for side in (-1, 1):
         X = pd.DataFrame({"wave": side * np.array([3, 4, 5.0]), "line": 0, "noise": 0})
-        assert np.diff(shaped.decision_function(X), 2) == pytest.approx(0, abs=1e-12)
+        assert np.diff(shaped.decision_function(X)) == pytest.approx(0, abs=1e-12)
 
 
 @pytest.mark.parametrize("classes", [2, 3])
@@ -95,8 +95,9 @@ def test_weights_count_as_rows():
     assert weighted.predict_proba(X) == pytest.approx(repeated.predict_proba(X), abs=1e-6)
 
 
-def test_wide_tables_get_fewer_ramps_or_a_refusal():
+def test_wide_tables_get_fewer_ramps_and_then_fewer_curves():
     X = np.random.default_rng(0).normal(size=(100, 500))
     assert ml.TableEncoder(curves=True).fit(X[:, :200]).transform(X[:, :200]).shape[1] == 1800
-    with pytest.raises(ValueError, match="2,000 parameters.*curves=False"):
-        ml.LogisticClassifier(curves=True).fit(X, X[:, 0] > 0)
+    columns = ml.TableEncoder(curves=True).fit(X, X[:, -1] > 0).columns_
+    assert columns["terms"].sum() < 2000 and columns["terms"].min() == 1
+    assert columns["treatment"].iloc[-1] == "number curve"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -13,17 +13,23 @@ from scipy.special import ndtri
 from minilearn.checks import Array
 from minilearn.data.budgets import SAMPLE_ROWS
 from minilearn.data.matrix import matrix
+from minilearn.data.rows import Rows
 from minilearn.tables.columns.dates import DAY
 from minilearn.tables.columns.labels import Contrasts
 from minilearn.tables.columns.readings import NUMBER
 from minilearn.tables.encoding import Encoding
-from minilearn.tables.model.fit import Fit
-from minilearn.tables.terms import Curve, Indicator
+from minilearn.tables.terms import Curve, Indicator, Pair
 from minilearn.tables.terms.base import Cells
-from minilearn.tables.terms.indicator import FAR_ABOVE, FAR_BELOW
+from minilearn.tables.terms.indicator import FAR_ABOVE, FAR_BELOW, MISSING
+from minilearn.tables.terms.margin import Margin, NumberMargin
+from minilearn.tables.terms.numbers import Numbers
+
+if TYPE_CHECKING:
+    from minilearn.tables.model.fit import Fit
 
 Z_95 = float(ndtri(0.975))
-GRID_POINTS = 50
+GRID_POINTS, PAIR_POINTS = 50, 11  # along a number, for its own effect and for a pair's
+MOST_GRID_CELLS = 2**24  # values times coefficients: 128 MB
 MOST_JOINT = 200  # coefficients of one effect whose covariance is kept; of more, only variances
 
 
@@ -38,7 +44,8 @@ class Posterior:
     def of(fit: Fit) -> Posterior:
         encoding, curvature, total = fit.encoding, fit.curvature, fit.priors.total
         contrasts = fit.contrasts.matrix.T
-        variances, covariances = np.full((len(contrasts), encoding.size), np.nan), {}
+        variances = np.full((len(contrasts), encoding.size), np.nan)
+        covariances: dict[int, Array] = {}
         if not curvature.is_formed:
             return Posterior(variances, covariances)
         sizes, k = np.bincount(encoding.sources), fit.priors.outputs
@@ -60,7 +67,7 @@ class Posterior:
             variances[c, alone] = (
                 curvature.variances(sparse.kron(chosen, contrast[None], "csr")) / total
             )
-            for effect in np.flatnonzero(sizes > MOST_JOINT):
+            for effect in np.flatnonzero(sizes > MOST_JOINT).tolist():
                 means = np.append(encoding.means * (encoding.sources == effect), 0)
                 with_mean = (
                     curvature.solve(np.kron(means, contrast)).reshape(-1, k) @ contrast / total
@@ -81,11 +88,15 @@ class Posterior:
 
 
 def effect_spreads(fit: Fit) -> Array:
+    return spreads(fit.encoding, fit.coefficients[:-1], fit.objective.rows)
+
+
+def spreads(encoding: Encoding, weight: Array, rows: Rows) -> Array:
     """The standard deviation of each effect over the training rows, or a sample of them.
 
     With several classes, it is the root of the variances' sum, about the mean over the classes.
     """
-    encoding, weight, count = fit.encoding, fit.coefficients[:-1], len(fit.encoding.numbers.columns)
+    count = len(encoding.numbers.columns)
     weight = weight - weight.mean(axis=1, keepdims=True) * (weight.shape[1] > 1)
     squares = np.zeros(len(encoding.effects))
     squares[encoding.numbers.columns] = (weight[:count] ** 2).sum(axis=1) * (
@@ -95,7 +106,7 @@ def effect_spreads(fit: Fit) -> Array:
         own = weight[encoding.spans[category]]
         squares[i] = category.means @ ((own - category.means @ own) ** 2).sum(axis=1)
     if others := sorted(set(encoding.sources[count:].tolist()) - set(encoding.categories)):
-        rows = fit.objective.rows.sample(SAMPLE_ROWS // 4)
+        rows = rows.sample(SAMPLE_ROWS // 4)
         block = rows.batch.block(slice(0, rows.shape[0]))
         for effect in others:
             values = matrix(block.x).times(weight * (encoding.sources == effect)[:, None])
@@ -104,7 +115,7 @@ def effect_spreads(fit: Fit) -> Array:
 
 
 def row_effects(encoding: Encoding, weight: Array, cells: Cells, has_gaps: bool) -> Array:
-    """Each effect in each row, measured from the average training row's: (rows, outputs, effects)."""
+    """Each effect in each row, less that of the average training row: (rows, outputs, effects)."""
     numbers = encoding.numbers
     values = matrix(numbers.design(cells.numbers, has_gaps)).dense() - numbers.means
     parts = np.zeros((len(values), weight.shape[1], len(encoding.effects)))
@@ -118,7 +129,8 @@ def effect_table(
     encoding: Encoding, weight: Array, posterior: Posterior, contrasts: Contrasts, effect: int
 ) -> pd.DataFrame:
     """One effect on the log-odds over its values, against that of the average row."""
-    values, rows = _grid(encoding, effect)
+    columns = encoding.effects[effect]
+    values, rows = _grid(encoding, *columns) if len(columns) == 1 else _pair_grid(encoding, columns)
     own = np.flatnonzero(encoding.sources == effect)
     means, tables = encoding.means[own], []
     for c, (name, contrast) in enumerate(zip(contrasts.classes, contrasts.matrix.T)):
@@ -132,7 +144,8 @@ def effect_table(
             variances = rows @ posterior.variances[c, own] if rows.shape[0] == len(own) else np.nan
         middle, error = rows @ slopes - means @ slopes, Z_95 * np.sqrt(np.abs(variances))
         band = {"effect": middle, "ci_low": middle - error, "ci_high": middle + error}
-        tables.append(pd.DataFrame({"class": name, "value": values["value"]} | band | values))
+        axes = {key: own for key, own in values.items() if key != "note"}
+        tables.append(pd.DataFrame({"class": name} | axes | band | values))
     return pd.concat(tables, ignore_index=True)
 
 
@@ -147,7 +160,7 @@ def _grid(encoding: Encoding, column: int) -> tuple[dict[str, Any], Any]:
         encoding.numbers.places[column],
         encoding.terms_of((column,)),
     )
-    x = np.linspace(*numbers.ranges[:, j], GRID_POINTS)
+    x = _along(numbers, j, GRID_POINTS)
     x = np.unique(np.concatenate([x, *(term.knots for term in terms if isinstance(term, Curve))]))
     cases = [term.case for term in terms if isinstance(term, Indicator)]
     shown = np.append(x, [np.nan] * len(cases))
@@ -159,6 +172,43 @@ def _grid(encoding: Encoding, column: int) -> tuple[dict[str, Any], Any]:
     rows = sparse.hstack(
         [sparse.csr_array(line[:, None]), *(term.design(cells) for term in terms)], "csr"
     )
-    if numbers.readings.get(j, NUMBER).kind == "date":
-        shown = pd.to_datetime(np.round(shown * DAY), unit="s")
-    return {"value": shown, "note": [""] * (len(x) - len(cases)) + cases}, rows
+    notes = [""] * (len(x) - len(cases)) + cases
+    return {"value": _as_given(encoding, column, shown), "note": notes}, rows
+
+
+def _pair_grid(encoding: Encoding, columns: tuple[int, ...]) -> tuple[dict[str, Any], Any]:
+    """The same for a pair: each value of its first column with each of its second."""
+    (pair,) = encoding.terms_of(columns)
+    assert isinstance(pair, Pair)
+    (first, first_shown), (second, second_shown) = (_axis(encoding, m) for m in pair.margins)
+    if len(first) * len(second) * len(pair.means) > MOST_GRID_CELLS:
+        raise ValueError(
+            f"This pair has {len(first):,} by {len(second):,} values, which are too many to list. "
+            "Use explain(X) on the rows of interest."
+        )
+    i, j = np.indices((len(first), len(second))).reshape(2, -1)
+    rows = sparse.csr_array(pair.on_grid(first, second).reshape(len(i), -1))
+    return {"value": first_shown[i], "second_value": second_shown[j]}, rows
+
+
+def _axis(encoding: Encoding, margin: Margin) -> tuple[Array, Any]:
+    """A margin's values, as cells and as users know them, with a gap if training had any."""
+    column = margin.column
+    if category := encoding.categories.get(column):
+        return np.arange(len(category.means)), np.array(category.levels.names, object)
+    assert isinstance(margin, NumberMargin)
+    numbers, j = encoding.numbers, encoding.numbers.places[column]
+    x = margin.knots if len(margin.knots) > 2 else _along(numbers, j, PAIR_POINTS)
+    if any(isinstance(t, Indicator) and t.case == MISSING for t in encoding.terms_of((column,))):
+        x = np.append(x, np.nan)
+    return x, _as_given(encoding, column, x)
+
+
+def _along(numbers: Numbers, j: int, count: int) -> Array:
+    low, high = numbers.ranges[:, j]
+    return np.linspace(low, high, 2 if numbers.is_two_valued[j] else count)
+
+
+def _as_given(encoding: Encoding, column: int, x: Array) -> Any:
+    is_date = encoding.numbers.readings.get(encoding.numbers.places[column], NUMBER).kind == "date"
+    return pd.to_datetime(np.round(x * DAY), unit="s") if is_date else x

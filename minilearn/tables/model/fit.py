@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +16,11 @@ from minilearn.objective.objective import Objective
 from minilearn.objective.separation import separating_direction
 from minilearn.tables.columns.labels import Contrasts, Labels
 from minilearn.tables.encoding import Encoding
-from minilearn.tables.model.aliasing import aliased
+from minilearn.tables.model import monotone
+from minilearn.tables.model.aliasing import aliased, merge_copies
+from minilearn.tables.model.case_control import CaseControl
+from minilearn.tables.model.named_pairs import named_columns, product, smooth_pairs
+from minilearn.tables.model.pair_search import Estimate, PairSearch
 from minilearn.tables.model.prior import SHARED, Priors
 from minilearn.tables.model.problem import training_objective
 from minilearn.tables.model.strengths import Search
@@ -37,6 +41,7 @@ class Options(NamedTuple):
     interactions: Any
     monotone: Any
     train: Callable[[Objective, Encoding], History] | None  # the user's own way, if any
+    curves: bool = False
 
 
 @dataclass
@@ -65,13 +70,18 @@ def fit(data: TrainingRows, survey: Survey, options: Options) -> Fit:
     encoding, labels = survey.encoding, survey.labels
     assert labels is not None
     _check_has_terms(encoding)
+    directions = monotone.directions(options.monotone, encoding, options.contrasts)
+    encoding, estimate = _with_pairs(data, survey, options, directions)
     objective = training_objective(survey.cells, data.count, survey.has_gaps, encoding, labels)
     start, outputs = objective.vector(), len(options.contrasts.matrix)
     priors = Priors(
         encoding, outputs, objective.rows.total, options.l2, 1 if options.l1 is None else options.l1
     )
     redundant = _hold_unidentified(objective, encoding, priors)
+    monotone.set_bounds(priors, encoding, directions)
     search, curvature = Search(objective, priors, data.weight_kind), None
+    if estimate:
+        estimate.start(encoding, search)
     if options.l1 is None:
         search.choose_l1()
     if priors.is_learned.any():
@@ -85,6 +95,7 @@ def fit(data: TrainingRows, survey: Survey, options: Options) -> Fit:
     else:
         search.converge(None, EXACT if priors.is_likelihood else None)
         history = search.trainer.history
+    monotone.enforce(search.objective, encoding, directions)
     separating = _separating(search.objective, priors, history)
     found = Fit(
         encoding,
@@ -99,7 +110,24 @@ def fit(data: TrainingRows, survey: Survey, options: Options) -> Fit:
         separating,
     )
     _warn(found)
-    return found
+    return merge_copies(found)
+
+
+def _with_pairs(
+    data: TrainingRows, survey: Survey, options: Options, monotone: Container[int]
+) -> tuple[Encoding, Estimate | None]:
+    """The survey's encoding with the pairs that were asked for, and what a search has learned."""
+    encoding, interactions = survey.encoding, options.interactions
+    if isinstance(interactions, str) and interactions == "auto":
+        return PairSearch(survey, CaseControl.of(survey, data.count)).run()
+    if interactions is None or not (pairs := named_columns(interactions, encoding)):
+        return encoding, None
+    sample, outputs = CaseControl.of(survey, data.count), len(options.contrasts.matrix)
+    if options.curves:
+        return encoding.with_terms(smooth_pairs(encoding, sample, pairs, outputs)), None
+    # A slope that changes without limit would change its sign somewhere.
+    products = [product(encoding, sample, p, any(i in monotone for i in p)) for p in pairs]
+    return encoding.with_terms(products), None
 
 
 def _check_has_terms(encoding: Encoding) -> None:

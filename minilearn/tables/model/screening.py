@@ -1,0 +1,113 @@
+"""A quick look at every term that a model could gain, from its residuals.
+
+It takes each new coefficient as independent of all others, so its score g and its curvature h are
+sums over the rows, and `evidence` turns those into the log of a Bayes factor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from minilearn.checks import Array
+from minilearn.data.matrix import matrix
+from minilearn.tables.encoding import Encoding
+from minilearn.tables.model.case_control import CaseControl
+from minilearn.tables.model.components import Components, smooth_pair
+from minilearn.tables.model.evidence import evidence, log_strengths
+from minilearn.tables.terms import Curve, Pair, Term
+
+MOST_COLUMNS = 50  # whose pairs are screened
+GRID_STEP = 6  # only every so many of the usual strengths are tried
+# A product is left out if its curvature is below this share of the strength: the prior would
+# shrink away nearly all of it.
+FAINT = 0.2
+FINER_RAMPS = (48, 96, 192)
+
+
+class Residuals(NamedTuple):
+    """Each row's weighted `y - p` and `p (1 - p)`, of shape (outputs, rows)."""
+
+    scores: Array
+    curvatures: Array
+    strengths: Array  # to try
+
+    @staticmethod
+    def of(sample: CaseControl, p: Array) -> Residuals:
+        y = sample.classes == np.arange(p.shape[1])[:, None] + (p.shape[1] == 1)
+        strengths = np.exp(log_strengths(sample.weights.sum())[::GRID_STEP])
+        return Residuals(sample.weights * (y - p.T), sample.weights * (p * (1 - p)).T, strengths)
+
+
+class Candidate(NamedTuple):
+    pair: Pair
+    evidence: float
+    strength: float
+
+
+class Screen:
+    """All pairs of some columns. Two matrix products give the g and h of all their products."""
+
+    def __init__(self, encoding: Encoding, sample: CaseControl, columns: list[int]) -> None:
+        self.shares, self.margins, parts = sample.shares, [], []
+        for column in columns:
+            margin, values = Components.of(encoding, sample, column)
+            if values.size:
+                self.margins.append(margin)
+                parts.append(values.T.astype(np.float32))  # twice as fast, and enough to rank by
+        self.cells, self.values = sample.cells, np.vstack(parts or [np.zeros((0, 0), np.float32)]).T
+        ends = accumulate(map(len, parts), initial=0)
+        self.spans = [slice(*span) for span in pairwise(ends)]
+        self.count = len(parts) * (len(parts) - 1) // 2
+
+    def ranked(self, residuals: Residuals, known: set[tuple[int, ...]]) -> Iterator[Candidate]:
+        """The pairs that are not `known`, from the most evidence to the least."""
+        values, spans = self.values, self.spans
+        g = np.array([(values.T * own) @ values for own in residuals.scores.astype(np.float32)])
+        h = matrix(values**2).gram(residuals.curvatures.T.astype(np.float32))
+        table = np.full((len(spans), len(spans), len(residuals.strengths)), -np.inf)
+        for i, own in enumerate(spans[:-1]):
+            later = (a[:, own, own.stop :].reshape(-1, len(g.T) - own.stop).T for a in (g, h))
+            by_function = evidence(next(later), next(later), residuals.strengths)
+            starts = [span.start - own.stop for span in spans[i + 1 :]]
+            table[i, i + 1 :] = np.add.reduceat(by_function, starts)
+        best = table.max(axis=2)
+        for place in np.argsort(-best, None, "stable")[: self.count].tolist():
+            i, j = divmod(place, len(spans))
+            if (self.margins[i].column, self.margins[j].column) not in known:
+                strength = residuals.strengths[table[i, j].argmax()]
+                sizes = h[:, spans[i], spans[j]].mean(axis=0)
+                count = max(1, int(np.sum(sizes > FAINT * strength)))
+                pair = smooth_pair((self._side(i), self._side(j)), self.shares, sizes, count, True)
+                yield Candidate(pair, best[i, j], strength)
+
+    def _side(self, i: int) -> Components:
+        margin = self.margins[i]
+        return Components(margin, margin.functions(margin.read(self.cells)))
+
+
+def finer_curves(
+    encoding: Encoding, sample: CaseControl, residuals: Residuals
+) -> list[tuple[float, Term, Term]]:
+    """Each curve beside the finer one for whose knots the residuals show most evidence."""
+    found: list[tuple[float, Term, Term]] = []
+    for curve in (term for term in encoding.terms if isinstance(term, Curve)):
+        (column,), numbers = curve.columns, encoding.numbers
+        x = sample.cells.number(column).clip(*numbers.bounds[:, numbers.places[column]])
+        if len(np.unique(x[~np.isnan(x)])) > len(curve.knots):
+            finer = [Curve.learn(column, x, sample.shares, curve.fill, n) for n in FINER_RAMPS]
+            values = [_evidence_at_knots(term, sample, residuals) for term in finer]
+            found.append((max(values), curve, finer[np.argmax(values)]))
+    return sorted(found, key=lambda entry: -entry[0])
+
+
+def _evidence_at_knots(curve: Curve, sample: CaseControl, residuals: Residuals) -> float:
+    places, values = curve.basis(sample.cells)
+    g, h = (
+        np.concatenate([np.bincount(places.ravel(), (basis * w[:, None]).ravel()) for w in rows])
+        for basis, rows in ((values, residuals.scores), (values**2, residuals.curvatures))
+    )
+    return float(evidence(g, h, residuals.strengths).max())
