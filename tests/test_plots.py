@@ -111,6 +111,14 @@ def test_coefficients_are_the_summarys_for_a_standard_deviation():
     assert ax.get_xlabel() == "log-odds of a"
 
 
+def test_without_tests_the_models_own_coefficients_are_drawn():
+    X, y = mixed()
+    classifier = ml.LogisticClassifier(l1=0.001).fit(X[["member"]], y)
+    ax = ml.plots.plot_coefficients(classifier)
+    assert ax.lines[-1].get_xdata() == pytest.approx(classifier.coef_[0])
+    assert "untested" in ax.get_xlabel()
+
+
 def test_an_explanation_ends_at_the_rows_log_odds(fitted):
     classifier, X, _ = fitted
     ax = ml.plots.plot_explanation(classifier, X.iloc[3], top=2)

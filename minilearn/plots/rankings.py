@@ -43,7 +43,9 @@ def plot_coefficients(classifier: LogisticClassifier, top: int = 25, ax: Any = N
     is_term = terms != terms[0]  # the intercept comes first
     table, terms = table[is_term], terms[is_term]
     steps = np.array([units.get(term, 1) for term in terms])
-    coef, low, high = table[["coef", "ci_low", "ci_high"]].to_numpy(float).T * steps
+    is_tested = table["coef"].notna().any()
+    keys = ["coef" if is_tested else "model_coef", "ci_low", "ci_high"]
+    coef, low, high = table[keys].to_numpy(float).T * steps
     ranked = np.argsort(-np.abs(coef), kind="stable")[: np.isfinite(coef).sum()]
     shown = ranked[: check_count("top", top)]
     shown = shown[np.argsort(-coef[shown], kind="stable")]
@@ -56,8 +58,12 @@ def plot_coefficients(classifier: LogisticClassifier, top: int = 25, ax: Any = N
     ax.axvline(0, color="0.8", linewidth=1, zorder=0)
     ax.hlines(range(len(shown)), low[shown], high[shown])
     ax.plot(coef[shown], range(len(shown)), "o", markersize=4)
-    ax.set_xlabel(text(unit(classifier)))
-    sizes = dict(zip(map(str, classifier.effect_names_), classifier.spreads_))
+    caveat = "" if is_tested else ", shrunk and untested"
+    ax.set_xlabel(text(unit(classifier) + caveat))
+    joint = (
+        ":".join(map(str, n)) if isinstance(n, tuple) else str(n) for n in classifier.effect_names_
+    )
+    sizes = dict(zip(joint, classifier.spreads_))
     without = sorted(terms[~np.isfinite(coef)], key=lambda term: -sizes.get(term, 0))
     left_out = {"No single estimate (see plot_effects)": without, "Smaller": terms[ranked[top:]]}
     write_below(ax, note(classifier, left_out, NOTE_WIDTH))

@@ -221,6 +221,20 @@ def test_rows_that_are_empty_throughout_are_skipped(weighted):
         fit([*holed, "41,,,,,,1"])
 
 
+@pytest.mark.parametrize("lines", [["```csv", "x,y"], ["sep=,", "x,y"], ["x,y", "kg,"]])
+def test_a_line_that_is_neither_header_nor_data_gets_the_option_that_skips_it(lines):
+    frame = pd.read_csv(io.StringIO("\n".join([*lines, *["1,a", "2,b"] * 9])))
+    with pytest.raises(ValueError, match="skiprows="):
+        ml.LogisticClassifier().fit(frame.iloc[:, :1], frame.iloc[:, -1])
+
+
+def test_a_bad_cell_is_reported_in_its_own_row_though_a_sample_is_read():
+    X = column(np.arange(60_000) % 7).astype(str)
+    X[40_001:] = "inf"
+    with pytest.raises(ValueError, match="inf in row 40001,"):
+        ml.TableEncoder().fit(X)
+
+
 def test_proportions_as_labels_get_advice_that_works():
     X, y, n = pd.DataFrame({"dose": [0.0, 1.0]}), np.array([0.2, 0.75]), np.array([10, 20])
     with pytest.raises(ValueError, match="successes.*failures") as error:
@@ -340,6 +354,24 @@ def test_other_frames_keep_their_types(typed, frame, series):
     assert_allclose(found.predict_proba(X), expected.predict_proba(X), rtol=1e-9)
     assert_array_equal(expected.predict_proba(other), expected.predict_proba(X))
     assert found.score(other, series(y)) == expected.score(X, y)
+    assert repr(expected.evaluate(other, series(y))) == repr(expected.evaluate(X, y))
+    pd.testing.assert_frame_equal(expected.explain(other), expected.explain(X))
+    assert expected.reasons(other)["column_1"].equals(expected.reasons(X)["column_1"])
+    checked = ml.LogisticClassifier(0.01).fit(X, y, validation=(other, series(y))).history_
+    assert checked[-1]["val_loss"] == pytest.approx(
+        ml.LogisticClassifier(0.01).fit(X, y).scores_on(X, y)("log_loss"), rel=1e-4
+    )
+
+
+@pytest.mark.parametrize("frame", [pl.DataFrame, pl.LazyFrame, pa.table])
+def test_a_trainer_matches_other_frames_by_name(frame):
+    a, b = np.random.default_rng(0).normal(size=(2, 50))
+    model, y = ml.Sequential(ml.Linear(2, rng=0), ml.Sigmoid()), a > b
+    trainer = ml.Trainer(model, ml.BCELoss(), ml.Newton(), metrics=["accuracy"])
+    turned = frame({"b": b, "a": a})
+    history = trainer.fit(frame({"a": a, "b": b}), y, l2=1e-6, validation=(turned, pl.Series(y)))
+    assert history[-1]["val_accuracy"] == 1
+    assert_array_equal(trainer.predict(turned), y)
 
 
 def test_polars_needs_no_pyarrow():

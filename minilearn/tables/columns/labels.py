@@ -56,7 +56,8 @@ def check_present(y: Any, first_row: int, skipped: Array | None = None) -> None:
         raise NotClasses(
             f"y is missing in row {listing(first_row + np.flatnonzero(missing))}, counting from 0: "
             "it is NaN, blank or '?'. Fill in those labels or drop the rows, as with "
-            "df.dropna(subset=[label]) after read_csv(..., na_values='?', skipinitialspace=True)."
+            "df.dropna(subset=[label]) after read_csv(..., na_values='?', skipinitialspace=True). "
+            "If they hold units or totals, use its skiprows= or skipfooter=."
         )
 
 

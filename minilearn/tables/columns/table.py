@@ -17,6 +17,7 @@ from minilearn.data.matrix import is_sparse
 from minilearn.tables.columns.cells import FEW_CELLS, as_array, as_text, map_cells
 from minilearn.tables.columns.readings import NUMBER, Reading, UnreadableCell
 
+PREAMBLES = ("sep=", "```")  # the first lines of Excel's files, and of a table copied from Markdown
 FLOATS = (
     {np.dtype(np.float64)},
     {np.dtype(np.float32)},
@@ -111,7 +112,9 @@ class Table:
     def check_layout(self) -> None:
         """Refuse a frame that was plainly read from its file with the wrong options."""
         if not self.width:
-            raise ValueError("X has no columns. If the file has some, check read_csv's sep=.")
+            raise ValueError(
+                "X has no columns. If the file has some, check read_csv's sep= and skiprows=."
+            )
         if self.names is None:
             return
         inputs.find_columns(self.names, ())
@@ -126,7 +129,7 @@ class Table:
             for name, dtype in zip(self.names[1:], self.dtypes[1:])
             if str(name).startswith("Unnamed: ") and dtype.kind == "O"
         ]
-        if 2 * len(unnamed) >= self.width or self.names[0] == "sep=":  # Excel's first line
+        if 2 * len(unnamed) >= self.width or str(self.names[0]).startswith(PREAMBLES):
             raise ValueError(
                 f"The columns are named {listing(self.names, 3)}, so a line above the "
                 "header was read in its place. Use read_csv(..., skiprows=...) to pass over it."

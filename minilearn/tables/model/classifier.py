@@ -13,7 +13,7 @@ from scipy.special import log_expit, log_softmax
 from sklearn.base import ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from minilearn.checks import Array, Seed, check_count, listing
+from minilearn.checks import Array, Seed, check_count
 from minilearn.data import inputs
 from minilearn.data.matrix import matrix
 from minilearn.data.rows import Batch
@@ -26,7 +26,6 @@ from minilearn.optim.base import Optimizer
 from minilearn.optim.newton import Newton
 from minilearn.tables.columns.counts import UNSEEN
 from minilearn.tables.columns.labels import Contrasts
-from minilearn.tables.columns.table import clean_name
 from minilearn.tables.encoder import TableEncoder, TakesTables
 from minilearn.tables.encoding import Encoding
 from minilearn.tables.model import effects, explanation, query, saved
@@ -220,10 +219,14 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
 
     @property
     def units_(self) -> dict[str, float]:
-        """Each number's typical change: a standard deviation, or the step between two values."""
-        numbers = self.encoding_.numbers
-        units = np.where(numbers.is_two_valued, np.ptp(numbers.ranges, axis=0), numbers.std)
-        return dict(zip(numbers.names(self.encoding_.names), units.tolist()))
+        """A typical change in each term that has units: a standard deviation, or a single step."""
+        encoding, numbers = self.encoding_, self.encoding_.numbers
+        steps = np.where(numbers.is_two_valued, np.ptp(numbers.ranges, axis=0), numbers.std)
+        units = dict(zip(numbers.names(encoding.names), steps.tolist()))
+        for term in (term for term in encoding.terms if len(term.columns) > 1):
+            places = [numbers.places[i] for i in term.columns if i in numbers.places]
+            units |= dict.fromkeys(term.names(encoding.names), float(steps[places].prod()))
+        return units
 
     @property
     def importances_(self) -> Array:
@@ -338,16 +341,7 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
     def effect(self, column: Any) -> pd.DataFrame:
         """The effect of a column, or of a pair, on the log-odds, with a 95% interval."""
         check_is_fitted(self)
-        labels, ignored = self.effect_names_, (self.columns_["treatment"] == "ignored").tolist()
-        used = {label: i for i, label in enumerate(labels) if i >= len(ignored) or not ignored[i]}
-        forms = [clean_name(column)]
-        if isinstance(column, tuple | list):
-            forms = [pair := tuple(map(clean_name, column)), pair[::-1]]
-        if (effect := next((used[form] for form in forms if form in used), None)) is None:
-            raise ValueError(f"The model has no column {column!r}. Use {listing(used, 30)}.")
-        return effects.effect_table(
-            self.encoding_, self.coefficients_[:-1], self.posterior_, self.contrasts_, effect
-        )
+        return explanation.effect(self, column)
 
     def explain(self, X: Any) -> Any:
         """Each effect's part in each row's log-odds of the positive class, after the "baseline".

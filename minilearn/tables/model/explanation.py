@@ -1,4 +1,4 @@
-"""Why a row gets its probability: every effect's part in it, or the few that weigh most."""
+"""A classifier's effects as frames: one over its values, all in each row, or a row's strongest."""
 
 from __future__ import annotations
 
@@ -7,16 +7,33 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from minilearn.checks import Array
+from minilearn.checks import Array, listing
 from minilearn.data import inputs
 from minilearn.tables.columns.cells import as_list
-from minilearn.tables.columns.table import Table
-from minilearn.tables.model.effects import row_effects
+from minilearn.tables.columns.table import Table, clean_name
+from minilearn.tables.model.effects import effect_table, row_effects
 
 if TYPE_CHECKING:
     from minilearn.tables.model.classifier import LogisticClassifier
 
 MOST_EXPLAINED = 2**28  # cells in one result: 2 GB
+
+
+def effect(classifier: LogisticClassifier, column: Any) -> pd.DataFrame:
+    """A pair may be named in either order, and `value` is then that of the column named first."""
+    treatments = [*classifier.columns_["treatment"], *("pair" for _ in classifier.interactions_)]
+    used = {
+        name: i for i, name in enumerate(classifier.effect_names_) if treatments[i] != "ignored"
+    }
+    is_pair = isinstance(column, tuple | list)
+    name = tuple(map(clean_name, column)) if is_pair else clean_name(column)
+    if is_pair and name not in used and name[::-1] in classifier.interactions_:
+        table = effect(classifier, name[::-1])
+        return table.assign(value=table["second_value"], second_value=table["value"])
+    if name not in used:
+        raise ValueError(f"The model has no column {column!r}. Use {listing(used, 30)}.")
+    model = classifier.encoding_, classifier.coefficients_[:-1], classifier.posterior_
+    return effect_table(*model, classifier.contrasts_, used[name])
 
 
 def explain(classifier: LogisticClassifier, X: Any) -> pd.DataFrame:
@@ -44,9 +61,9 @@ def reasons(classifier: LogisticClassifier, top: int, X: Any) -> pd.DataFrame:
     for rank, effects in enumerate(np.argsort(-pushes, axis=1, kind="stable")[:, :top].T, 1):
         sizes = pushes[rows, effects]
         values = np.full(table.rows, None)
-        for effect in np.unique(effects[sizes > 0]).tolist():
-            own = np.flatnonzero((effects == effect) & (sizes > 0))
-            values[own] = _values(classifier, table, effect, own)
+        for k in np.unique(effects[sizes > 0]).tolist():
+            own = np.flatnonzero((effects == k) & (sizes > 0))
+            values[own] = _values(classifier, table, k, own)
         found[f"column_{rank}"] = pd.Series(np.where(sizes > 0, names[effects], None), dtype=object)
         found[f"value_{rank}"] = pd.Series(values, dtype=object)
         found[f"effect_{rank}"] = np.where(sizes > 0, sizes, np.nan)

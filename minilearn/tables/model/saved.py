@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,9 +20,7 @@ SETTINGS = (
 
 
 def to_saved(classifier: Any) -> dict[str, Any]:
-    settings = {name: getattr(classifier, name) for name in SETTINGS}
-    if hasattr(marked := settings["categorical"], "__iter__") and not isinstance(marked, str):
-        settings["categorical"] = list(marked)
+    settings = {name: _plain(getattr(classifier, name)) for name in SETTINGS}
     return {
         "settings": settings,
         "encoding": classifier.encoding_.to_saved(),
@@ -36,6 +35,15 @@ def to_saved(classifier: Any) -> dict[str, Any]:
         "stop_reason": classifier.history_.stop_reason,
         "restored_epoch": classifier.history_.restored_epoch,
     }
+
+
+def _plain(setting: Any) -> Any:
+    """Any mapping as a dict, and any other collection as a list."""
+    if isinstance(setting, Mapping):
+        return dict(setting)
+    if isinstance(setting, str | bytes) or not isinstance(setting, Iterable):
+        return setting
+    return [tuple(item) if isinstance(item, np.ndarray) else item for item in setting]
 
 
 def fill(classifier: Any, saved: dict[str, Any]) -> None:
