@@ -15,6 +15,7 @@ OPTIMIZERS = {
     "LBFGS": ml.LBFGS,
     "Newton": ml.Newton,
 }
+SUMMARY = ["coef", "std_err", "z", "p_value", "ci_low", "ci_high", "odds_ratio"]
 CLASSIFIERS = {
     "curves": (2, {"curves": True}),
     "three-classes": (3, {}),
@@ -60,12 +61,11 @@ def new_rows():
 def numbers_of(classifier):
     X = new_rows()
     used = [name for name in X if name not in ("name", "same")]
-    columns = ["coef", "std_err", "z", "p_value", "ci_low", "ci_high", "odds_ratio"]
     return {
         "probabilities": classifier.predict_proba(X),
         "encoded": classifier.encoder_.transform(X),
         "explained": classifier.explain(X).to_numpy(),
-        "summary": classifier.summary()[columns].to_numpy(),
+        "summary": classifier.summary()[SUMMARY].to_numpy(),
         "coef": classifier.coef_,
         "intercept": classifier.intercept_,
         "l2": np.array([classifier.l2_]),

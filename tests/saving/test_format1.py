@@ -62,7 +62,7 @@ def test_a_classifier_without_outlier_spreads():
     assert classifier.predict_proba(X) == pytest.approx(
         np.array(recorded["probabilities"]), rel=1e-12
     )
-    numbers = classifier.summary().drop(columns="note").fillna(0).to_numpy()
+    numbers = classifier.summary()[pinned.SUMMARY].fillna(0).to_numpy()
     assert numbers == pytest.approx(np.array(recorded["summary"]), rel=1e-9)
     assert classifier.columns_["treatment"].tolist() == recorded["treatments"]
     assert classifier.classes_.tolist() == ["a", "b", "c"]
