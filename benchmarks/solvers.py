@@ -129,8 +129,6 @@ def loosest_settings(X, y, gap_of):
 
 
 class Stopwatch(ml.Callback):
-    only_watches = True
-
     def __init__(self):
         self.start, self.laps = time.perf_counter(), []
 

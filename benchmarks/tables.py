@@ -78,10 +78,14 @@ def frames():
     )
 
 
-def many_levels():
+def texts_of_many_levels():
     rng = np.random.default_rng(0)
     X = pd.DataFrame(rng.integers(90, size=(100_000, 20))).add_prefix("text").map("L{}".format)
-    y = (X["text0"] > "L4") + rng.logistic(size=len(X)) > 0
+    return X, (X["text0"] > "L4") + rng.logistic(size=len(X)) > 0
+
+
+def many_levels():
+    X, y = texts_of_many_levels()
     models = {"ours": ml.LogisticClassifier()} | {s: pipeline(X, s, True) for s in SOLVERS[:2]}
     times = best_times({name: partial(model.fit, X, y) for name, model in models.items()}, 2)
     report("100,000 x 20 texts of 90 levels: fit", times.pop("ours"), times)
