@@ -3,6 +3,7 @@
 import os
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 import traceback
@@ -29,7 +30,9 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
-def test_the_code_on_a_page_runs(page):
+def test_the_code_on_a_page_runs(page, request):
+    if 'read_csv("telco_churn.csv")' in "".join(code_of(page)):
+        shutil.copy(request.getfixturevalue("data_folder") / "telco_churn.csv", ".")
     namespace = {"__name__": "page"}
     for block in code_of(page):
         exec(compile(block, page.name, "exec"), namespace)
@@ -129,6 +132,8 @@ def test_examples_on_public_tables(example, data_folder):
     _, (climbed, curves) = example("customer_purchase", data_folder / "customer_purchase_data.csv")
     assert climbed >= 0.79 and curves >= 0.92
     assert example("table", data_folder / "telco_churn.csv", "Churn")[1][0] > 0.78
+    output, _ = example("churn", data_folder / "telco_churn.csv")
+    assert float(re.search(r"Yes +[\d.]+ +([\d.]+)", output)[1]) > 0.8  # the recall
 
 
 def test_the_cluster_example():

@@ -13,7 +13,8 @@ from minilearn.optim.second_order import SecondOrder
 from minilearn.optim.stopping import Step
 
 MEMORY = 20  # BFGS updates of a Hessian that is kept
-FAST_FALL = 4  # it is kept while the decrement falls by this factor in each step
+# It is kept while the decrement falls by the first factor in each step, or a cheap one by the second.
+FAST_FALL, CHEAP_FALL = 4, 30
 MOST_SAMPLE_STEPS = 20
 CLEARLY = 4  # a difference of this many times its own uncertainty is real
 
@@ -46,13 +47,13 @@ class Newton(SecondOrder):
         return end
 
     def _is_stale(self, objective: Objective) -> bool:
-        """A linear model's Hessian changes slowly, so a dear one is kept while it works."""
-        is_worth_keeping = is_linear(objective) and not has_cheap_hessian(objective)
-        if not (is_worth_keeping and self.progress.inverse.measurement):
+        """A linear model's Hessian changes slowly, so it is kept while it works."""
+        if not (is_linear(objective) and self.progress.inverse.measurement):
             return True
+        fall = CHEAP_FALL if has_cheap_hessian(objective) else FAST_FALL
         recent = self.progress.decrements[-3:]  # the first step with it gets half the demand
         return (
-            len(recent) > 1 and recent[-1] * (2 if len(recent) == 2 else FAST_FALL**2) > recent[0]
+            len(recent) > 1 and recent[-1] * (fall / 2 if len(recent) == 2 else fall**2) > recent[0]
         )
 
     def start(self, objective: Objective, vector: Array) -> Point:
@@ -61,13 +62,15 @@ class Newton(SecondOrder):
             return super().start(objective, vector)
         noise = len(vector) / sample.rows.shape[0]  # how far above the optimum that is, roughly
         solver = Newton(tol=noise / SAVING)
-        estimate = SecondOrder.start(solver, sample, vector)
+        estimate = solver.start(sample, vector)
         for _ in range(MOST_SAMPLE_STEPS):
             estimate = solver.iterate(sample, estimate)
             if solver.stop_reason:
                 break
         point, inverse = point_at(objective, estimate.vector), self.progress.inverse
-        inverse.measure(objective, point, Measurement(point.vector, is_sampled=True))
+        latest = solver.progress.inverse.measurement  # if it was of the whole sample, it serves
+        place = latest.vector if latest and not latest.is_sampled else point.vector
+        inverse.measure(objective, point, Measurement(place, is_sampled=True))
         decrement = -point.gradient @ inverse.direction(objective, point) / 2
         # Only if `vector` is about as good on the sample is it worth a pass over all rows.
         margin = sample.value_at(vector) - max(point.value, estimate.value)

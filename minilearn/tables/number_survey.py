@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minilearn.checks import Array, listing
-from minilearn.data.budgets import DENSE_PARAMETERS
 from minilearn.data.matrix import is_sparse, matrix
 from minilearn.data.moments import Moments
 from minilearn.data.rows import Batch, Rows, sum_blocks
@@ -114,13 +113,12 @@ class NumberSurvey:
             self._note(self.reasons, j, note)
         return [Indicator(self.columns[j], MISSING, self.gap_share[j]) for j in places]
 
-    def curves(self, sample: Sample, outputs: int, levels: int) -> list[Curve]:
-        """One for each column with three values or more, as far as the Hessian has room."""
+    def curves(self, sample: Sample, room: int) -> list[Curve]:
+        """One for each column with three values or more, as far as there is room for its terms."""
         values = self._values(sample)
         steps = np.array([len(np.unique(x[~np.isnan(x)])) - 1 for x in values.T], int)
         places = np.flatnonzero(self.is_useful & (steps > 1))
-        taken = 1 + levels + self.is_useful.sum() + np.count_nonzero(self.gap_share)
-        room, ramps = DENSE_PARAMETERS // outputs - taken, RAMPS
+        room, ramps = room - 1 - self.is_useful.sum() - np.count_nonzero(self.gap_share), RAMPS
         while ramps > FEWEST_RAMPS and np.minimum(steps[places], ramps).sum() > room:
             ramps -= 1
         ranked = places[np.argsort(-self._association(values, sample)[places], kind="stable")]

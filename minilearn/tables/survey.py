@@ -11,7 +11,7 @@ import pandas as pd
 
 from minilearn.checks import listing
 from minilearn.data import inputs, sample
-from minilearn.data.budgets import MEMORY_CELLS, PILOT_ROWS
+from minilearn.data.budgets import DENSE_PARAMETERS, MEMORY_CELLS, PILOT_ROWS
 from minilearn.data.matrix import is_sparse, matrix
 from minilearn.data.rows import Batch, Rows
 from minilearn.tables.columns import flags
@@ -31,7 +31,7 @@ SAMPLE_ROWS, CURVE_ROWS, FEWEST_ROWS = 2 * PILOT_ROWS, 10 * PILOT_ROWS, 200
 
 
 class Settings(NamedTuple):
-    """`TableEncoder`'s, and two that only the classifier has."""
+    """`TableEncoder`'s, and those that only the classifier has."""
 
     categorical: Any
     curves: bool
@@ -40,6 +40,7 @@ class Settings(NamedTuple):
     max_levels: int | None
     reference: Any = None
     clips: bool = True  # far values are pulled in
+    has_pairs: bool = False  # curves then leave them half of the room in the Hessian
 
 
 class Survey(NamedTuple):
@@ -78,7 +79,8 @@ def survey(data: TrainingRows, settings: Settings) -> Survey:
     if settings.curves:
         outputs = len(labels.classes) if labels and len(labels.classes) > 2 else 1
         levels = sum(len(c.means) for c in categories.values() if not c.prior().has_own_strength)
-        curves = found.curves(few, outputs, levels)
+        room = DENSE_PARAMETERS // (2 if settings.has_pairs else 1) // outputs - levels
+        curves = found.curves(few, room)
     terms: list[Term] = [*curves, *found.gaps(), *far, *categories.values()]
     terms.sort(key=lambda term: term.columns)
     # An array keeps even its useless columns, so that each coefficient stays at its place.

@@ -124,7 +124,11 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
             # Newton needs no scaling, and without it an array of numbers is used where it lies.
             clips = l2 != 0 or l1 != 0
             survey = self._survey(
-                data, self.optimizer is not None, reference=self.reference, clips=clips
+                data,
+                self.optimizer is not None,
+                reference=self.reference,
+                clips=clips,
+                has_pairs=self.interactions is not None,
             )
             assert survey.labels is not None
             asked = (

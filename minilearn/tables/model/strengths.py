@@ -22,7 +22,9 @@ MOST_EPOCHS, MOST_ROUNDS = 200, 30
 # In units of log-likelihood: how near its optimum a fit must be to judge strengths by, and the gain
 # in evidence that is worth another round.
 NEAR, WORTH_A_ROUND = 0.05, 0.5
-ROUGH = 3e-4  # of the loss: the same, to compare losses by
+# As shares of the summed loss: how near is enough on many rows, and a change that is small enough
+# for the Hessian to hold.
+ROUGH, QUADRATIC = 3e-4, 5e-3
 MATTERS = 0.1  # degrees of freedom over the summed loss, which bounds what a better strength gains
 # The factors between the strengths that are tried, of which the last is repeated.
 L2_STEPS, L1_STEPS = (4, 4, 8, 16), (1.4,)
@@ -42,9 +44,7 @@ class Search:
         """Fit under the priors as they are, to within `near` in log-likelihood or else `tol`."""
         self.objective = objective = self.priors.applied_to(self.objective)
         if near is not None:
-            rough = sampled(objective) or objective
-            loss = objective.rows.total * rough.value_at(objective.vector())
-            tol = max(tol or 0, near / max(near, loss))
+            tol = max(tol or 0, near / max(near, self._summed_loss()))
         self.solver.tol = tol
         self.trainer.run(objective, epochs=MOST_EPOCHS)
 
@@ -58,19 +58,34 @@ class Search:
         """Move the learned strengths towards their best until that gains little."""
         priors, shares, last = self.priors, np.ones(len(self.priors.strengths)), 0.0
         groups = np.flatnonzero(priors.is_learned).tolist()
+        drift = np.inf  # the evidence gained since the model last moved
         for rounds in range(MOST_ROUNDS):
-            self.converge()
+            if drift > QUADRATIC * self._summed_loss():
+                self.converge(tol=ROUGH)
+                drift = 0
             curvature = self.curvature()
             if SHARED in groups and (self._is_wide(curvature) or (rounds and self._matters())):
                 groups.remove(SHARED)  # `choose_l2` will settle it
-            best, gain = improved_strengths(priors, groups, curvature, self.objective.vector())
+            best, gain = improved_strengths(priors, groups, curvature, self._optimum(curvature))
             step = np.zeros(len(best))
             step[groups] = np.log(best[groups] / priors.strengths[groups])
             shares[step * last < -(last**2) / 2] /= 2  # groups that overshoot by turns
             priors.strengths, last = priors.strengths * np.exp(shares * step), shares * step
+            self.objective = priors.applied_to(self.objective)
+            drift += gain if curvature.is_formed else np.inf
             if gain * np.max(shares, where=step != 0, initial=0) < WORTH_A_ROUND:
                 break
         return curvature
+
+    def _optimum(self, curvature: LinearCurvature) -> Array:
+        """Where a Newton step would end. That takes no pass over the rows."""
+        vector = self.objective.vector()
+        return vector - curvature.precondition(self.objective.slope_at(vector)[1])
+
+    def _summed_loss(self) -> float:
+        """Roughly, if that saves a pass."""
+        objective = sampled(self.objective) or self.objective
+        return self.priors.total * objective.mean_loss(objective, objective.vector(), False)[0]
 
     def _is_wide(self, curvature: LinearCurvature) -> bool:
         """Whether the shared terms are too many for their posterior to be known."""
@@ -82,8 +97,7 @@ class Search:
         # At the evidence's optimum, this sum equals them. A prior that is far too strong hides it.
         freedom = np.sum((priors.per_entry(priors.precisions) * vector**2)[shared])
         freedom = freedom if priors.strengths[SHARED] <= priors.total else len(shared)
-        loss = priors.total * self.objective.mean_loss(self.objective, vector, False)[0]
-        return bool(freedom > MATTERS * loss)
+        return bool(freedom > MATTERS * self._summed_loss())
 
     def choose_l2(self, curvature: LinearCurvature) -> None:
         """The evidence misjudges wide and nearly separable tables, so leave-one-out checks it."""
