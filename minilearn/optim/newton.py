@@ -13,8 +13,7 @@ from minilearn.optim.second_order import SecondOrder
 from minilearn.optim.stopping import Step
 
 MEMORY = 20  # BFGS updates of a Hessian that is kept
-# It is kept while the decrement falls by the first factor in each step, or a cheap one by the second.
-FAST_FALL, CHEAP_FALL = 4, 30
+FAST_FALL = 4  # it is kept while the decrement falls by this factor in each step
 MOST_SAMPLE_STEPS = 20
 CLEARLY = 4  # a difference of this many times its own uncertainty is real
 
@@ -47,14 +46,13 @@ class Newton(SecondOrder):
         return end
 
     def _is_stale(self, objective: Objective) -> bool:
-        """A linear model's Hessian changes slowly, so it is kept while it works."""
-        if not (is_linear(objective) and self.progress.inverse.measurement):
+        """A linear model's Hessian changes slowly, so a dear one is kept while it works."""
+        is_worth_keeping = is_linear(objective) and not has_cheap_hessian(objective)
+        if not (is_worth_keeping and self.progress.inverse.measurement):
             return True
-        fall = CHEAP_FALL if has_cheap_hessian(objective) else FAST_FALL
-        recent = self.progress.decrements[-3:]  # the first step with it gets half the demand
-        return (
-            len(recent) > 1 and recent[-1] * (fall / 2 if len(recent) == 2 else fall**2) > recent[0]
-        )
+        recent = self.progress.decrements[-3:]
+        fall = FAST_FALL**2 if len(recent) == 3 else FAST_FALL / 2  # less is asked of a first step
+        return len(recent) > 1 and recent[-1] * fall > recent[0]
 
     def start(self, objective: Objective, vector: Array) -> Point:
         """From the optimum of a sample, with its Hessian, if there are rows to spare."""
