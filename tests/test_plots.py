@@ -101,6 +101,20 @@ def test_ordered_levels_stay_in_order_and_many_are_counted():
     assert of_site.get_xlabel() == "the 20 largest of 30 levels"
 
 
+def test_a_pair_is_a_heat_map_of_its_effect():
+    X, y = mixed()
+    classifier = ml.LogisticClassifier(interactions=[("age", "job")]).fit(X, y)
+    ax, effect = (
+        ml.plots.plot_effects(classifier, ("job", "age")),
+        classifier.effect(("age", "job")),
+    )
+    nurses = effect[effect["second_value"] == "nurse"]["effect"].tolist()
+    assert ax.collections[0].get_array()[:, ticks(ax.xaxis).index("nurse")].tolist() == nurses
+    assert "age \u00d7 job" in words(ml.plots.plot_effects(classifier, top=1))
+    explained = ml.plots.plot_explanation(classifier, {**X.iloc[0], "age": 30, "job": None})
+    assert "age \u00d7 job = 30, (missing)" in ticks(explained.yaxis)
+
+
 def test_coefficients_are_the_summarys_for_a_standard_deviation():
     X, y = mixed()
     classifier = ml.LogisticClassifier(positive="a").fit(X[["age", "member"]], y)
@@ -171,4 +185,4 @@ def test_a_far_outlier_does_not_stretch_its_coefficient():
     X[np.argmax(y), 0] = 1e9
     ax = ml.plots.plot_coefficients(ml.LogisticClassifier().fit(10 * X, y))
     (label,) = (t.get_text() for t in ax.get_yticklabels() if "x0" in t.get_text())
-    assert float(label.split("+")[1].rstrip(")")) == pytest.approx(9.1, abs=0.5)
+    assert float(label.split("+")[1].rstrip(")")) == pytest.approx(10, abs=0.5)

@@ -18,6 +18,7 @@ from minilearn.tables.model.classifier import LogisticClassifier
 PANEL = (4, 3.2)  # inches
 PANEL_CHARACTERS = 44  # of small text that fit across one
 MOST_LEVELS = 20  # whose names can be read side by side
+MOST_SLANTED = 6  # names that have room to slant, in two lines each
 BESIDE = 0.14  # of a number's range: the room for each gap or far value, to the right of it
 
 
@@ -44,7 +45,7 @@ def plot_effects(
     if not (effects := [classifier.effect(column) for column in columns]):
         raise ValueError("There is no effect to draw. See columns_ for what the model uses.")
     across = min(len(columns), 2 if len(columns) == 4 else 3 if len(columns) <= 9 else 4)
-    axes, limits = panels(ax, len(columns), across, PANEL), _limits(pd.concat(effects))
+    axes, limits = panels(ax, len(columns), across, PANEL), _limits(effects)
     for i, (panel, column, effect) in enumerate(zip(axes, columns, effects)):
         size = f" (SD {sizes[column]:.2f})" if column in sizes else ""
         panel.set_title(text(label(column) + size), fontsize="medium")
@@ -63,8 +64,10 @@ def plot_effects(
     return axes[0] if len(axes) == 1 else axes
 
 
-def _limits(effects: pd.DataFrame) -> tuple[float, float]:
+def _limits(tables: list[pd.DataFrame]) -> tuple[float, float]:
     """Room for the intervals too, but one that is very wide may not flatten everything else."""
+    undrawn = {"ci_low": np.nan, "ci_high": np.nan}
+    effects = pd.concat(own.assign(**undrawn) if "second_value" in own else own for own in tables)
     low, high = effects["effect"].min(), effects["effect"].max()
     span = high - low or 1
     low = np.fmax(np.fmin(low, effects["ci_low"].min()), low - span / 2)
@@ -118,6 +121,7 @@ def _draw_pair(ax: Any, pair: Any, effect: pd.DataFrame, largest: float, unit: s
         if _is_continuous(values):
             kept.append(np.flatnonzero(values.notna()))
             places.append(_along(axis, values)[kept[-1]])
+            ax.set(**{f"{axis.axis_name}lim": places[-1][[0, -1]]})
             title += " (where present)" * bool(values.isna().any())
         else:
             kept.append(_largest(grid.abs().max(axis=len(kept)).to_numpy()))
@@ -158,7 +162,7 @@ def _largest(sizes: Array) -> Array:
 def _names(values: pd.Series, notes: Any) -> Array:
     if values.dtype.kind == "f":
         values = values.map("{:.6g}".format, na_action="ignore")
-    names = (note if pd.isna(value) else label(value, 24) for value, note in zip(values, notes))
+    names = (note if pd.isna(value) else label(value, 30) for value, note in zip(values, notes))
     return np.fromiter((name.removesuffix(" 00:00:00") for name in names), object)
 
 
@@ -168,6 +172,9 @@ def _name_ticks(axis: Any, names: Array) -> None:
     if axis.axis_name == "x":
         if all(len(word) <= room for name in names for word in re.split("[ -]", name)):
             shown = [textwrap.fill(name, max(room, 1)) for name in names]
+        elif len(names) > MOST_SLANTED:
+            style["rotation"] = 90
         else:
-            style |= {"rotation": 60, "ha": "right", "rotation_mode": "anchor"}
+            shown = [textwrap.fill(name, 14) for name in names]
+            style |= {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
     axis.set_ticks(range(len(names)), map(text, shown), **style)

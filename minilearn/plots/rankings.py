@@ -46,6 +46,7 @@ def plot_coefficients(classifier: LogisticClassifier, top: int = 25, ax: Any = N
     is_tested = table["coef"].notna().any()
     keys = ["coef" if is_tested else "model_coef", "ci_low", "ci_high"]
     coef, low, high = table[keys].to_numpy(float).T * steps
+    coef[(coef == 0) & np.isnan(low) & is_tested] = np.nan  # a copy of another term is not 0
     ranked = np.argsort(-np.abs(coef), kind="stable")[: np.isfinite(coef).sum()]
     shown = ranked[: check_count("top", top)]
     shown = shown[np.argsort(-coef[shown], kind="stable")]
@@ -65,7 +66,10 @@ def plot_coefficients(classifier: LogisticClassifier, top: int = 25, ax: Any = N
     )
     sizes = dict(zip(joint, classifier.spreads_))
     without = sorted(terms[~np.isfinite(coef)], key=lambda term: -sizes.get(term, 0))
-    left_out = {"No single estimate (see plot_effects)": without, "Smaller": terms[ranked[top:]]}
+    left_out = {
+        "No estimate of their own (see plot_effects)": without,
+        "Smaller": terms[ranked[top:]],
+    }
     write_below(ax, note(classifier, left_out, NOTE_WIDTH))
     return ax
 
@@ -84,7 +88,7 @@ def plot_explanation(
     if table.rows != 1:
         raise ValueError(f"This plot explains one row, not {table.rows:,}. Pass X.iloc[[i]].")
     baseline, parts, axis, outcome = _steps(classifier, classifier.explain(table.X).to_numpy()[0])
-    unused = ignored(classifier)
+    unused = set(ignored(classifier))
     parts = [part for part in zip(classifier.effect_names_, parts) if part[0] not in unused]
     parts.sort(key=lambda part: -abs(part[1]))
     shown, rest = parts[: check_count("top", top)], parts[top:]

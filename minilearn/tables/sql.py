@@ -38,11 +38,6 @@ def string(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
-def strings(texts: Iterable[str]) -> str:
-    """A list for IN."""
-    return f"({', '.join(map(string, sorted(texts)))})"
-
-
 def real(value: float | str) -> str:
     """A float with all its digits; without an exponent DuckDB would take it for a decimal.
 
@@ -79,12 +74,15 @@ def lookup(code: str, values: Iterable[Any], otherwise: Any) -> str:
     return f"CASE {code} {cases} ELSE {real(otherwise)} END"
 
 
-def interpolated(x: str, knots: Iterable[float], values: Iterable[Any]) -> str:
+def interpolated(x: str, knots: Any, values: Any) -> str:
     """`np.interp(x, knots, values)`, for an `x` that is not NULL."""
-    points = list(zip(map(real, knots), map(real, values)))
-    cases = [f"WHEN {x} <= {points[0][0]} THEN {points[0][1]}"]
-    cases += [
-        f"WHEN {x} <= {b} THEN {at_a} + ({at_b} - {at_a}) * ({x} - {a}) / ({b} - {a})"
-        for (a, at_a), (b, at_b) in pairwise(points)
-    ]
-    return f"CASE {' '.join(cases)} ELSE {points[-1][1]} END"
+    if isinstance(values[0], str):  # each expression is written once, times its hat function
+        near = (slice(max(k - 1, 0), k + 2) for k in range(len(knots)))
+        hats = (interpolated(x, knots[own], 1.0 * (knots[own] == k)) for own, k in zip(near, knots))
+        return total([f"{hat} * {real(value)}" for hat, value in zip(hats, values)])
+    cases = "".join(
+        f" WHEN {x} <= {real(b)} THEN {real(value)} + {real(slope)} * ({x} - {real(a)})"
+        for (a, b), value, slope in zip(pairwise(knots), values, np.diff(values) / np.diff(knots))
+    )
+    first = f"WHEN {x} <= {real(knots[0])} THEN {real(values[0])}"
+    return f"CASE {first}{cases} ELSE {real(values[-1])} END"

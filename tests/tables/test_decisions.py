@@ -166,6 +166,13 @@ def test_reasons_of_a_line_are_its_slopes_times_the_distances_from_the_means():
     ]
 
 
+def test_a_pair_is_a_reason_with_two_values():
+    X = pd.DataFrame(np.random.default_rng(0).normal(size=(300, 2)), columns=["a", "b"])
+    classifier = ml.LogisticClassifier(interactions=[("a", "b")]).fit(X, X["a"] * X["b"] > 0)
+    found = classifier.reasons({"b": -1, "a": -2}).iloc[0]
+    assert (found["column_1"], found["value_1"]) == (("a", "b"), (-2, -1))
+
+
 def test_with_three_classes_reasons_are_for_the_predicted_one():
     X, y = mixed(600, classes=3)
     classifier, rows = ml.LogisticClassifier().fit(X, y), X[:2].assign(age=[0, 80])

@@ -65,7 +65,7 @@ def public(request):
         y = X.pop("churn")
     else:
         X, y = request.getfixturevalue("table")(request.param)
-    X, held_out, y, _ = train_test_split(X, y, train_size=3000, test_size=1500, random_state=0)
+    X, held_out, y, _ = train_test_split(X, y, train_size=2500, test_size=1500, random_state=0)
     return ml.LogisticClassifier(curves=True, interactions="auto").fit(X, y), held_out
 
 
@@ -179,7 +179,7 @@ def test_thousands_of_levels(run):
     assert_same(run, classifier, X[:200])
 
 
-def test_an_array_of_hundreds_of_whole_numbers(run):
+def test_an_array_of_many_of_whole_numbers(run):
     X = np.random.default_rng(0).integers(5, size=(50, 150))
     classifier = ml.LogisticClassifier(l2=0.1).fit(X, X[:, 0] > 2)
     assert_same(run, classifier, X, pd.DataFrame(X).add_prefix("x"))

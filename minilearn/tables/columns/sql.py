@@ -30,7 +30,9 @@ def as_text(cell: str, exact: bool = False) -> str:
 
 
 def is_number_gap(text: str) -> str:
-    return f"LOWER({text}) IN {sql.strings(NUMBER_GAPS | {'-nan'})}"  # DuckDB signs its NaN
+    """A search in one string, since DuckDB would plan a join for each long IN list."""
+    gaps = f"|{'|'.join(sorted(NUMBER_GAPS | {'-nan'}))}|"  # DuckDB signs its NaN
+    return f"LENGTH(REPLACE({sql.string(gaps)}, '|' || LOWER({text}) || '|', '')) < {len(gaps)}"
 
 
 def as_number(reading: Reading, cell: str, text: str, is_boolean: bool) -> str:

@@ -144,9 +144,8 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
             train = partial(self._train, survey.labels, validation, resume) if is_own else None
             contrasts = survey.labels.contrasts(self.positive)
             check_threshold(self.threshold, len(survey.labels.classes))
-            found = fit(
-                data, survey, Options(l2, l1, contrasts, self.interactions, self.monotone, train)
-            )
+            shapes = self.interactions, self.monotone
+            found = fit(data, survey, Options(l2, l1, contrasts, *shapes, train, bool(self.curves)))
             inference = Inference.of(found)
             self.posterior_, self.spreads_ = (
                 effects.Posterior.of(found),

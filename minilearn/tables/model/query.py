@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 
 from minilearn.checks import Array
 from minilearn.tables import sql
@@ -28,7 +29,7 @@ def to_sql(classifier: LogisticClassifier, table: Any, keep: Any) -> str:
         isinstance(path, tuple | list) and path and all(p and isinstance(p, str) for p in path)
     ):
         raise ValueError(f"table must be a name, or a tuple of a schema and a name, not {table!r}.")
-    keep = [keep] if isinstance(keep, str) else list(keep)
+    keep = list(keep) if pd.api.types.is_list_like(keep) else [keep]
     encoding, coefficients = classifier.encoding_, classifier.coefficients_
     if coefficients.shape[1] == 1:
         coefficients, link = coefficients @ classifier.contrasts_.matrix, _sigmoid()
