@@ -62,6 +62,8 @@ class Progress(State):
 class SecondOrder(Optimizer):
     """Subclasses define `iterate`: a direction, a search along it, and whether to stop."""
 
+    checkpoint_keys = ("tol", "memory", "progress")
+
     def __init__(self, tol: float | None, memory: int) -> None:
         self.tol = None if tol is None else check_amount("tol", tol)
         self.memory = check_count("memory", memory)
