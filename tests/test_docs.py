@@ -1,5 +1,6 @@
 """The code in the README, the docs and the examples runs, and does what it says."""
 
+import doctest
 import os
 import re
 import runpy
@@ -7,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import traceback
+from importlib import import_module
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -16,6 +18,11 @@ import minilearn as ml
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MODULES_WITH_EXAMPLES = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts)
+    for path in sorted((ROOT / "minilearn").rglob("*.py"))
+    if ">>> " in path.read_text(encoding="utf-8")
+]
 
 
 def code_of(page):
@@ -84,6 +91,12 @@ def test_the_gradient_reports_on_their_page_are_real(capsys):
         re.findall(r"[A-Za-z]{2,}", text) for text in ("".join(shown), capsys.readouterr().out)
     ]
     assert words[0] == words[1]  # the last digits are rounding, which varies with the machine
+
+
+@pytest.mark.parametrize("name", MODULES_WITH_EXAMPLES)
+def test_the_examples_in_docstrings(name):
+    failed, attempted = doctest.testmod(import_module(name), verbose=False)
+    assert attempted and not failed
 
 
 @pytest.mark.parametrize("name", [name for name in ml.__all__ if name[0].isupper()])
