@@ -50,12 +50,12 @@ def unpenalised(fit: Fit) -> Array:
 
 
 def too_many(fit: Fit) -> bool:
-    """Whether those outnumber the rows outside the commonest class, for each of the other classes.
+    """Whether those outnumber the rows' information, `n p (1 - p)` at the classes' shares.
 
-    With two balanced classes, that is where even random labels become separable.
+    That is a term for each rare event, and one for four rows of two equal classes.
     """
     shares = fit.labels.shares
-    return unpenalised(fit).sum() * (len(shares) - 1) > round(fit.priors.total * (1 - shares.max()))
+    return unpenalised(fit).sum() > round(fit.priors.total * np.mean(shares * (1 - shares)), 6)
 
 
 def dependencies(fit: Fit) -> dict[int, dict[int, float]]:

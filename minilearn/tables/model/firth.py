@@ -197,8 +197,11 @@ def _jeffreys(curvature: LinearCurvature) -> tuple[Array, float]:
     rows = curvature.objective.rows
     entries = np.arange(len(curvature.vector)).reshape(rows.shape[1] + 1, -1)
     columns = np.flatnonzero(curvature.free[entries].any(axis=1))
-    covariance = curvature.inverse_blocks([entries[columns].ravel()])[0] / rows.total
-    of_piece = partial(_jeffreys_of_rows, curvature.vector[entries], columns[:-1], covariance)
+    root = np.zeros((entries[columns].size, len(curvature.root)))
+    root[curvature.free[entries[columns].ravel()]] = curvature.root
+    covariance, offsets = root @ root.T / rows.total, curvature.offsets[columns[:-1]]
+    given = curvature.vector[entries], columns[:-1], offsets, covariance
+    of_piece = partial(_jeffreys_of_rows, *given)
     gradient, leverages = rows.sum(partial(in_pieces, of_piece, len(covariance)))
     return gradient.ravel() / 2, max(leverages)
 
@@ -211,11 +214,12 @@ def in_pieces(function: BatchFunction, width: int, block: Batch) -> Any:
 
 
 def _jeffreys_of_rows(
-    coefficients: Array, columns: Array, covariance: Array, block: Batch
+    coefficients: Array, columns: Array, offsets: Array, covariance: Array, block: Batch
 ) -> tuple[Array, list[float]]:
     """With Q the covariance of a row's logits and h their curvature, the slopes of tr(Q h)."""
     p, weights = probabilities(block.x, coefficients), block.weights[:, None]
     x = np.column_stack([matrix(matrix(block.x).columns(columns)).dense(), np.ones(len(p))])
+    x[:, :-1] -= offsets
     (rows, size), k = x.shape, p.shape[1]
     q = np.column_stack([np.einsum("ni,ni->n", x @ covariance[a::k, a::k], x) for a in range(k)])
     if k == 1:
