@@ -177,7 +177,7 @@ def _inference(
         "notes": notes,
         "effect_notes": dict.fromkeys(sources.tolist(), "no test: fit again for joint tests"),
         "caveat": caveat,
-    } | dict.fromkeys(["counts", "clusters", "log_likelihood", "aic"])
+    } | dict.fromkeys(["freedom", "counts", "clusters", "log_likelihood", "aic"])
 
 
 def _curve_tests(knots: Array, weight: Array, covariances: Array, freedom: float) -> Array:

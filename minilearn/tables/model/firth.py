@@ -210,7 +210,9 @@ def in_pieces(function: BatchFunction, width: int, block: Batch) -> Any:
     """The sum of a function that needs this many cells for each row."""
     size = max(GRAM_ROWS, BLOCK_CELLS // width)
     starts = range(0, len(block.y), size)
-    return reduce(add, (function(block.block(slice(i, min(i + size, len(block.y))))) for i in starts))
+    return reduce(
+        add, (function(block.block(slice(i, min(i + size, len(block.y))))) for i in starts)
+    )
 
 
 def _jeffreys_of_rows(

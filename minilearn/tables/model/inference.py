@@ -13,10 +13,12 @@ from minilearn.data.rows import Batch
 from minilearn.tables.model.aliasing import is_copy
 from minilearn.tables.model.fit import Fit
 from minilearn.tables.model.prior import SHARED
+from minilearn.tables.model.sandwich import check_clusters
 from minilearn.tables.model.uncertainty import Uncertainty
-from minilearn.tables.model.unshrunk import NoEstimate, Unshrunk, needs_sandwich, unshrunk
+from minilearn.tables.model.unshrunk import NoEstimate, Unshrunk, unshrunk
 
 FIRTH, LIKELIHOOD = "Firth", "maximum likelihood"
+GAPS = "gaps predicted from the other columns"
 
 
 @dataclass
@@ -31,6 +33,7 @@ class Inference:
     joint: dict[int, Array]  # the p-values of each joint row, by its place
     estimates: Array | None = None  # (places, classes - 1)
     errors: Array | None = None
+    freedom: Array | None = None  # of Student's t, for clustered errors
     tests: dict[int, Array] = field(default_factory=dict)  # chi2, df and p-value, by effect
     notes: dict[int, str] = field(default_factory=dict)  # by place
     effect_notes: dict[int, str] = field(default_factory=dict)
@@ -42,6 +45,7 @@ class Inference:
 
     @staticmethod
     def of(fit: Fit) -> Inference:
+        check_clusters(fit.objective.rows)
         hidden, joint = _joint_rows(fit)
         untested = np.full(len(fit.contrasts.classes), np.nan)
         method = LIKELIHOOD if fit.priors.is_likelihood else FIRTH
@@ -59,11 +63,13 @@ class Inference:
     def _measure(self, fit: Fit, model: Unshrunk) -> None:
         assert self.counts is not None
         encoding, known = fit.encoding, Uncertainty(fit, model, self.counts.sum())
-        self.estimates, self.errors, self.clusters = known.estimates, known.errors, known.clusters
+        self.estimates, self.errors = known.estimates, known.errors
         self.log_likelihood = float(model.optimum.log_likelihood)
         if fit.weight_kind == "counts":
             self.aic = 2 * (known.parameters - self.log_likelihood)
-        if needs_sandwich(fit):
+        if known.sandwich:
+            self.clusters = known.sandwich.clusters
+            self.freedom = known.effective - 1 if self.clusters else None
             causes = [f"{self.clusters:,} clusters"] if self.clusters else []
             causes += ["sampling weights"] * (fit.weight_kind == "sampling")
             self.caveat = f"sandwich error for {' and '.join(causes)}"
@@ -106,10 +112,9 @@ class Inference:
         return Inference(**{key: saved[key] for key in KEYS})
 
 
-GAPS = "gaps predicted from the other columns"
 KEYS = (
-    *("method", "hidden", "joint", "estimates", "errors", "tests", "notes", "effect_notes"),
-    *("caveat", "counts", "clusters", "log_likelihood", "aic"),
+    *("method", "hidden", "joint", "estimates", "errors", "freedom", "tests", "notes"),
+    *("effect_notes", "caveat", "counts", "clusters", "log_likelihood", "aic"),
 )
 
 

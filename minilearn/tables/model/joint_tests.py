@@ -18,7 +18,7 @@ class Test(NamedTuple):
     p_value: float = np.nan
 
 
-def wald_test(estimates: Array, covariance: Array, clusters: int | None) -> Test:
+def wald_test(estimates: Array, covariance: Array, clusters: float) -> Test:
     errors = np.sqrt(covariance.diagonal())
     values, vectors = np.linalg.eigh(covariance / errors / errors[:, None])
     if not values[0] > RANK * values[-1]:
@@ -31,7 +31,7 @@ def penalised_test(
     posterior: Array,
     precisions: Array,
     sandwich: Array | None,
-    clusters: int | None,
+    clusters: float,
 ) -> Test:
     """A variance-component score test. `precisions` are the prior's, and 0 where there is none.
 
@@ -60,23 +60,23 @@ def many_levels_test(estimates: Array, variances: Array, precisions: Array) -> T
     information = np.maximum(1 / (variances * precisions) - 1, 0)
     weights = 1 / (information + _typical(information))
     shares = weights * information
-    return _scaled(weights @ scores**2, shares.sum(), shares @ shares, None)
+    return _scaled(weights @ scores**2, shares.sum(), shares @ shares, np.inf)
 
 
 def _typical(information: Array) -> float:
     return float(information @ information / max(information.sum(), RANK) + RANK)
 
 
-def _scaled(statistic: float, mean: float, squares: float, clusters: int | None) -> Test:
+def _scaled(statistic: float, mean: float, squares: float, clusters: float) -> Test:
     """Satterthwaite's chi-squared for a sum of them, from the sums of its weights and squares."""
     if not (mean > 0 and squares > 0):
         return Test()
     return _test(statistic * mean / squares, mean**2 / squares, clusters)
 
 
-def _test(chi2: float, df: float, clusters: int | None) -> Test:
-    """With clusters, by Hotelling's distribution, which for one coefficient is Student's."""
-    if clusters is None:
+def _test(chi2: float, df: float, clusters: float) -> Test:
+    """With finitely many clusters, by Hotelling's distribution: for one coefficient, Student's."""
+    if clusters == np.inf:
         return Test(float(chi2), float(df), float(chdtrc(df, chi2)))
     if (left := clusters - df) < 1:
         return Test()

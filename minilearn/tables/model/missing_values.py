@@ -3,10 +3,14 @@
 Where a confounder is missing, its mean adjusts for nothing, and the columns that go with it take
 over its effect. So those rows get its expected value, given the cells that they do have, as one
 more regressor. That has a slope of its own, since a guess says less than a measurement.
+
+What the guess leaves unknown also flattens all the other effects in those rows, in proportion to
+its variance. A last regressor takes that up: the variance times a rough estimate of the log-odds.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +18,7 @@ import numpy as np
 from scipy import sparse
 
 from minilearn.checks import Array
-from minilearn.data.budgets import MEMORY_CELLS, PILOT_ROWS
+from minilearn.data.budgets import MEMORY_CELLS, MOST_BLOCK_CELLS, PILOT_ROWS
 from minilearn.data.encoded import Encoded
 from minilearn.data.matrix import is_sparse, matrix
 from minilearn.data.rows import Batch, Rows
@@ -39,18 +43,21 @@ def gap_markers(encoding: Encoding) -> Array:
 
 @dataclass
 class Imputation:
-    """A multivariate normal model of some columns of the design matrix."""
+    """A multivariate normal model of some columns of the design matrix, once standardised."""
 
     columns: Array  # in order
     markers: Array
     hides: Array  # whether each marker stands for a gap in each column
     mean: Array
     scale: Array
-    precision: Array  # of the standardised columns
+    precision: Array
+    discriminants: Array  # rough slopes of the log-odds of each class but the first
 
     @staticmethod
-    def learn(rows: Rows, encoding: Encoding, candidates: Array) -> Imputation | None:
-        """By the EM algorithm. None if no candidate has gaps, or if there is only one."""
+    def learn(
+        rows: Rows, encoding: Encoding, candidates: Array, shares: Array
+    ) -> Imputation | None:
+        """By the EM algorithm. None if no candidate has gaps, or all are of one column."""
         markers = gap_markers(encoding)
         columns = np.setdiff1d(np.flatnonzero(candidates), markers)
         hides = encoding.sources[markers, None] == encoding.sources[columns]
@@ -58,64 +65,75 @@ class Imputation:
             return None
         size = min(max(4 * PILOT_ROWS, rows.shape[0] // SAVING), MEMORY_CELLS // len(columns))
         sample = rows.sample(size)
-        block, ones = sample.batch.block(slice(0, sample.shape[0])), np.ones(len(columns))
-        model = Imputation(columns, markers, hides, 0 * ones, ones, np.diag(ones))
-        (x, missing), weights = model._read(block.x), block.weights / block.weights.sum()
+        block, ridge = sample.batch.block(slice(0, sample.shape[0])), RIDGE * np.eye(len(columns))
+        x, missing = _read(block.x, columns, markers, hides)
+        weights = block.weights / block.weights.sum()
         moments = matrix(np.where(missing, np.nan, x)).moments(weights)
-        model.mean, model.scale = moments.mean, np.where(moments.std > 0, moments.std, 1)
-        z, centre = (x - model.mean) / model.scale, 0 * ones
+        scale = np.where(moments.std > 0, moments.std, 1)
+        z, mean, precision = (x - moments.mean) / scale, moments.mean, np.eye(len(columns))
         for _ in range(ROUNDS):
-            filled, spread = _expected(model.precision, z - centre, missing, weights)
-            shift = weights @ filled
-            covariance = matrix(filled - shift).gram(weights[:, None])[0] + spread
-            centre, model.precision = (
-                centre + shift,
-                np.linalg.inv(covariance + np.diag(RIDGE * ones)),
-            )
-        model.mean = model.mean + centre * model.scale
-        return model
+            spread = np.zeros(precision.size)
+            for cells, own, covariances in _fill(z, missing, precision):
+                weighted = covariances * weights[own, None, None]
+                spread += np.bincount(cells.ravel(), weighted.ravel(), len(spread))
+            z -= (shift := weights @ z)
+            mean, gram = mean + shift * scale, matrix(z).gram(weights[:, None])[0] + ridge
+            precision = np.linalg.inv(gram + spread.reshape(gram.shape))
+        targets = (block.y == np.arange(1, len(shares))) / shares[1:] - (block.y == 0) / shares[0]
+        discriminants = np.linalg.solve(gram, z.T @ (weights[:, None] * targets))
+        return Imputation(columns, markers, hides, mean, scale, precision, discriminants)
 
     @property
-    def has_gaps(self) -> Array:
-        return self.hides.any(axis=0)
+    def imputed(self) -> Array:
+        return self.columns[self.hides.any(axis=0)]
+
+    @property
+    def size(self) -> int:
+        """The number of regressors."""
+        return len(self.imputed) + self.discriminants.shape[1]
 
     def extended(self, batch: Batch) -> Batch:
-        """With a last column for each that has gaps: its standardised guess there, or else 0."""
+        """With the regressors as its last columns. They are 0 in complete rows."""
         x = matrix(batch.x)
-        added = [self._guesses(x.block(rows)) for rows in x.blocks(len(self.columns))]
-        return batch._replace(x=_beside(batch.x, sparse.vstack(added, format="csr")))
+        added = sparse.vstack([self._regressors(x.block(rows)) for rows in x.blocks()], "csr")
+        return batch._replace(x=_beside(batch.x, added))
 
-    def _guesses(self, x: Any) -> Any:
-        values, missing = self._read(x)
-        filled, _ = _expected(self.precision, (values - self.mean) / self.scale, missing)
-        return sparse.csr_array((filled * missing)[:, self.has_gaps])
+    def _regressors(self, x: Any) -> Any:
+        values, missing = _read(x, self.columns, self.markers, self.hides)
+        z, unknown = (values - self.mean) / self.scale, np.zeros((len(values), 1))
+        products = self.discriminants @ self.discriminants.T / self.discriminants.shape[1]
+        for cells, own, covariances in _fill(z, missing, self.precision):
+            unknown[own, 0] = np.sum(covariances * products.take(cells), axis=(1, 2))
+        guesses = (z * missing)[:, self.hides.any(axis=0)]
+        return sparse.csr_array(np.hstack([guesses, unknown * (z @ self.discriminants)]))
 
-    def _read(self, x: Any) -> tuple[Array, Array]:
-        values, marks = (matrix(matrix(x).columns(c)).dense() for c in (self.columns, self.markers))
-        return values, marks @ self.hides > 0
+
+def _read(x: Any, columns: Array, markers: Array, hides: Array) -> tuple[Array, Array]:
+    values, marks = (matrix(matrix(x).columns(chosen)).dense() for chosen in (columns, markers))
+    return values, marks @ hides > 0
 
 
-def _expected(
-    precision: Array, z: Array, missing: Array, weights: Array | None = None
-) -> tuple[Array, Array]:
-    """Centred rows with their gaps' conditional means, and the weighted sum of their covariances."""
-    z, counts, size = np.where(missing, 0, z), missing.sum(axis=1), len(precision)
-    pulls, spread = z @ precision, np.zeros(size * size)
+def _fill(z: Array, missing: Array, precision: Array) -> Iterator[tuple[Array, Array, Array]]:
+    """Set the gaps of centred rows to their conditional means.
+
+    For rows with equally many gaps, it yields the gaps' flat places in a matrix like `precision`,
+    the rows' numbers, and the gaps' conditional covariances.
+    """
+    z[missing], counts = 0, missing.sum(axis=1)
     for count in np.unique(counts[counts > 0]):
         alike = np.flatnonzero(counts == count)
-        for rows in np.array_split(alike, 1 + len(alike) * count**2 // MEMORY_CELLS):
-            gaps = np.nonzero(missing[rows])[1].reshape(-1, count)
-            cells, at = gaps[:, :, None] * size + gaps[:, None, :], (rows[:, None], gaps)
-            covariances = np.linalg.inv(precision.take(cells))
-            z[at] = -np.einsum("nij,nj->ni", covariances, pulls[at])
-            if weights is not None:
-                weighted = covariances * weights[rows, None, None]
-                spread += np.bincount(cells.ravel(), weighted.ravel(), size * size)
-    return z, spread.reshape(size, size)
+        for rows in np.array_split(alike, 1 + len(alike) * count**2 // MOST_BLOCK_CELLS):
+            gaps = np.flatnonzero(missing[rows]).reshape(-1, count) % len(precision)
+            cells = gaps[:, :, None] * len(precision) + gaps[:, None, :]
+            patterns = gaps.view(f"V{gaps.itemsize * count}")[:, 0]
+            _, first, repeats = np.unique(patterns, return_index=True, return_inverse=True)
+            covariances = np.linalg.inv(precision.take(cells[first]))[repeats]
+            pulls = np.take_along_axis(z[rows] @ precision, gaps, axis=1)
+            z[rows[:, None], gaps] = -np.einsum("nij,nj->ni", covariances, pulls)
+            yield cells, rows, covariances
 
 
 def _beside(x: Any, added: Any) -> Any:
     if isinstance(x, Encoded):
-        transform = sparse.block_diag([x.transform, sparse.eye_array(added.shape[1])], "csr")
-        return Encoded(x.numbers, sparse.hstack([x.basis, added], "csr"), transform, x.exclusive)
+        return x.beside(added)
     return sparse.hstack([x, added], "csr") if is_sparse(x) else np.hstack([x, added.toarray()])

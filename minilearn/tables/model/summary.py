@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtr, ndtri, stdtr, stdtrit
 
+from minilearn.checks import Array
 from minilearn.tables.encoding import Encoding
 from minilearn.tables.model.inference import FIRTH, LIKELIHOOD, Inference
 from minilearn.tables.terms import Curve, Indicator
@@ -62,30 +63,36 @@ def _by_term(classifier: Any, alpha: float) -> pd.DataFrame:
         coef[place] = errors[place] = model[place] = np.nan
         names[place] = _label(encoding, encoding.sources[reported[place]])
 
-    df = inference.clusters and inference.clusters - 1
-    margin = -(stdtrit(df, alpha / 2) if df else ndtri(alpha / 2)) * errors
+    df = inference.freedom
+    margin = -(ndtri(alpha / 2) if df is None else stdtrit(df, alpha / 2)) * errors
     with np.errstate(all="ignore"):
         z, low, high = coef / errors, coef - margin, coef + margin
-        p_values = 2 * (stdtr(df, -np.abs(z)) if df else ndtr(-np.abs(z)))
+        p_values = 2 * (ndtr(-np.abs(z)) if df is None else stdtr(df, -np.abs(z)))
         columns = {"coef": coef, "std_err": errors, "z": z, "p_value": p_values}
         columns |= {"ci_low": low, "ci_high": high, "odds_ratio": np.exp(coef)}
         columns |= {"odds_low": np.exp(low), "odds_high": np.exp(high), "model_coef": model}
     for place, own in inference.joint.items():
         p_values[place] = own
 
-    notes, places = np.full(len(names), inference.caveat, object), np.argsort(reported)
-    of_numbers = {int(places[j]): note for j, note in _number_notes(encoding).items()}
-    for place in of_numbers.keys() | inference.notes.keys():
-        notes[place] = _joined(inference.notes.get(place), of_numbers.get(place), inference.caveat)
+    columns["note"] = _notes(encoding, inference, errors)
     shown = np.roll(np.delete(np.arange(len(names)), inference.hidden), 1)
     index = pd.Index(names[shown].tolist(), name="term")
     tables = [
-        pd.DataFrame({name: own[shown, c] for name, own in columns.items()}, index).assign(
-            note=notes[shown].tolist()
-        )
+        pd.DataFrame({name: own[shown, c] for name, own in columns.items()}, index)
         for c in range(model.shape[1])
     ]
     return pd.concat(tables, keys=contrasts.classes, names=["class"]) if tables[1:] else tables[0]
+
+
+def _notes(encoding: Encoding, inference: Inference, errors: Array) -> Array:
+    notes, places = np.full(errors.shape, inference.caveat, object), np.argsort(encoding.reported)
+    of_numbers = {int(places[j]): note for j, note in _number_notes(encoding).items()}
+    for place in of_numbers.keys() | inference.notes.keys():
+        notes[place] = _joined(inference.notes.get(place), of_numbers.get(place), inference.caveat)
+    if inference.freedom is not None:
+        for cell in zip(*np.nonzero(np.isfinite(errors))):
+            notes[cell] += f", t with {inference.freedom[cell]:,.1f} degrees of freedom"
+    return notes
 
 
 def _by_column(classifier: Any) -> pd.DataFrame:

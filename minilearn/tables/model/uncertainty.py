@@ -16,40 +16,55 @@ from minilearn.tables.model.unshrunk import NOT_COMPUTED, Unshrunk, needs_sandwi
 from minilearn.tables.terms import Category, Curve
 
 MOST_JOINT = 200  # coefficients of one effect whose covariance is formed; of more, only variances
+# A contrast of two clusters fits both exactly, and leaves no residual to measure its error by.
+FEWEST_CLUSTERS = 2.5
 SEARCHED = "no test: this pair was found by searching these rows"
 AT_BOUND = "no test: held at its monotone bound"
 NO_SANDWICH = "no test: too few clusters or rows inform it for a sandwich error"
+TOO_LARGE = f"no test: {NOT_COMPUTED}"
 
 
 class Uncertainty:
-    """`estimates` and `errors` have a row for each place, and a column for each later class."""
+    """`estimates`, `errors` and `effective` have a row for each place of `Inference`, and a column
+    for each class but the first. The last is the effective number of clusters, or infinity."""
 
     def __init__(self, fit: Fit, model: Unshrunk, rows: float) -> None:
-        self.fit, self.model, encoding, k = fit, model, fit.encoding, fit.priors.outputs
-        self.curvature = curvature = model.optimum.curvature
+        encoding, k = fit.encoding, fit.priors.outputs
+        self.fit, self.curvature = fit, model.optimum.curvature
         self.coefficients = model.optimum.vector.reshape(-1, k)
         self.contrasts = np.eye(k)[:, 1:] - np.eye(k)[:, :1] if k > 1 else np.eye(1)
-        self.is_free: Array = curvature.free.reshape(-1, k).sum(axis=1) > 0
+        self.is_free: Array = self.curvature.free.reshape(-1, k)[: encoding.size].sum(axis=1) > 0
         self.is_penalised = fit.priors.groups != SHARED
         self.is_large = np.bincount(encoding.sources)[encoding.sources] > MOST_JOINT
-
-        # The share of each penalised entry that the data, and not its prior, decide.
-        penalised = np.flatnonzero(curvature.free & (curvature.penalty.diagonal > 0))
-        self.shares = curvature.free * 1.0
-        self.shares[penalised] -= curvature.penalty.diagonal[penalised] * (
-            curvature.inverse_diagonal(penalised) if len(penalised) else 0
-        )
+        self.sources = self._by_place(encoding.sources, -1)
+        self.shares = self._shares()
         self.parameters = float(self.shares.sum() - (k > 1))  # the biases share one shift
-
         self._tests: dict[tuple[bytes, bytes], Test] = {}
-        self.sandwich, self.clusters = None, None
+
+        own, added = encoding.to_own_units.tocoo(), len(self.coefficients) - 1 - encoding.size
+        cells = own.data, (own.row, own.col + added * (own.col == encoding.size))
+        self.places = sparse.csr_array(cells, (own.shape[0], len(self.coefficients)))
+        self.estimates = self.places @ self.coefficients @ self.contrasts
+        self.effective, self.sandwich = np.full(self.estimates.shape, np.inf), None
         if needs_sandwich(fit):
-            listed = np.concatenate([~self.is_large, [False] * len(model.imputed), [True]])
-            entries = np.flatnonzero(np.repeat(listed, k) & curvature.free)
-            self.sandwich = Sandwich.of(model.optimum, entries, rows, self.parameters)
-            self.clusters = self.sandwich.clusters
+            is_kept = np.concatenate([~self.is_large, np.zeros(added, bool), [True]])
+            entries = np.flatnonzero(np.repeat(is_kept, k) & self.curvature.free)
+            chosen = self._by_place(self.is_free & ~self.is_large, True)
+            given = entries, self._contrasts_at(chosen), rows, self.parameters
+            self.sandwich = Sandwich.of(model.optimum, *given)
+            self.effective[chosen] = self.sandwich.effective.reshape(chosen.sum(), -1)
         self.untestable = self._untestable()
-        self._measure_places()
+        self._measure_errors(self._by_place(model.separating, False))
+
+    def _by_place(self, of_coefficients: Array, of_intercept: Any) -> Array:
+        return np.append(of_coefficients[self.fit.encoding.reported], of_intercept)
+
+    def _shares(self) -> Array:
+        """Of each entry, the share that the rows and not its prior decide: degrees of freedom."""
+        shares, precisions = self.curvature.free * 1.0, self.curvature.penalty.diagonal
+        if len(penalised := np.flatnonzero(shares * precisions)):
+            shares[penalised] -= precisions[penalised] * self.curvature.inverse_diagonal(penalised)
+        return shares.reshape(self.coefficients.shape)
 
     def _untestable(self) -> dict[int, str]:
         """Why, by effect."""
@@ -58,73 +73,61 @@ class Uncertainty:
         is_held = ((lower < upper) & ((weights <= lower) | (weights >= upper))).any(axis=1)
         reasons = dict.fromkeys(encoding.sources[is_held].tolist(), AT_BOUND)
         if self.sandwich:
-            large = encoding.sources[self.is_large].tolist()
-            reasons |= dict.fromkeys(large, f"no test: {NOT_COMPUTED}")
+            reasons |= dict.fromkeys(encoding.sources[self.is_large].tolist(), TOO_LARGE)
         for term, span in encoding.spans.items():
             if getattr(term, "is_searched", False):
                 reasons[int(encoding.sources[span.start])] = SEARCHED
         return reasons
 
-    def _measure_places(self) -> None:
-        encoding, model, count = self.fit.encoding, self.model, self.contrasts.shape[1]
-        own, reported = encoding.to_own_units.tocoo(), encoding.reported
-        columns = own.col + len(model.imputed) * (own.col == encoding.size)
-        shape = own.shape[0], len(self.coefficients)
-        self.rows = sparse.csr_array((own.data, (own.row, columns)), shape)
-        self.estimates = self.rows @ self.coefficients @ self.contrasts
-        self.errors = np.full(self.estimates.shape, np.nan)
-        is_plain = np.append((self.is_free[: encoding.size] & ~self.is_penalised)[reported], True)
-        self.is_listed = is_plain & ~np.append(self.is_large[reported], False)
-        self.covariance = self._covariance(
-            self._combined(self.rows[self.is_listed], self.contrasts)
-        )
+    def _measure_errors(self, is_separating: Array) -> None:
+        """Also `covariance`, of the places that are `is_listed`, and why some are `untested`."""
+        self.errors, count = np.full(self.estimates.shape, np.nan), self.contrasts.shape[1]
+        is_plain = self._by_place(self.is_free & ~self.is_penalised, True)
+        self.is_listed = is_plain & ~self._by_place(self.is_large, False)
+        covariance = self.sandwich.covariance if self.sandwich else self._posterior
+        self.covariance = covariance(self._contrasts_at(self.is_listed))
         self.errors[self.is_listed] = np.sqrt(self.covariance.diagonal()).reshape(-1, count)
         if (others := is_plain & ~self.is_listed).any():
-            variances = self.curvature.variances(self._combined(self.rows[others], self.contrasts))
+            variances = self.curvature.variances(self._contrasts_at(others))
             self.errors[others] = np.sqrt(variances / self.fit.priors.total).reshape(-1, count)
 
-        self.sources = np.append(encoding.sources[reported], -1)
-        self.untested = {
-            place: self.untestable[effect]
-            for place, effect in enumerate(self.sources.tolist())
-            if effect in self.untestable
-        }
-        separating = np.flatnonzero(model.separating[reported])
-        if self.fit.priors.is_likelihood:
-            self.errors[separating] = np.nan
-        elif self.sandwich:  # the residuals of separated rows are all alike
-            self.untested |= dict.fromkeys(separating.tolist(), NO_SANDWICH)
+        self.untested = dict[int, str]()
+        if self.sandwich:  # separated rows leave no residuals either
+            is_unmeasured = is_separating | ~(self.effective.min(axis=1) >= FEWEST_CLUSTERS)
+            places = np.flatnonzero(is_plain & is_unmeasured).tolist()
+            self.untested = dict.fromkeys(places, NO_SANDWICH)
+        for effect, why in self.untestable.items():
+            self.untested |= dict.fromkeys(np.flatnonzero(self.sources == effect).tolist(), why)
         self.errors[list(self.untested)] = np.nan
+        self.errors[is_separating & self.fit.priors.is_likelihood] = np.nan
 
-    def _combined(self, rows: Any, outputs: Array) -> Any:
-        return rows if outputs.size == 1 else sparse.kron(rows, outputs.T, "csr")
+    def _contrasts_at(self, places: Array) -> Any:
+        return _for_outputs(self.places[places], self.contrasts)
 
     def _posterior(self, combinations: Any) -> Array:
         return self.curvature.covariance(combinations) / self.fit.priors.total
 
-    def _covariance(self, combinations: Any) -> Array:
-        return (self.sandwich.covariance if self.sandwich else self._posterior)(combinations)
+    def _clusters(self, effect: int) -> float:
+        """The mean effective number of its places, which is infinite without clusters."""
+        own = self.effective[self.sources == effect]
+        return float(own[np.isfinite(own)].mean()) if np.isfinite(own).any() else np.inf
 
     def test(self, effect: int) -> tuple[Test, str]:
         """That it is 0 throughout, for all classes; and if there is no test, why."""
-        if effect in self.untestable:
-            return Test(), self.untestable[effect]
-        own = np.flatnonzero(
-            (self.fit.encoding.sources == effect) & self.is_free[: len(self.is_large)]
-        )
-        if not len(own):
-            return Test(), ""
+        own = np.flatnonzero((self.fit.encoding.sources == effect) & self.is_free)
+        if effect in self.untestable or not len(own):
+            return Test(), self.untestable.get(effect, "")
         if self.is_penalised[own].any():
             test = self._penalised_test(own, np.linalg.qr(self.contrasts)[0])
         elif self.is_large[own].any():
-            return Test(), f"no test: {NOT_COMPUTED}"
+            return Test(), TOO_LARGE
         else:
             places = np.flatnonzero((self.sources == effect) & self.is_listed)
             if np.isnan(self.errors[places]).any():
-                return Test(), next((self.untested[p] for p in places.tolist() if p in self.untested), "")
+                return Test(), NO_SANDWICH * bool(self.sandwich)
             chosen = np.repeat(self.sources[self.is_listed] == effect, self.contrasts.shape[1])
             covariance = self.covariance[np.ix_(chosen, chosen)]
-            test = wald_test(self.estimates[places].ravel(), covariance, self.clusters)
+            test = wald_test(self.estimates[places].ravel(), covariance, self._clusters(effect))
         why = NO_SANDWICH if self.sandwich else "no test: the other terms leave it nothing to say"
         return test, why * bool(np.isnan(test.p_value))
 
@@ -133,39 +136,41 @@ class Uncertainty:
         encoding, effect = self.fit.encoding, int(self.sources[place])
         is_line = np.arange(encoding.size) < len(encoding.numbers.columns)
         is_own = (encoding.sources == effect) & (self.is_penalised | is_line)
-        own = np.flatnonzero(is_own & self.is_free[: encoding.size])
+        own = np.flatnonzero(is_own & self.is_free)
         units = (self.contrasts / np.linalg.norm(self.contrasts, axis=0)).T
         p_values = np.full(len(units), np.nan)
         if effect not in self.untestable and self.is_penalised[own].any():
             p_values[:] = [self._penalised_test(own, unit[:, None]).p_value for unit in units]
-        freedom = self.shares.reshape(len(self.coefficients), -1)[own].sum() / len(units)
-        term, span = next(
-            (term, span)
-            for term, span in encoding.spans.items()
-            if is_own[span.start] and self.is_penalised[span.start]
-        )
-        kind = f"random effect of {len(term.means):,} levels" if isinstance(term, Category) else ""
-        if isinstance(term, Curve):
-            line = np.outer(term.knots, self.rows[[place]] @ self.coefficients)
+        first = np.argmax(is_own & self.is_penalised)
+        term, span = next(item for item in encoding.spans.items() if item[1].start == first)
+        kind = term.kind
+        if isinstance(term, Category):
+            kind = f"random effect of {len(term.means):,} levels"
+        elif isinstance(term, Curve):
+            line = np.outer(term.knots, self.places[[place]] @ self.coefficients)
             values = (line + term.transform @ self.coefficients[span]) @ self.contrasts
             kind = f"curve: spans {np.ptp(values, axis=0).max():.2f} in log-odds"
-        return p_values, f"{kind or term.kind}, {freedom:.1f} degrees of freedom"
+        return p_values, f"{kind}, {self.shares[own].sum() / len(units):.1f} degrees of freedom"
 
     def _penalised_test(self, own: Array, outputs: Array) -> Test:
         """`outputs` are orthonormal, so that each has the prior of one coefficient."""
-        if (key := (own.tobytes(), np.abs(outputs).tobytes())) not in self._tests:
-            self._tests[key] = self._new_penalised_test(own, outputs)
-        return self._tests[key]
+        if (key := (own.tobytes(), outputs.tobytes())) in self._tests:
+            return self._tests[key]
+        priors, clusters = self.fit.priors, self._clusters(self.fit.encoding.sources[own[0]])
+        rows = _for_outputs(sparse.eye_array(len(self.coefficients), format="csr")[own], outputs)
+        estimates = rows @ self.coefficients.ravel()
+        precisions = np.repeat((priors.precisions * self.is_penalised)[own], outputs.shape[1])
+        if clusters < FEWEST_CLUSTERS:
+            test = Test()
+        elif self.is_large[own].any():
+            variances = self.curvature.variances(rows) / priors.total
+            test = many_levels_test(estimates, variances, precisions)
+        else:
+            sandwich = self.sandwich.covariance(rows) if self.sandwich else None
+            test = penalised_test(estimates, self._posterior(rows), precisions, sandwich, clusters)
+        return self._tests.setdefault(key, test)
 
-    def _new_penalised_test(self, own: Array, outputs: Array) -> Test:
-        rows = sparse.eye_array(len(self.coefficients), format="csr")[own]
-        combinations, estimates = self._combined(rows, outputs), self.coefficients[own] @ outputs
-        precisions = np.repeat(
-            (self.fit.priors.precisions * self.is_penalised)[own], outputs.shape[1]
-        )
-        if self.is_large[own].any():
-            variances = self.curvature.variances(combinations) / self.fit.priors.total
-            return many_levels_test(estimates.ravel(), variances, precisions)
-        sandwich = self.sandwich.covariance(combinations) if self.sandwich else None
-        posterior = self._posterior(combinations)
-        return penalised_test(estimates.ravel(), posterior, precisions, sandwich, self.clusters)
+
+def _for_outputs(rows: Any, outputs: Array) -> Any:
+    """Combinations of coefficients as combinations of entries, for each column of `outputs`."""
+    return rows if outputs.size == 1 else sparse.kron(rows, outputs.T, "csr")

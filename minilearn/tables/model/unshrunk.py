@@ -60,14 +60,14 @@ def unshrunk(fit: Fit) -> Unshrunk:
     precisions = priors.precisions * is_penalised
     start = moved(fit.coefficients, encoding, redundant)
 
-    objective, imputed = fit.objective, np.zeros(0, int)
-    if imputation := Imputation.learn(objective.rows, encoding, plain):
-        imputed = imputation.columns[imputation.has_gaps]
-        if (plain.sum() + 1 + len(imputed)) * k > DENSE_PARAMETERS:
+    objective, imputed, added = fit.objective, np.zeros(0, int), 0
+    if imputation := Imputation.learn(objective.rows, encoding, plain, fit.labels.shares):
+        imputed, added = imputation.imputed, imputation.size
+        if (plain.sum() + 1 + added) * k > DENSE_PARAMETERS:
             raise NoEstimate(NOT_COMPUTED)
-        free = np.vstack([free, np.ones((len(imputed), k), bool)])
-        precisions = np.append(precisions, [WEAKEST] * len(imputed))
-        start = np.insert(start, [-1] * len(imputed), 0, axis=0)
+        free = np.vstack([free, np.ones((added, k), bool)])
+        precisions = np.append(precisions, [WEAKEST] * added)
+        start = np.insert(start, [-1] * added, 0, axis=0)
         rows = objective.rows.map(imputation.extended).prepared()
         objective = cached(objective_of(linear_model(start), rows))
     objective = objective.replace(own_penalty=Penalty(priors.per_entry(precisions) / priors.total))
@@ -75,7 +75,7 @@ def unshrunk(fit: Fit) -> Unshrunk:
     optimum = _maximise(fit, likelihood, start)
     if priors.is_likelihood:
         return Unshrunk(optimum, redundant, fit.separating, imputed)
-    scales = priors.per_entry(np.append(priors.scales * plain, np.zeros(len(imputed))))
+    scales = priors.per_entry(np.append(priors.scales * plain, np.zeros(added)))
     separating = likelihood.separating(optimum, scales).reshape(-1, k)[: encoding.size].any(axis=1)
     return Unshrunk(optimum, redundant, separating, imputed)
 
@@ -92,7 +92,9 @@ def _is_hopeless(fit: Fit, parameters: int) -> bool:
     objective = fit.objective
     if has_cheap_hessian(objective):
         return False
-    return fit.priors.total * objective.mean_loss(objective, objective.vector(), False)[0] < parameters
+    return (
+        fit.priors.total * objective.mean_loss(objective, objective.vector(), False)[0] < parameters
+    )
 
 
 def _maximise(fit: Fit, likelihood: Likelihood, start: Array) -> Optimum:
