@@ -20,7 +20,8 @@ from dask_ml.linear_model.utils import add_intercept
 
 import minilearn as ml
 from benchmarks.common import best_times, print_header, print_row
-from minilearn import partitions, tasks
+from minilearn.data import pickling
+from minilearn.data.dask import OnDask
 
 WIDTH, GAP = 50, 1e-8
 TRUTH = np.random.default_rng(0).normal(size=WIDTH) * 1.5 / WIDTH**0.5
@@ -40,20 +41,20 @@ def cluster(memory_limit):
 
 def traffic(fit):
     """For each round: seconds, and the bytes sent to one partition and returned for it."""
-    rounds, original = [], partitions.Partitions.reduce
+    rounds, original = [], OnDask.reduce
 
     def counted(self, function):
         start = time.perf_counter()
         result = original(self, function)
-        seconds, sent = time.perf_counter() - start, tasks.pack((*self.steps, function))
+        seconds, sent = time.perf_counter() - start, pickling.dumps((*self.steps, function))
         rounds.append((seconds, len(sent), len(pickle.dumps(result))))
         return result
 
-    partitions.Partitions.reduce = counted
+    OnDask.reduce = counted
     try:
         fit()
     finally:
-        partitions.Partitions.reduce = original
+        OnDask.reduce = original
     return np.array(rounds)
 
 

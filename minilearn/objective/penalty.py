@@ -55,9 +55,8 @@ class Penalty:
         if self.function:
             gradient += self.function.gradient(vector)
         if self.l1 is not None:
-            gradient += np.where(
-                vector, self.l1 * np.sign(vector), -gradient.clip(-self.l1, self.l1)
-            )
+            at_kink = -gradient.clip(-self.l1, self.l1)
+            gradient += np.where(vector, self.l1 * np.sign(vector), at_kink)
         if self.bounds is not None:
             lower, upper = self.bounds
             gradient[np.where(gradient > 0, vector <= lower, vector >= upper)] = 0
@@ -68,8 +67,11 @@ class Penalty:
         product = self.diagonal[:, None] * directions
         return product + self.function.product(vector, directions) if self.function else product
 
+    def clipped(self, vector: Array) -> Array:
+        return vector if self.bounds is None else vector.clip(*self.bounds)
+
     def allows(self, vector: Array) -> bool:
-        return self.bounds is None or np.array_equal(vector, vector.clip(*self.bounds))
+        return self.bounds is None or np.array_equal(vector, self.clipped(vector))
 
     def is_at_edge(self, vector: Array) -> Array:
         """Which entries are at a kink or a bound, and so can move one way at most."""
@@ -82,7 +84,7 @@ class Penalty:
         """From `start` towards `end`, each entry stops at a kink or a bound."""
         if self.l1 is not None:
             end = np.where((start * end < 0) & (self.l1 > 0), 0, end)
-        return end if self.bounds is None else end.clip(*self.bounds)
+        return self.clipped(end)
 
     def proximal_step(self, start: Array, gradient: Array, end: Array) -> Array:
         """The same, where an entry leaves its kink only downhill, whatever its momentum."""

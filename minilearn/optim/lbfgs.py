@@ -40,8 +40,7 @@ class LBFGS(SecondOrder):
 
     def _is_overdue(self, objective: Objective) -> bool:
         """Whether its memory is spent, or of no use under L1 or bounds, and a Hessian is cheap."""
-        is_cheap = objective.layout.size <= (
-            DENSE_PARAMETERS if is_linear(objective) else MOST_PRODUCTS
-        )
+        most_formed = DENSE_PARAMETERS if is_linear(objective) else MOST_PRODUCTS
+        is_cheap = objective.layout.size <= most_formed
         is_spent = len(self.progress.decrements) > self.memory
         return (is_spent and is_cheap) or not objective.penalty.is_smooth

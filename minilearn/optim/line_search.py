@@ -45,10 +45,7 @@ def line_search(objective: Objective, start: Point, direction: Array, flatten: f
     t = min(1.0, MOST_GROWTH * abs(start.value) / -slope) if start.value and slope else 1.0
     best, short, long = start, 0.0, math.inf
     for _ in range(MOST_TRIALS):
-        vector = start.vector + t * direction
-        point = point_at(
-            objective, vector if penalty.bounds is None else vector.clip(*penalty.bounds)
-        )
+        point = point_at(objective, penalty.clipped(start.vector + t * direction))
         if point.value <= min(best.value, start.value + SUFFICIENT_DECREASE * t * slope):
             best, short = point, t
             left = point.gradient @ direction / slope if slope else 0

@@ -77,9 +77,8 @@ class SecondOrder(Optimizer):
         objective = cached(objective)
         is_serial = objective.layout.size**3 <= 2 * SERIAL_WORK
         with nullcontext() if is_serial else single_threaded_blas(), np.errstate(all="ignore"):
-            vector, value = self._finish(
-                objective, self.iterate(objective, self._resume(objective))
-            )
+            end = self.iterate(objective, self._resume(objective))
+            vector, value = self._finish(objective, end)
         objective.move_to(vector)
         self.progress.last = vector, objective.mean_loss(objective, vector, False)[0], value
         return value
@@ -148,10 +147,8 @@ class SecondOrder(Optimizer):
             direction = inverse.direction(objective, start, FINE)
         if (downward := curvature.negative_direction()) is not None:  # a saddle
             downward = -np.copysign(1, start.gradient @ downward) * downward
-            if (
-                line_search(objective, start, downward, LOOSE).value
-                < start.value + start.gradient @ direction
-            ):
+            reached = line_search(objective, start, downward, LOOSE).value
+            if reached < start.value + start.gradient @ direction:
                 progress.decrements = [np.inf]
                 return downward
         return direction
@@ -167,9 +164,8 @@ class SecondOrder(Optimizer):
 
         is_stuck, was_damped = not step.gain > 0, progress.needs_damping
         is_poor = step.gain < POOR_GAIN * step.promise and step.promise > LOOSE_TOL * size
-        progress.needs_damping = (
-            step.is_newton and is_poor and not was_damped and is_linear(objective)
-        )
+        may_damp = step.is_newton and not was_damped and is_linear(objective)
+        progress.needs_damping = is_poor and may_damp
         progress.needs_hessian = is_stuck or progress.needs_damping or was_damped
 
         sample = self._measured_on(objective)
@@ -180,9 +176,8 @@ class SecondOrder(Optimizer):
             is_near = before[-1] <= max(tol, LOOSE_TOL * is_stuck)
             is_near = is_done = is_near and step.is_newton and not was_damped
         is_stalled = is_stuck and step.is_newton and not progress.needs_damping
-        if (is_near or is_stalled or 0 <= end.value < NO_LOSS) and stopping.is_separable(
-            objective, sample, end
-        ):
+        is_at_rest = is_near or is_stalled or 0 <= end.value < NO_LOSS
+        if is_at_rest and stopping.is_separable(objective, sample, end):
             return "separable"
         return "converged" if is_done else "stalled" if is_stalled else None
 
@@ -192,20 +187,13 @@ class SecondOrder(Optimizer):
         if not has_dear_passes(objective):
             if self.stop_reason != "converged":
                 return stay
-            vector = objective.penalty.project(
-                end.vector, end.vector + inverse.direction(objective, end)
-            )
-            return min(
-                (vector, objective.value_at(vector)),
-                stay,
-                key=lambda pair: np.nan_to_num(pair[1], nan=np.inf),
-            )
+            step = inverse.direction(objective, end)
+            vector = objective.penalty.project(end.vector, end.vector + step)
+            return (vector, value) if (value := objective.value_at(vector)) <= end.value else stay
         # Would the decrement be small enough, if it fell once more as it just did?
         *_, before, now = self.progress.decrements
-        is_open = (
-            self.tol is None and not self.stop_reason and self._trusts_estimate(objective, end)
-        )
-        if is_open and objective.penalty.is_smooth and 0 < now**2 <= tol * before:
+        is_open = self.tol is None and not self.stop_reason and objective.penalty.is_smooth
+        if is_open and 0 < now**2 <= tol * before and self._trusts_estimate(objective, end):
             step = inverse.direction(objective, end)
             if last := stopping.last_step(objective, self._measured_on(objective), end, step, tol):
                 self.stop_reason = "converged"

@@ -19,8 +19,7 @@ def initial_vector(objective: Objective, vector: Array) -> Array:
 
     Random weights do so on columns in large units.
     """
-    if objective.penalty.bounds is not None:
-        vector = vector.clip(*objective.penalty.bounds)
+    vector = objective.penalty.clipped(vector)
     value_at, zero = objective.value_at, np.zeros_like(vector)
     if is_linear(objective):
         if _is_flat(objective, vector):

@@ -1,5 +1,6 @@
 """Tables on which one shared penalty, a cap on levels or a far code loses the signal."""
 
+import dask.dataframe
 import numpy as np
 import pandas as pd
 import pytest
@@ -120,6 +121,14 @@ def test_fifty_thousand_levels_form_no_large_matrix(monkeypatch):
     assert classifier.columns_["terms"]["store"] > 48_000 and max(sizes) == 2
     row = classifier.summary().loc["x"]
     assert 0.002 < row["std_err"] < 0.005 and row["coef"] == pytest.approx(1, abs=0.06)
+
+
+def test_thousands_of_levels_on_dask():
+    X, y = stores(30_000, 2500)
+    frame = as_text(X).assign(x=y + np.random.default_rng(3).normal(size=len(y)), y=y)
+    lazy = dask.dataframe.from_pandas(frame, npartitions=3)
+    expected = fit(frame[["store", "x"]], y).predict_proba(frame)
+    assert fit(lazy[["store", "x"]], lazy["y"]).predict_proba(frame) == pytest.approx(expected)
 
 
 def test_too_many_levels_are_refused():

@@ -36,10 +36,8 @@ class Columns(NamedTuple):
         left = np.ones(len(wanted), bool) if len(wanted) <= budget else wanted.copy()
         # Eliminating a group pays if it is large, and larger than all the rest or in their way.
         largest = len(groups[-1]) if groups and budget >= 0 else 0
-        is_eliminated = largest > MOST_PRODUCTS and left.sum() > min(
-            budget, 2 * (left.sum() - largest)
-        )
-        exclusive = groups.pop() if is_eliminated else nothing
+        pays = left.sum() > budget or largest > left.sum() / 2
+        exclusive = groups.pop() if largest > MOST_PRODUCTS and pays else nothing
         left[exclusive] = False
         dense = left.copy()
         while dense.sum() > budget and groups:

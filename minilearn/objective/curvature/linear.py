@@ -89,11 +89,8 @@ class LinearCurvature(Curvature):
 
         # Columns that have only their diagonal are centred, which makes that a far better guess.
         centre = np.repeat(self.offsets[:, None], k, axis=1)
-        means = (
-            hessian.sums / unit_scales(hessian.dense.diagonal()[-k:]) ** 2
-            if self.has_intercept
-            else 0
-        )
+        totals = unit_scales(hessian.dense.diagonal()[-k:]) ** 2 if self.has_intercept else np.inf
+        means = hessian.sums / totals
         centre[hessian.columns.diagonal] += means
         diagonal = np.abs(hessian.squares - means * hessian.sums).ravel() + penalty[self.rest]
         is_useful = self.free[self.rest] & (diagonal > DAMPING * np.abs(hessian.squares).ravel())
@@ -128,9 +125,8 @@ class LinearCurvature(Curvature):
         count, k, _ = self.hessian.blocks.shape
         free = self.free[self.exclusive].reshape(count, k)
         blocks = self.hessian.blocks * free[:, :, None] * free[:, None, :]
-        diagonal = np.einsum("jaa->ja", blocks) + self.penalty.diagonal[self.exclusive].reshape(
-            -1, k
-        )
+        penalty = self.penalty.diagonal[self.exclusive].reshape(count, k)
+        diagonal = np.einsum("jaa->ja", blocks) + penalty
         blocks[:, range(k), range(k)] = unit_scales(diagonal) ** 2 * (1 + DAMPING)
         inverses = blocks**-0.5 if k == 1 else np.linalg.inv(np.linalg.cholesky(blocks))
         places = np.arange(count), np.arange(count + 1)
@@ -142,9 +138,8 @@ class LinearCurvature(Curvature):
         if len(self.exclusive):
             own = gradient[self.exclusive]
             step[self.dense] = self.factor.solve(dense - self.border.T @ own)
-            step[self.exclusive] = (
-                self.whitener.T @ (self.whitener @ own) - self.border @ step[self.dense]
-            )
+            alone = self.whitener.T @ (self.whitener @ own)
+            step[self.exclusive] = alone - self.border @ step[self.dense]
         else:
             step[self.dense] = self.factor.solve(dense)
         step[self.rest] = gradient[self.rest] * self.rest_variances
@@ -173,11 +168,9 @@ class LinearCurvature(Curvature):
         shared, own = self._roots(self._selecting(np.concatenate(groups)))
         spans = [slice(*span) for span in pairwise(accumulate(map(len, groups), initial=0))]
         blocks = [shared[span] @ shared[span].T for span in spans]
-        return (
-            [b + (own[s] @ own[s].T).toarray() for b, s in zip(blocks, spans)]
-            if own.nnz
-            else blocks
-        )
+        for block, span in zip(blocks, spans if own.nnz else ()):
+            block += (own[span] @ own[span].T).toarray()
+        return blocks
 
     def _selecting(self, entries: Array) -> Any:
         ones, starts = np.ones(len(entries)), np.arange(len(entries) + 1)
@@ -191,10 +184,8 @@ class LinearCurvature(Curvature):
             assert layer.bias is not None
             places = np.broadcast_to(layer.bias, centre.shape).ravel(), layer.weight.ravel()
             c = c - c @ sparse.csr_array((centre.ravel(), places), (c.shape[1],) * 2)
-        dense, own = (
-            c[:, self.dense],
-            c[:, self.rest] @ sparse.diags_array(np.sqrt(self.rest_variances)),
-        )
+        dense = c[:, self.dense]
+        own = c[:, self.rest] @ sparse.diags_array(np.sqrt(self.rest_variances))
         if len(self.exclusive):
             dense = dense - c[:, self.exclusive] @ self.border
             own = sparse.hstack([own, c[:, self.exclusive] @ self.whitener.T], format="csr")
@@ -214,16 +205,13 @@ class LinearCurvature(Curvature):
         if len(self.exclusive):
             levels = matrix(x.columns(columns.exclusive)).sparse()
             inverses = (self.whitener.T @ self.whitener).tocsr()
+            blocks = inverses @ np.tile(np.eye(k), (levels.shape[1], 1))
             for a in range(k):
                 shared[:, a] -= matrix(levels @ self.border[a::k]).times(self.root)
-                own[:, a] = matrix(levels).squared() @ (
-                    inverses[a::k] @ np.tile(np.eye(k), (levels.shape[1], 1))
-                )
+                own[:, a] = matrix(levels).squared() @ blocks[a::k]
         if len(self.rest):
-            rest, variances = (
-                matrix(x.columns(columns.diagonal)),
-                self.rest_variances.reshape(-1, k),
-            )
+            rest = matrix(x.columns(columns.diagonal))
+            variances = self.rest_variances.reshape(-1, k)
             means = self.centre[columns.diagonal] - self.offsets[columns.diagonal, None]
             squares = matrix(rest.squared()).times(variances) - 2 * rest.times(means * variances)
             own[:, range(k), range(k)] += squares + (means**2 * variances).sum(axis=0)

@@ -69,12 +69,9 @@ def _posteriors(
     entries = {group: priors.entries(group) for group in groups}
     entries = {group: own[curvature.free[own]] for group, own in entries.items()}
     small = {group: own for group, own in entries.items() if 0 < len(own) <= MOST_ROTATED}
-    for (group, own), covariance in zip(
-        small.items(), curvature.inverse_blocks(list(small.values()))
-    ):
-        variances, basis = np.linalg.eigh(
-            covariance * np.outer(scales[own], scales[own]) / priors.total
-        )
+    for (group, own), inverse in zip(small.items(), curvature.inverse_blocks([*small.values()])):
+        covariance = inverse * np.outer(scales[own], scales[own]) / priors.total
+        variances, basis = np.linalg.eigh(covariance)
         is_known = variances > 0
         yield group, ((optimum * scales)[own] @ basis)[is_known], variances[is_known]
     for group, own in entries.items():
