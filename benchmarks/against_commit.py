@@ -88,7 +88,8 @@ def compare(folders, word):
         pipes.append(here)
     print_header("job", "this tree", "the commit", "ratio")
     try:
-        for name in [name for name in [pipe.recv() for pipe in pipes][0] if word in name]:
+        names, _ = (pipe.recv() for pipe in pipes)
+        for name in [name for name in names if word in name]:
             times = []
             while len(times) < ROUNDS or sum(map(sum, times)) < LEAST_SECONDS:
                 times.append([pipe.send(name) or pipe.recv() for pipe in pipes])

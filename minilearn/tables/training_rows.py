@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from minilearn.tables.columns.labels import as_labels, check_present
 from minilearn.tables.columns.table import Table
 
 
-class TrainingRows(NamedTuple):
+@dataclass
+class TrainingRows:
     rows: Rows
     count: int
     weight_kind: str  # "counts" or "sampling"

@@ -82,7 +82,7 @@ def learn_levels(
     """The levels, or None if the column is of no use, and the reason in words."""
     exact, least = isinstance(dtype, pd.CategoricalDtype), _least_weight(counts, min_count)
     if len(counts.weights) > MOST_LEVELS:  # settle what can be, before spellings are compared
-        _check_count(name, np.count_nonzero(counts.weights >= least), max_levels)
+        _check_count(name, int(np.sum(counts.weights >= least)), max_levels)
         if counts.weights[0] < least:
             return None, IDENTIFIER
     groups = [

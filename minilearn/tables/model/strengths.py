@@ -56,7 +56,8 @@ class Search:
 
     def maximise_evidence(self) -> LinearCurvature:
         """Move the learned strengths towards their best until that gains little."""
-        priors, shares, last = self.priors, np.ones(len(self.priors.strengths)), 0.0
+        priors, count = self.priors, len(self.priors.strengths)
+        shares, last = np.ones(count), np.zeros(count)
         groups = np.flatnonzero(priors.is_learned).tolist()
         drift = np.inf  # the evidence gained since the model last moved
         for rounds in range(MOST_ROUNDS):
@@ -67,7 +68,7 @@ class Search:
             if SHARED in groups and (self._is_wide(curvature) or (rounds and self._matters())):
                 groups.remove(SHARED)  # `choose_l2` will settle it
             best, gain = improved_strengths(priors, groups, curvature, self._optimum(curvature))
-            step = np.zeros(len(best))
+            step = np.zeros(count)
             step[groups] = np.log(best[groups] / priors.strengths[groups])
             shares[step * last < -(last**2) / 2] /= 2  # groups that overshoot by turns
             priors.strengths, last = priors.strengths * np.exp(shares * step), shares * step
