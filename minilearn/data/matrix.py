@@ -261,7 +261,9 @@ class Sparse(Matrix):
         order = np.argsort(-lengths, kind="stable")
         starts, counts = x.indptr[order], np.cumsum(np.bincount(lengths)[:0:-1])[::-1]
         places = (starts[:count] + j for j, count in enumerate(counts))
-        entries = [(x.indices[at].astype(np.intp), x.data[at]) for at in places]
+        # `add.at` is quick only for NumPy's own float64, which an unpickled array's type is not.
+        data, h = x.data.astype(float, copy=False).view(float), h.view(float)
+        entries = [(x.indices[at].astype(np.intp), data[at]) for at in places]
         grams = np.zeros((h.shape[1], width, width))
         for gram, weights in zip(grams.reshape(len(grams), -1), h[order].T):
             for j, (columns, values) in enumerate(entries):

@@ -36,7 +36,7 @@ def indicator_steps(sample: Any, weights: Array, moments: Moments) -> Array:
         present, cells = weights.sum(), sample.tocoo()
         stored, own = weights[cells.row], cells.data == end[cells.col]
         at_end = np.bincount(cells.col, stored * own, len(end))
-        at_end += (end == 0) * (present - np.bincount(cells.col, stored, len(end)))
+        at_end = at_end + (end == 0) * (present - np.bincount(cells.col, stored, len(end)))
     else:
         present, at_end = weights @ ~np.isnan(sample), weights @ (sample == end)
     with np.errstate(all="ignore"):
