@@ -123,10 +123,11 @@ class Encoded(Matrix):
     def _gram(self, h: Array) -> Array:
         count, transposed = self.numbers.shape[1], self.transform.T.tocsr()
         grams = np.empty((h.shape[1], self.shape[1], self.shape[1]))
-        grams[:, :count, :count] = Dense(self.numbers).gram(h)
+        numbers = np.ascontiguousarray(self.numbers)
+        grams[:, :count, :count] = Dense(numbers).gram(h)
         for gram, of_basis, weights in zip(grams, Sparse(self.basis).gram(h), h.T):
             gram[count:, count:] = transposed @ (transposed @ of_basis).T
-            gram[count:, :count] = transposed @ (self.basis.T @ (self.numbers * weights[:, None]))
+            gram[count:, :count] = transposed @ (Sparse(self.basis).weighted(weights).T @ numbers)
             gram[:count, count:] = gram[count:, :count].T
         return grams
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,14 +18,12 @@ from minilearn.tables.columns.dates import DAY
 from minilearn.tables.columns.labels import Contrasts
 from minilearn.tables.columns.readings import NUMBER
 from minilearn.tables.encoding import Encoding
+from minilearn.tables.model.fitted import Fit
 from minilearn.tables.terms import Curve, Indicator, Pair
 from minilearn.tables.terms.base import Cells
 from minilearn.tables.terms.indicator import FAR_ABOVE, FAR_BELOW, MISSING
 from minilearn.tables.terms.margin import Margin, NumberMargin
 from minilearn.tables.terms.numbers import Numbers
-
-if TYPE_CHECKING:
-    from minilearn.tables.model.fit import Fit
 
 Z_95 = float(ndtri(0.975))
 GRID_POINTS, PAIR_POINTS = 50, 11  # along a number, for its own effect and for a pair's

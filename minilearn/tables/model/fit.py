@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Container
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from minilearn.checks import Array, listing
-from minilearn.objective.curvature.linear import LinearCurvature
 from minilearn.objective.objective import Objective
 from minilearn.objective.separation import separating_direction
-from minilearn.tables.columns.labels import Contrasts, Labels
+from minilearn.tables.columns.labels import Contrasts
 from minilearn.tables.encoding import Encoding
 from minilearn.tables.model import monotone
 from minilearn.tables.model.aliasing import aliased, merge_copies
 from minilearn.tables.model.case_control import CaseControl
+from minilearn.tables.model.fitted import Fit
 from minilearn.tables.model.named_pairs import named_columns, product, smooth_pairs
 from minilearn.tables.model.pair_search import Estimate, PairSearch
 from minilearn.tables.model.prior import SHARED, Priors
@@ -42,27 +41,6 @@ class Options(NamedTuple):
     monotone: Any
     train: Callable[[Objective, Encoding], History] | None  # the user's own way, if any
     curves: bool = False
-
-
-@dataclass
-class Fit:
-    """A finished fit, while its rows are still at hand."""
-
-    encoding: Encoding
-    labels: Labels
-    contrasts: Contrasts
-    weight_kind: str
-    objective: Objective  # with the priors as its penalty, and its model at the optimum
-    priors: Priors
-    curvature: LinearCurvature  # there; on a sample, if there are many rows
-    history: History
-    aliased: Array  # the coefficients that are held at 0, since earlier ones span them
-    separating: Array  # and those that would grow for ever
-
-    @property
-    def coefficients(self) -> Array:
-        """A row for each column of the design matrix, and then the biases."""
-        return self.objective.vector().reshape(self.encoding.size + 1, -1)
 
 
 def fit(data: TrainingRows, survey: Survey, options: Options) -> Fit:

@@ -1,0 +1,34 @@
+"""What a fit hands to the reports that are made from it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from minilearn.checks import Array
+from minilearn.objective.curvature.linear import LinearCurvature
+from minilearn.objective.objective import Objective
+from minilearn.tables.columns.labels import Contrasts, Labels
+from minilearn.tables.encoding import Encoding
+from minilearn.tables.model.prior import Priors
+from minilearn.training.history import History
+
+
+@dataclass
+class Fit:
+    """A finished fit, while its rows are still at hand."""
+
+    encoding: Encoding
+    labels: Labels
+    contrasts: Contrasts
+    weight_kind: str
+    objective: Objective  # with the priors as its penalty, and its model at the optimum
+    priors: Priors
+    curvature: LinearCurvature  # there; on a sample, if there are many rows
+    history: History
+    aliased: Array  # the coefficients that are held at 0, since earlier ones span them
+    separating: Array  # and those that would grow for ever
+
+    @property
+    def coefficients(self) -> Array:
+        """A row for each column of the design matrix, and then the biases."""
+        return self.objective.vector().reshape(self.encoding.size + 1, -1)
