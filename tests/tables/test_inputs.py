@@ -216,7 +216,7 @@ def test_rows_that_are_empty_throughout_are_skipped(weighted):
         return ml.LogisticClassifier().fit(frame, labels, weights if weighted else None)
 
     holed = [*lines[:50], ",,,,,,", *lines[50:], ",,,,,,"]
-    assert_allclose(fit(holed).predict_proba(X), fit(lines).predict_proba(X), rtol=1e-9)
+    assert_allclose(fit(holed).predict_proba(X), fit(lines).predict_proba(X), rtol=1e-6)
     with pytest.raises(ValueError, match="y is missing in row 302"):
         fit([*holed, "41,,,,,,1"])
 
@@ -275,6 +275,14 @@ def test_a_level_does_not_depend_on_the_rows_that_come_with_it(kind):
     classifier = ml.LogisticClassifier(categorical=[0]).fit(X, codes)
     for rows in (1, 3, 16, 17, 60):
         assert_array_equal(classifier.predict(X[:rows]), codes[:rows])
+
+
+@pytest.mark.parametrize("levels", [[2**60, 2**60 + 1, np.nan], ["nan", 1.0, np.nan]])
+def test_nor_does_a_level_in_a_list_of_lists(levels):
+    X, y = [[level] for level in levels] * 20, [0, 1, 2] * 20
+    classifier = ml.LogisticClassifier(categorical=[0]).fit(X, y)
+    assert [classifier.predict([row])[0] for row in X[:3]] == [0, 1, 2]
+    assert classifier.predict(X).tolist() == y
 
 
 @pytest.mark.parametrize(

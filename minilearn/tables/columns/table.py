@@ -18,6 +18,7 @@ from minilearn.tables.columns.cells import FEW_CELLS, as_array, as_text, map_cel
 from minilearn.tables.columns.readings import NUMBER, Reading, UnreadableCell
 
 PREAMBLES = ("sep=", "```")  # the first lines of Excel's files, and of a table copied from Markdown
+EXACT = 2**53  # a float holds every whole number below it
 FLOATS = (
     {np.dtype(np.float64)},
     {np.dtype(np.float32)},
@@ -61,7 +62,7 @@ class Table:
         if self.names is None or self.rows > FEW_CELLS:
             return None
         cells = self.X.to_numpy(object)  # a gap may turn its column's whole numbers into floats
-        is_rounded = any(type(cell) is float and abs(cell) >= 2**53 for cell in cells.flat)
+        is_rounded = any(type(cell) is float and abs(cell) >= EXACT for cell in cells.flat)
         return None if is_rounded else cells
 
     def take(self, rows: Array) -> Any:
@@ -156,4 +157,8 @@ def _from_records(X: Any) -> Any:
         X = [X]
     if isinstance(X, list | tuple) and X and isinstance(X[0], Mapping):
         return pd.DataFrame(list(X), dtype=object)
+    if isinstance(X, list | tuple):  # NumPy gives all cells one type, which may be text or a float
+        kind = (array := np.asarray(X)).dtype.kind
+        is_lossy = kind in "US" or (kind == "f" and (np.abs(array) >= EXACT).any())
+        return np.array(X, object) if is_lossy else array
     return X

@@ -13,7 +13,7 @@ from scipy.special import log_expit, log_softmax
 from sklearn.base import ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from minilearn.checks import Array, Seed, check_count
+from minilearn.checks import Array, Seed, check_count, listing
 from minilearn.data import inputs
 from minilearn.data.matrix import matrix
 from minilearn.data.rows import Batch
@@ -26,6 +26,7 @@ from minilearn.optim.base import Optimizer
 from minilearn.optim.newton import Newton
 from minilearn.tables.columns.counts import UNSEEN
 from minilearn.tables.columns.labels import Contrasts
+from minilearn.tables.columns.table import clean_name
 from minilearn.tables.encoder import TableEncoder, TakesTables
 from minilearn.tables.encoding import Encoding
 from minilearn.tables.model import effects, explanation, query, saved
@@ -214,11 +215,7 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
     @property
     def effect_names_(self) -> list[Any]:
         """Every input column, and then each pair. `spreads_` has their standard deviations."""
-        names = self.encoding_.names
-        return [
-            names[own[0]] if len(own) == 1 else tuple(names[i] for i in own)
-            for own in self.encoding_.effects
-        ]
+        return explanation.effect_names(self.encoding_)
 
     @property
     def units_(self) -> dict[str, float]:
@@ -344,7 +341,17 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
     def effect(self, column: Any) -> pd.DataFrame:
         """The effect of a column, or of a pair, on the log-odds, with a 95% interval."""
         check_is_fitted(self)
-        return explanation.effect(self, column)
+        ignored = set(np.flatnonzero(self.columns_["treatment"] == "ignored").tolist())
+        used = {name: i for i, name in enumerate(self.effect_names_) if i not in ignored}
+        is_pair = isinstance(column, tuple | list)
+        name = tuple(map(clean_name, column)) if is_pair else clean_name(column)
+        if is_pair and name not in used and name[::-1] in self.interactions_:
+            table = self.effect(name[::-1])
+            return table.assign(value=table["second_value"], second_value=table["value"])
+        if name not in used:
+            raise ValueError(f"The model has no column {column!r}. Use {listing(used, 30)}.")
+        model = self.encoding_, self.coefficients_[:-1], self.posterior_
+        return effects.effect_table(*model, self.contrasts_, used[name])
 
     def explain(self, X: Any) -> Any:
         """Each effect's part in each row's log-odds of the positive class, after the "baseline".
@@ -352,8 +359,7 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         The baseline is the log-odds of the average training row, and the columns add up to the
         row's own. With more than two classes, they are pairs of a class and a column.
         """
-        check_is_fitted(self)
-        return map_parts(partial(explanation.explain, self), X)
+        return map_parts(partial(explanation.explain, *self._as_reported()), X)
 
     def reasons(self, X: Any, top: int = 3) -> Any:
         """For each row, the `top` effects that push it most towards the positive class.
@@ -362,8 +368,8 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         log-odds in `effect_1`. If fewer push that way, the last are empty. With more than two
         classes, they push towards the likeliest, which is in `class`.
         """
-        check_is_fitted(self)
-        return map_parts(partial(explanation.reasons, self, check_count("top", top)), X)
+        top = check_count("top", top)
+        return map_parts(partial(explanation.reasons, *self._as_reported(), top), X)
 
     def to_sql(self, table: str | tuple[str, ...] = "rows", *, keep: Any = ()) -> str:
         """One SELECT for SQLite, DuckDB or PostgreSQL that scores the raw columns of `table`.
@@ -371,8 +377,15 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         It returns the columns named in `keep`, and the positive class's `probability`. With more
         than two classes, each has a column `probability_<class>`.
         """
+        return query.to_sql(*self._as_reported(), table, keep)
+
+    def _as_reported(self) -> tuple[Encoding, Array, Array]:
+        """With coefficients for the positive class, or for each of many against the first."""
         check_is_fitted(self)
-        return query.to_sql(self, table, keep)
+        coefficients = _against_first(self.coefficients_)
+        if len(self.classes_) == 2:
+            coefficients = coefficients @ self.contrasts_.matrix
+        return self.encoding_, coefficients, self.classes_
 
     def to_saved(self) -> dict[str, Any]:
         """What `save` writes."""

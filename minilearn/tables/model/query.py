@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,9 +13,6 @@ from minilearn.tables.columns import sql as cells
 from minilearn.tables.columns.readings import NUMBER
 from minilearn.tables.encoding import Encoding
 
-if TYPE_CHECKING:
-    from minilearn.tables.model.classifier import LogisticClassifier
-
 LARGEST_EXPONENT = 700  # PostgreSQL raises an error where exp overflows or underflows, near 709
 # It leaves out no row, but keeps a planner from copying a subquery's expressions into each use.
 ALL_ROWS = f"LIMIT {2**62 - 1} OFFSET 0"
@@ -23,18 +20,15 @@ ALL_ROWS = f"LIMIT {2**62 - 1} OFFSET 0"
 Step = dict[str, str]  # the expressions of one subquery, by the names that it gives them
 
 
-def to_sql(classifier: LogisticClassifier, table: Any, keep: Any) -> str:
+def to_sql(encoding: Encoding, coefficients: Array, classes: Array, table: Any, keep: Any) -> str:
+    """`coefficients` give the positive class's log-odds, or a logit for each of many."""
     path = [table] if isinstance(table, str) else table
     if not (
         isinstance(path, tuple | list) and path and all(p and isinstance(p, str) for p in path)
     ):
         raise ValueError(f"table must be a name, or a tuple of a schema and a name, not {table!r}.")
     keep = list(keep) if pd.api.types.is_list_like(keep) else [keep]
-    encoding, coefficients = classifier.encoding_, classifier.coefficients_
-    if coefficients.shape[1] == 1:
-        coefficients, link = coefficients @ classifier.contrasts_.matrix, _sigmoid()
-    else:
-        link = _softmax(classifier.classes_.tolist())
+    link = _sigmoid() if len(classes) == 2 else _softmax(classes.tolist())
     logits = {f"logit{k}": _logit(encoding, own) for k, own in enumerate(coefficients.T)}
     first, *middle, last = list[Step]([*_reading(encoding), logits, *link])
     kept = {f"kept{k}": name for k, name in enumerate(keep)}
