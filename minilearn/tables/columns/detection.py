@@ -53,26 +53,20 @@ class Evidence:
         probe = values[:: len(values) // PROBE + 1]
         if not (unread := _first_present(probe) or _first_present(factorize(values)[1])):
             return Evidence()
-        if not (readings := _candidates(*unread)):
+        parsed, unread = _reading_all(_candidates(*unread), probe, unread)
+        if parsed:
+            values = without_repeats(values)[1]
+            cells = values if len(parsed) > 1 else next(iter(parsed)).doubtful(values)
+            parsed, unread = _reading_all(parsed, cells, [])
+        if not parsed:
             return Evidence([], unread=unread)
-        for cells in (probe, None):
-            if cells is None:
-                values = without_repeats(values)[1]
-                cells = values if len(readings) > 1 else readings[0].doubtful(values)
-            parsed = {reading: reading.parse(cells) for reading in readings}
-            for reading, numbers in parsed.items():
-                if failed := _first_present(factorize(cells[np.isnan(numbers)])[1]):
-                    unread, readings = failed, [other for other in readings if other != reading]
-            if not readings:
-                return Evidence([], unread=unread)
         conflicts = {
             (a, b): values[np.argmax(larger)]
-            for a, b in permutations(readings, 2)
+            for a, b in permutations(parsed, 2)
             if (larger := np.abs(parsed[a]) > np.abs(parsed[b])).any()
         }
-        return Evidence(
-            readings, conflicts, [], _digit_shapes(values) if NUMBER in readings else set()
-        )
+        shapes = _digit_shapes(values) if NUMBER in parsed else set()
+        return Evidence(list(parsed), conflicts, [], shapes)
 
     def __add__(self, other: Evidence) -> Evidence:
         if self.readings is None or other.readings is None:
@@ -136,6 +130,20 @@ def _candidates(cell: Any) -> list[Reading]:
     if affixes := amounts.affixes(cell):
         found += [Reading("number", (decimal,), *affixes) for decimal in amounts.THOUSANDS]
     return found + [Reading("date", (form,)) for form in dates.likely_formats(cell)]
+
+
+def _reading_all(
+    readings: Iterable[Reading], cells: Any, unread: list[Any]
+) -> tuple[dict[Reading, Array], list[Any]]:
+    """The numbers of each reading that fits every cell, and a cell at which the last one failed."""
+    parsed = {}
+    for reading in readings:
+        numbers = reading.parse(cells)
+        if failed := _first_present(factorize(cells[np.isnan(numbers)])[1]):
+            unread = failed
+        else:
+            parsed[reading] = numbers
+    return parsed, unread
 
 
 def _first_present(values: Any) -> list[Any]:
