@@ -23,6 +23,7 @@ import minilearn as ml
 from benchmarks.common import best_times, print_header, print_row
 
 RATE, CLIMBS = 0.01, 1000
+THREADED_WORK = 10**6  # multiplications in a layer; below that, threads only slow PyTorch down
 rng = np.random.default_rng(0)
 
 
@@ -126,10 +127,11 @@ def steps():
     print_header("one step", "minilearn", "PyTorch eager", "JAX jit")
     for name, work in WORK.items():
         job = work, *work.data()
-        settings = product({1, os.cpu_count()}, (False, True))
+        is_large = work.batch * work.sizes[0] * work.sizes[1] > THREADED_WORK
+        settings = product({1, os.cpu_count()} if is_large else {1}, (False, True))
         runs = {"ours": ours(*job), "JAX": jitted(*job)} | {s: pytorch(*job, *s) for s in settings}
         count = work.epochs * work.rows / work.batch
-        own, by_jax, *by_torch = (1e6 * t / count for t in best_times(runs, rounds=7).values())
+        own, by_jax, *by_torch = (1e6 * t / count for t in best_times(runs, rounds=5).values())
         peers = (f"{t:,.0f} µs ({t / own:.2f}x)" for t in (min(by_torch), by_jax))
         print_row(name, f"{own:,.0f} µs", *peers)
 
