@@ -28,7 +28,9 @@ from minilearn.objective.sampling import has_cheap_hessian
 # step is still taken, so the error that is left is far smaller.
 TIGHT, LOOSE, DEAR_WORK = 1e-6, 0.1, 2 * 10**9
 LONGEST_STEP = 5.0  # beyond it, the curvature says nothing
-NEGLIGIBLE = 1e-10  # a gain in log-likelihood, where separated rows or rounding never come to rest
+# Separated rows and rounding never come to rest. So a gain in log-likelihood that has stopped
+# falling quickly ends the search too, once it is this small: a thousandth of a standard error.
+NEGLIGIBLE, SLOW = 1e-6, 3
 MOST_STEPS, MEMORY = 100, 8
 # Maximum likelihood is finite if a Newton step's length is below 1: the linearised residuals then
 # keep their signs and solve the score equations. This leaves a margin for an older Hessian.
@@ -105,7 +107,7 @@ class Likelihood:
         is_kept = not has_cheap_hessian(objective) and 2 * self._unpenalised.sum() < self.free.sum()
         is_known = is_kept and len(self.known.vector) == len(vector)
         curvature = self._known() if is_known else self.curvature(vector)
-        solver, leverage, length = QuasiNewton(len(vector)), 0.0, 0.0
+        solver, leverage, length, gain = QuasiNewton(len(vector)), 0.0, 0.0, np.inf
         for _ in range(MOST_STEPS):
             if not ((is_kept and length < LONGEST_STEP) or self._is_at(curvature, vector)):
                 curvature = self.curvature(vector)
@@ -122,13 +124,14 @@ class Likelihood:
             step = solver.next_step(curvature, gradient, learns=is_firth or is_kept)
             if not np.isfinite(length := self.length(step)):
                 break
-            if length < tolerance or -total * step @ gradient < NEGLIGIBLE:
+            last_gain, gain = gain, -total * step @ gradient
+            step = solver.step = step * LONGEST_STEP / max(length, LONGEST_STEP)
+            vector = vector + step
+            if length < tolerance or last_gain / SLOW <= gain < NEGLIGIBLE:
                 loss += (slope - gradient / 2) @ step
-                if is_kept and not self._is_near(curvature, vector + step, tolerance):
-                    curvature = self.curvature(vector + step)
-                return Optimum(vector + step, curvature, -total * loss, True, leverage)
-            solver.step = step * min(1, LONGEST_STEP / length)
-            vector = vector + solver.step
+                if is_kept and not self._is_near(curvature, vector, tolerance):
+                    curvature = self.curvature(vector)
+                return Optimum(vector, curvature, -total * loss, True, leverage)
         return Optimum(vector, curvature, np.nan, False)
 
     def _known(self) -> LinearCurvature:

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from minilearn.checks import Array, listing
+from minilearn.checks import Array, NotFiniteError, listing
 from minilearn.data.rows import Batch
 from minilearn.tables.model.aliasing import is_copy
 from minilearn.tables.model.fit import Fit
 from minilearn.tables.model.prior import SHARED
 from minilearn.tables.model.sandwich import check_clusters
 from minilearn.tables.model.uncertainty import Uncertainty
-from minilearn.tables.model.unshrunk import NoEstimate, Unshrunk, unshrunk
+from minilearn.tables.model.unshrunk import NOT_CONVERGED, NoEstimate, Unshrunk, unshrunk
 
 FIRTH, LIKELIHOOD = "Firth", "maximum likelihood"
 GAPS = "gaps predicted from the other columns"
@@ -49,16 +49,20 @@ class Inference:
         hidden, joint = _joint_rows(fit)
         untested = np.full(len(fit.contrasts.classes), np.nan)
         method = LIKELIHOOD if fit.priors.is_likelihood else FIRTH
-        found = Inference(method, hidden, dict.fromkeys(joint, untested), counts=_class_counts(fit))
+        counts = _class_counts(fit)
         try:
+            found = Inference(method, hidden, dict.fromkeys(joint, untested), counts=counts)
             with np.errstate(all="ignore"):
                 found._measure(fit, unshrunk(fit))
+            return found
         except NoEstimate as reason:
-            found.caveat = f"no test: {reason}"
-            if fit.priors.is_likelihood:
-                own = fit.encoding.to_own_units @ fit.coefficients
-                found.estimates = own if own.shape[1] == 1 else own[:, 1:] - own[:, :1]
-        return found
+            caveat = f"no test: {reason}"
+        except (NotFiniteError, np.linalg.LinAlgError):  # the model that predicts is still sound
+            caveat = f"no test: {NOT_CONVERGED}"
+        own = fit.encoding.to_own_units @ fit.coefficients
+        own = own if own.shape[1] == 1 else own[:, 1:] - own[:, :1]
+        estimates, tests = own if fit.priors.is_likelihood else None, dict.fromkeys(joint, untested)
+        return Inference(method, hidden, tests, estimates, caveat=caveat, counts=counts)
 
     def _measure(self, fit: Fit, model: Unshrunk) -> None:
         assert self.counts is not None
@@ -83,7 +87,7 @@ class Inference:
             self.joint[place], description = known.joint_row(place)
             _add(self.notes, place, description)
             if np.isnan(self.joint[place]).any():
-                _add(self.notes, place, known.test(effect)[1])
+                _add(self.notes, place, known.why_untested(effect))
 
     def _note_terms(self, fit: Fit, model: Unshrunk, known: Uncertainty) -> None:
         encoding, names = fit.encoding, fit.encoding.coefficient_names

@@ -21,6 +21,7 @@ FEWEST_CLUSTERS = 2.5
 SEARCHED = "no test: this pair was found by searching these rows"
 AT_BOUND = "no test: held at its monotone bound"
 NO_SANDWICH = "no test: too few clusters or rows inform it for a sandwich error"
+NO_INFORMATION = "no test: the other terms leave it nothing to explain"
 TOO_LARGE = f"no test: {NOT_COMPUTED}"
 
 
@@ -128,8 +129,10 @@ class Uncertainty:
             chosen = np.repeat(self.sources[self.is_listed] == effect, self.contrasts.shape[1])
             covariance = self.covariance[np.ix_(chosen, chosen)]
             test = wald_test(self.estimates[places].ravel(), covariance, self._clusters(effect))
-        why = NO_SANDWICH if self.sandwich else "no test: the other terms leave it nothing to say"
-        return test, why * bool(np.isnan(test.p_value))
+        return test, self.why_untested(effect) * bool(np.isnan(test.p_value))
+
+    def why_untested(self, effect: int) -> str:
+        return self.untestable.get(effect, NO_SANDWICH if self.sandwich else NO_INFORMATION)
 
     def joint_row(self, place: int) -> tuple[Array, str]:
         """The p-value for each class of a penalised term with its line, and the term in words."""

@@ -29,6 +29,7 @@ from minilearn.tables.model.problem import base_rates, linear_model, objective_o
 # and if each number's standard deviation is within this share of the whole column's.
 MOST_LEVERAGE, MOST_MISMATCH = 0.005, 0.03
 NOT_COMPUTED = "not computed for so many terms"
+NOT_CONVERGED = "the unpenalised fit did not converge"
 
 
 class NoEstimate(Exception):
@@ -112,7 +113,7 @@ def _maximise(fit: Fit, likelihood: Likelihood, start: Array) -> Optimum:
             if not optimum.curvature.is_formed:
                 raise NoEstimate(NOT_COMPUTED)
             return optimum
-    raise NoEstimate("the unpenalised fit did not converge")
+    raise NoEstimate(NOT_CONVERGED)
 
 
 def _has_fair_sample(fit: Fit, objective: Objective) -> bool:
