@@ -94,4 +94,6 @@ if __name__ == "__main__":
     for name, design, l2 in DESIGNS:
         low, high = np.array([run(design, l2, seed) for seed in range(RUNS)]).T
         covers, widths = np.mean((low <= 0) & (high >= 0), axis=1), np.median(high - low, axis=1)
-        print_row(name, *(cell for c, w in zip(covers, widths) for cell in (f"{c:.1%}", f"{w:.2f}")))
+        print_row(
+            name, *(cell for c, w in zip(covers, widths) for cell in (f"{c:.1%}", f"{w:.2f}"))
+        )

@@ -77,8 +77,8 @@ def unshrunk(fit: Fit) -> Unshrunk:
     if priors.is_likelihood:
         return Unshrunk(optimum, redundant, fit.separating, imputed)
     scales = priors.per_entry(np.append(priors.scales * plain, np.zeros(added)))
-    separating = likelihood.separating(optimum, scales).reshape(-1, k)[: encoding.size].any(axis=1)
-    return Unshrunk(optimum, redundant, separating, imputed)
+    separating = likelihood.separating(optimum, scales).reshape(-1, k)[: encoding.size]
+    return Unshrunk(optimum, redundant, separating.sum(axis=1) > 0, imputed)
 
 
 def needs_sandwich(fit: Fit) -> bool:
