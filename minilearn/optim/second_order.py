@@ -20,7 +20,7 @@ from minilearn.optim.base import Optimizer
 from minilearn.optim.inverse_hessian import InverseHessian, Measurement
 from minilearn.optim.line_search import LOOSE, ROUNDING, TIGHT, Point, line_search
 from minilearn.optim.state import State
-from minilearn.optim.stopping import LOOSE_TOL, NO_LOSS, Step
+from minilearn.optim.stopping import LOOSE_TOL, NO_LOSS, TIGHT_TOL, Step
 from minilearn.optim.warm_start import initial_vector
 
 ROUGH, FINE = 0.3, 1e-8  # accuracies of conjugate gradients: to make a step, and to end on one
@@ -189,7 +189,8 @@ class SecondOrder(Optimizer):
                 return stay
             step = inverse.direction(objective, end)
             vector = objective.penalty.project(end.vector, end.vector + step)
-            return (vector, value) if (value := objective.value_at(vector)) <= end.value else stay
+            value = objective.value_at(vector)  # its gain may be too small for the loss to show
+            return (vector, value) if value <= end.value + TIGHT_TOL * abs(end.value) else stay
         # Would the decrement be small enough, if it fell once more as it just did?
         *_, before, now = self.progress.decrements
         is_open = self.tol is None and not self.stop_reason and objective.penalty.is_smooth
