@@ -13,6 +13,7 @@ from typing import Any, Self
 import dask
 import numpy as np
 from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Alias
 
 from minilearn.data import inputs, pickling, sample
@@ -187,11 +188,13 @@ def _delayed(data: Any) -> list[Any]:
     # Only the chosen columns are read. Optimising in full would also merge partitions.
     parts = data.simplify().to_delayed(optimize_graph=False)
     # The aliases that `.loc` makes bear the wrong key, so Dask loses them when it fuses tasks.
-    graph = {
+    tasks = {
         key: Alias(key, task.target) if isinstance(task, Alias) else task
         for key, task in parts[0].dask.items()
     }
-    return [Delayed(part.key, graph) for part in parts]
+    (layer,) = parts[0].__dask_layers__()
+    graph = HighLevelGraph.from_collections(layer, tasks)  # one for all, so it is merged once
+    return [Delayed(part.key, graph, layer=layer) for part in parts]
 
 
 def _example(X: Any) -> Any:
