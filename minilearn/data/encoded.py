@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from minilearn.checks import Array
-from minilearn.data.budgets import MEMORY_CELLS
+from minilearn.data.budgets import DENSE_PARAMETERS, MEMORY_CELLS
 from minilearn.data.matrix import Dense, Matrix, Sparse, matrix
 from minilearn.data.moments import Moments
 
@@ -96,15 +96,13 @@ class Encoded(Matrix):
     def gram(self, h: Array) -> Array:
         if not self.tensors.any():
             return self._gram(h)
-        grams, size = (
-            np.zeros((h.shape[1], *[self.shape[1]] * 2)),
-            MEMORY_CELLS // self.shape[1] + 1,
-        )
-        for start in range(0, len(h), size):
-            rows = slice(start, min(start + size, len(h)))
-            built, order = self.block(rows)._with_tensors_built()
-            grams += built._gram(h[rows])[:, order[:, None], order]
-        return grams
+        built, order = self._with_tensors_built()
+        return built._gram(h)[:, order[:, None], order]
+
+    def _block_rows(self, most: int) -> int:
+        """A block's tensors must fit in memory once they are built."""
+        built = min(self.shape[1], DENSE_PARAMETERS) if self.tensors.any() else 1
+        return min(super()._block_rows(most), MEMORY_CELLS // 2 // built)
 
     def _with_tensors_built(self) -> tuple[Encoded, Array]:
         """The same matrix with the tensors' columns among the numbers, and where each column is."""

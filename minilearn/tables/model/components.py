@@ -17,8 +17,11 @@ from minilearn.tables.terms import Curve, Pair
 from minilearn.tables.terms.curve import quantile_knots
 from minilearn.tables.terms.margin import LevelMargin, Margin, NumberMargin
 
-RAMPS, LEVELS = 16, 32  # of a margin; the rarer levels are pooled
-MOST_PRODUCTS = 100  # of one pair
+RAMPS, LEVELS = 32, 32  # of a margin; the rarer levels are pooled
+MOST_PRODUCTS = 150  # of one pair
+# The components' variances are raised to this power. A random walk alone is too smooth for the
+# thresholds in real tables.
+ROUGHENING = 0.7
 NEGLIGIBLE = 1e-9  # a variance, where the whole prior has 1
 
 
@@ -40,7 +43,10 @@ class Components(NamedTuple):
         root[margin.unknown] *= means[margin.unknown] > 0  # what was never seen is the average
         variances, directions = np.linalg.eigh(root.T @ gram @ root)
         kept = np.flatnonzero(variances > NEGLIGIBLE)[::-1]
-        margin.transform = root @ directions[:, kept] / np.sqrt(variances[kept].sum())
+        wanted = variances[kept] ** (ROUGHENING if isinstance(margin, NumberMargin) else 1)
+        margin.transform = (
+            root @ directions[:, kept] * np.sqrt(wanted / wanted.sum() / variances[kept])
+        )
         return Components(margin, basis @ margin.transform)
 
 

@@ -34,7 +34,7 @@ from minilearn.training.callbacks import ProgressBar
 ROUNDS, ROUND_TERMS = 6, 300  # and the coefficients that one round may test
 MOST_PAIRS, MOST_TERMS = 40, DENSE_PARAMETERS // 2  # of all that the search adds
 FEWEST_TERMS = 50  # for which there is always room
-LEAST_EVIDENCE = 2.0  # the log of a Bayes factor
+LEAST_EVIDENCE = 2.0  # the log of a Bayes factor, for any term
 HOPEFUL = 0.5  # of the evidence that a pair needs: screening misses some where columns correlate
 
 
@@ -117,7 +117,7 @@ class PairSearch:
         curves, finer, used = finer_curves(self.encoding, self.sample, self._residuals()), {}, 0
         for value, curve, other in curves:
             added = len(other.means) - len(curve.means)
-            if value > LEAST_EVIDENCE + np.log(len(curves)) and 0 < added <= room - used:
+            if value > LEAST_EVIDENCE and 0 < added <= room - used:
                 finer[curve], used = other, used + added
         if finer:
             terms = [finer.get(term, term) for term in self.encoding.terms]
@@ -174,5 +174,9 @@ def _with_progress(rounds: range) -> Iterable[int]:
 
 
 def needed_evidence(count: int, found: int) -> float:
-    """The log of the odds against one more of `count` pairs, if any number of them is as likely."""
-    return max(LEAST_EVIDENCE, np.log(max(1, count - found) / (found + 1)))
+    """The log of the prior odds against one more of `count` pairs.
+
+    The first must stand out from all that were screened, or additive tables would get some by
+    chance. Each that is found makes it likelier that there are more.
+    """
+    return max(LEAST_EVIDENCE, 1 + np.log(count / (found + 1) ** 2))

@@ -20,11 +20,11 @@ from minilearn.tables.model.components import Components, smooth_pair
 from minilearn.tables.model.evidence import evidence, log_strengths
 from minilearn.tables.terms import Curve, Pair, Term
 
-MOST_COLUMNS = 50  # whose pairs are screened
+MOST_COLUMNS, MOST_FUNCTIONS = 50, 12  # whose pairs are screened, and for each of those
 GRID_STEP = 6  # only every so many of the usual strengths are tried
 # A product is left out if its curvature is below this share of the strength: the prior would
 # shrink away nearly all of it.
-FAINT = 0.2
+FAINT = 0.3
 FINER_RAMPS = (48, 96, 192)
 
 
@@ -57,7 +57,7 @@ class Screen:
             margin, values = Components.of(encoding, sample, column)
             if values.size:
                 self.margins.append(margin)
-                parts.append(values.T.astype(np.float32))  # twice as fast, and enough to rank by
+                parts.append(values.T[:MOST_FUNCTIONS].astype(np.float32))  # enough to rank by
         self.cells, self.values = sample.cells, np.vstack(parts or [np.zeros((0, 0), np.float32)]).T
         ends = accumulate(map(len, parts), initial=0)
         self.spans = [slice(*span) for span in pairwise(ends)]
@@ -79,14 +79,14 @@ class Screen:
             i, j = divmod(place, len(spans))
             if (self.margins[i].column, self.margins[j].column) not in known:
                 strength = residuals.strengths[table[i, j].argmax()]
-                sizes = h[:, spans[i], spans[j]].mean(axis=0)
-                count = max(1, int(np.sum(sizes > FAINT * strength)))
-                pair = smooth_pair((self._side(i), self._side(j)), self.shares, sizes, count, True)
-                yield Candidate(pair, best[i, j], strength)
+                yield Candidate(self._pair(i, j, residuals, strength), best[i, j], strength)
 
-    def _side(self, i: int) -> Components:
-        margin = self.margins[i]
-        return Components(margin, margin.functions(margin.read(self.cells)))
+    def _pair(self, i: int, j: int, residuals: Residuals, strength: float) -> Pair:
+        margins = self.margins[i], self.margins[j]
+        u, v = (Components(m, m.functions(m.read(self.cells))) for m in margins)
+        sizes = (u.values.T**2 * residuals.curvatures.mean(axis=0)) @ v.values**2
+        count = max(1, int(np.sum(sizes > FAINT * strength)))
+        return smooth_pair((u, v), self.shares, sizes, count, searched=True)
 
 
 def finer_curves(
