@@ -12,9 +12,9 @@ from typing import Any, Self
 
 import dask
 import numpy as np
+from dask._task_spec import Alias
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import Alias
 
 from minilearn.data import inputs, pickling, sample
 from minilearn.data.budgets import MOST_BLOCK_CELLS, PILOT_ROWS
