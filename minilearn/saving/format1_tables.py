@@ -9,7 +9,6 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from scipy.special import chdtrc
 
 from minilearn.checks import Array
 
@@ -182,6 +181,8 @@ def _inference(
 
 def _curve_tests(knots: Array, weight: Array, covariances: Array, freedom: float) -> Array:
     """For each class, a Wald test of a curve in as many directions as it has freedom."""
+    from scipy.special import chdtrc  # at the top, it would slow down importing minilearn
+
     count = len(knots)
     rows = np.column_stack([knots, np.tri(count, count - 1, -1)])
     rows -= rows.mean(axis=0)

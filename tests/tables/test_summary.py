@@ -211,6 +211,18 @@ def test_gaps_in_a_strong_confounder_bias_nothing(kind):
     assert summary.attrs["rows"] == n and "gaps predicted" in summary["note"].iloc[1]
 
 
+def test_hundreds_of_unpenalised_levels_have_errors_but_no_joint_test():
+    rng, town = np.random.default_rng(0), np.arange(6000) % 300
+    X = pd.DataFrame({"x": rng.normal(size=6000), "town": pd.Categorical(town)})
+    y = X["x"] / 2 + rng.logistic(size=6000) > 0
+    classifier = fit(X, y, l2=0)
+    design = np.column_stack([np.ones(6000), classifier.encoder_.transform(X)])
+    p = classifier.predict_proba(X)[:, 1]
+    expected = np.sqrt(np.linalg.inv(design.T * p * (1 - p) @ design).diagonal())
+    assert classifier.summary()["std_err"].to_numpy() == pytest.approx(expected)
+    assert "so many terms" in classifier.summary(by="column")["note"]["town"]
+
+
 def test_the_reference_and_the_positive_class_turn_the_table():
     X, y, _ = complete()
     usual = fit(X, y).summary()

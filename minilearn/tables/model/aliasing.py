@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,10 +14,8 @@ from minilearn.objective.objective import Objective
 from minilearn.objective.penalty import Penalty
 from minilearn.tables.encoding import Encoding
 from minilearn.tables.model.firth import under
+from minilearn.tables.model.fitted import Fit
 from minilearn.tables.model.prior import SHARED
-
-if TYPE_CHECKING:
-    from minilearn.tables.model.fit import Fit
 
 PART = 1e-5  # of a redundant term's spread: a smaller part in it is rounding
 

@@ -27,7 +27,9 @@ from minilearn.objective.sampling import has_cheap_hessian
 # grows from TIGHT to LOOSE with the multiplications in a Hessian, which reach it at DEAR_WORK. That
 # step is still taken, so the error that is left is far smaller.
 TIGHT, LOOSE, DEAR_WORK = 1e-6, 0.1, 2 * 10**9
-LONGEST_STEP = 5.0  # beyond it, the curvature says nothing
+# The curvature says nothing beyond this length. It grows while steps fall short, as they do if an
+# outlying row, whose log-odds no longer matter, sets their length.
+REACH, GROWTH = 5.0, 1.5
 # Separated rows and rounding never come to rest. So a gain in log-likelihood that has stopped
 # falling quickly ends the search too, once it is this small: a thousandth of a standard error.
 NEGLIGIBLE, SLOW = 1e-6, 3
@@ -37,6 +39,11 @@ MOST_STEPS, MEMORY = 100, 8
 FINITE = 0.25
 MOST_SEPARATING_STEPS = 12
 DRIFT = 0.05  # in log-odds for a standard deviation: a coefficient that keeps moving by this much
+NOT_COMPUTED = "not computed for so many terms"
+
+
+class NoEstimate(Exception):
+    """Its message says why."""
 
 
 class Optimum(NamedTuple):
@@ -77,7 +84,9 @@ class Likelihood:
     def curvature(self, vector: Array) -> LinearCurvature:
         if self._is_at(self.known, vector):
             return under(self.measured, self.known, self.free)
-        return LinearCurvature(self.measured, vector, self.free)
+        if not (curvature := LinearCurvature(self.measured, vector, self.free)).is_formed:
+            raise NoEstimate(NOT_COMPUTED)
+        return curvature
 
     def _is_at(self, curvature: LinearCurvature, vector: Array) -> bool:
         is_here = np.array_equal(curvature.vector, vector)
@@ -107,9 +116,10 @@ class Likelihood:
         is_kept = not has_cheap_hessian(objective) and 2 * self._unpenalised.sum() < self.free.sum()
         is_known = is_kept and len(self.known.vector) == len(vector)
         curvature = self._known() if is_known else self.curvature(vector)
-        solver, leverage, length, gain = QuasiNewton(len(vector)), 0.0, 0.0, np.inf
+        solver, reach = QuasiNewton(len(vector)), REACH
+        leverage, length, gain = 0.0, 0.0, np.inf
         for _ in range(MOST_STEPS):
-            if not ((is_kept and length < LONGEST_STEP) or self._is_at(curvature, vector)):
+            if not ((is_kept and length < REACH) or self._is_at(curvature, vector)):
                 curvature = self.curvature(vector)
             loss, slope = objective.mean_loss(objective, vector, True)
             gradient = objective.penalty.add_gradient(vector, slope)
@@ -118,14 +128,15 @@ class Likelihood:
                 gradient = gradient - adjustment / total
             gradient = gradient * self.free
             if solver.has_overshot(gradient):
-                solver.step = solver.step / 2
+                solver.step, reach = solver.step / 2, REACH
                 vector = vector - solver.step
                 continue
             step = solver.next_step(curvature, gradient, learns=is_firth or is_kept)
             if not np.isfinite(length := self.length(step)):
                 break
             last_gain, gain = gain, -total * step @ gradient
-            step = solver.step = step * LONGEST_STEP / max(length, LONGEST_STEP)
+            step = solver.step = step * reach / max(length, reach)
+            reach = reach * GROWTH if length > reach else REACH
             vector = vector + step
             if length < tolerance or last_gain / SLOW <= gain < NEGLIGIBLE:
                 loss += (slope - gradient / 2) @ step
@@ -223,10 +234,12 @@ def _jeffreys_of_rows(
 ) -> tuple[Array, list[float]]:
     """With Q the covariance of a row's logits and h their curvature, the slopes of tr(Q h)."""
     p, weights = probabilities(block.x, coefficients), block.weights[:, None]
-    x = np.column_stack([matrix(matrix(block.x).columns(columns)).dense(), np.ones(len(p))])
-    x[:, :-1] -= offsets
+    chosen = matrix(matrix(block.x).columns(columns))
+    chosen = matrix(chosen.minus(offsets)) if offsets.any() else chosen
+    x = np.column_stack([chosen.dense(), np.ones(len(p))])
     (rows, size), k = x.shape, p.shape[1]
-    q = np.column_stack([np.einsum("ni,ni->n", x @ covariance[a::k, a::k], x) for a in range(k)])
+    own = (covariance[a::k, a::k] for a in range(k))
+    q = np.column_stack([np.einsum("ni,ni->n", chosen.times(v[:-1]) + v[-1], x) for v in own])
     if k == 1:
         leverages = weights * q * p * (1 - p)
         slopes = leverages * (1 - 2 * p)

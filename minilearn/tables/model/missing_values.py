@@ -18,13 +18,14 @@ import numpy as np
 from scipy import sparse
 
 from minilearn.checks import Array
-from minilearn.data.budgets import MEMORY_CELLS, MOST_BLOCK_CELLS, PILOT_ROWS
+from minilearn.data.budgets import DENSE_PARAMETERS, MEMORY_CELLS, MOST_BLOCK_CELLS, PILOT_ROWS
 from minilearn.data.encoded import Encoded
 from minilearn.data.matrix import is_sparse, matrix
 from minilearn.data.rows import Batch, Rows
 from minilearn.objective.sampling import SAVING
-from minilearn.tables.columns.levels import MISSING
+from minilearn.tables.columns.levels import MANY_LEVELS, MISSING
 from minilearn.tables.encoding import Encoding
+from minilearn.tables.model.firth import NOT_COMPUTED, NoEstimate
 from minilearn.tables.terms import Indicator
 
 # Of the EM algorithm. What it has not reached by then is mostly a factor, which the slope takes up.
@@ -59,10 +60,13 @@ class Imputation:
     ) -> Imputation | None:
         """By the EM algorithm. None if no candidate has gaps, or all are of one column."""
         markers = gap_markers(encoding)
-        columns = np.setdiff1d(np.flatnonzero(candidates), markers)
+        is_small = np.bincount(encoding.sources)[encoding.sources] <= MANY_LEVELS
+        columns = np.setdiff1d(np.flatnonzero(candidates & is_small), markers)
         hides = encoding.sources[markers, None] == encoding.sources[columns]
         if not hides.any() or len(set(encoding.sources[columns])) < 2:
             return None
+        if len(columns) + len(markers) + hides.any(axis=0).sum() > DENSE_PARAMETERS:
+            raise NoEstimate(NOT_COMPUTED)
         size = min(max(4 * PILOT_ROWS, rows.shape[0] // SAVING), MEMORY_CELLS // len(columns))
         sample = rows.sample(size)
         block, ridge = sample.batch.block(slice(0, sample.shape[0])), RIDGE * np.eye(len(columns))

@@ -8,11 +8,12 @@ import numpy as np
 from scipy import sparse
 
 from minilearn.checks import Array
-from minilearn.tables.model.fit import Fit
+from minilearn.tables.model.firth import NOT_COMPUTED
+from minilearn.tables.model.fitted import Fit
 from minilearn.tables.model.joint_tests import Test, many_levels_test, penalised_test, wald_test
 from minilearn.tables.model.prior import SHARED
 from minilearn.tables.model.sandwich import Sandwich
-from minilearn.tables.model.unshrunk import NOT_COMPUTED, Unshrunk, needs_sandwich
+from minilearn.tables.model.unshrunk import Unshrunk, needs_sandwich
 from minilearn.tables.terms import Category, Curve
 
 MOST_JOINT = 200  # coefficients of one effect whose covariance is formed; of more, only variances
@@ -38,7 +39,12 @@ class Uncertainty:
         self.is_penalised = fit.priors.groups != SHARED
         self.is_large = np.bincount(encoding.sources)[encoding.sources] > MOST_JOINT
         self.sources = self._by_place(encoding.sources, -1)
-        self.shares = self._shares()
+        # Of each entry, the share that the rows and not its prior decide: its degrees of freedom.
+        free, precisions = self.curvature.free, self.curvature.penalty.diagonal
+        self.inverse_diagonal = np.zeros(len(free))
+        if len(penalised := np.flatnonzero(free * precisions)):
+            self.inverse_diagonal[penalised] = self.curvature.inverse_diagonal(penalised)
+        self.shares = (free - precisions * self.inverse_diagonal).reshape(-1, k)
         self.parameters = float(self.shares.sum() - (k > 1))  # the biases share one shift
         self._tests: dict[tuple[bytes, bytes], Test] = {}
 
@@ -59,13 +65,6 @@ class Uncertainty:
 
     def _by_place(self, of_coefficients: Array, of_intercept: Any) -> Array:
         return np.append(of_coefficients[self.fit.encoding.reported], of_intercept)
-
-    def _shares(self) -> Array:
-        """Of each entry, the share that the rows and not its prior decide: degrees of freedom."""
-        shares, precisions = self.curvature.free * 1.0, self.curvature.penalty.diagonal
-        if len(penalised := np.flatnonzero(shares * precisions)):
-            shares[penalised] -= precisions[penalised] * self.curvature.inverse_diagonal(penalised)
-        return shares.reshape(self.coefficients.shape)
 
     def _untestable(self) -> dict[int, str]:
         """Why, by effect."""
@@ -166,8 +165,9 @@ class Uncertainty:
         if clusters < FEWEST_CLUSTERS:
             test = Test()
         elif self.is_large[own].any():
-            variances = self.curvature.variances(rows) / priors.total
-            test = many_levels_test(estimates, variances, precisions)
+            is_known = outputs.size == 1
+            variances = self.inverse_diagonal[own] if is_known else self.curvature.variances(rows)
+            test = many_levels_test(estimates, variances / priors.total, precisions)
         else:
             sandwich = self.sandwich.covariance(rows) if self.sandwich else None
             test = penalised_test(estimates, self._posterior(rows), precisions, sandwich, clusters)

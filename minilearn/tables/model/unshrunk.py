@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from minilearn.checks import Array
-from minilearn.data.budgets import DENSE_PARAMETERS
 from minilearn.data.matrix import matrix
 from minilearn.objective.cache import cached
 from minilearn.objective.objective import Objective
@@ -19,8 +18,8 @@ from minilearn.objective.penalty import Penalty
 from minilearn.objective.sampling import has_cheap_hessian
 from minilearn.tables.model.aliasing import dependencies, moved, too_many, unpenalised
 from minilearn.tables.model.evidence import WEAKEST
-from minilearn.tables.model.firth import Likelihood, Optimum
-from minilearn.tables.model.fit import Fit
+from minilearn.tables.model.firth import NOT_COMPUTED, Likelihood, NoEstimate, Optimum
+from minilearn.tables.model.fitted import Fit
 from minilearn.tables.model.missing_values import Imputation
 from minilearn.tables.model.prior import SHARED
 from minilearn.tables.model.problem import base_rates, linear_model, objective_of
@@ -28,12 +27,7 @@ from minilearn.tables.model.problem import base_rates, linear_model, objective_o
 # A sample's Hessian stands in for that of all rows if no row has more than this leverage in it,
 # and if each number's standard deviation is within this share of the whole column's.
 MOST_LEVERAGE, MOST_MISMATCH = 0.005, 0.03
-NOT_COMPUTED = "not computed for so many terms"
 NOT_CONVERGED = "the unpenalised fit did not converge"
-
-
-class NoEstimate(Exception):
-    """Its message says why."""
 
 
 class Unshrunk(NamedTuple):
@@ -64,8 +58,6 @@ def unshrunk(fit: Fit) -> Unshrunk:
     objective, imputed, added = fit.objective, np.zeros(0, int), 0
     if imputation := Imputation.learn(objective.rows, encoding, plain, fit.labels.shares):
         imputed, added = imputation.imputed, imputation.size
-        if (plain.sum() + 1 + added) * k > DENSE_PARAMETERS:
-            raise NoEstimate(NOT_COMPUTED)
         free = np.vstack([free, np.ones((added, k), bool)])
         precisions = np.append(precisions, [WEAKEST] * added)
         start = np.insert(start, [-1] * added, 0, axis=0)
@@ -110,8 +102,6 @@ def _maximise(fit: Fit, likelihood: Likelihood, start: Array) -> Optimum:
         start = optimum.vector if optimum.is_converged else start
     for vector in (start, base_rates(objective.rows.shape[1], fit.labels)):
         if (optimum := likelihood.maximise(vector.ravel(), is_firth)).is_converged:
-            if not optimum.curvature.is_formed:
-                raise NoEstimate(NOT_COMPUTED)
             return optimum
     raise NoEstimate(NOT_CONVERGED)
 
