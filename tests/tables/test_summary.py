@@ -288,6 +288,18 @@ def test_curves_and_many_levels_get_one_joint_row(n, classes, levels):
         assert p[["wave", "town"]].max() < 1e-4 and p[["flat", "street"]].min() > 0.01
 
 
+def test_keeping_a_dear_hessian_changes_little(monkeypatch):
+    X, y = shaped(0, 4000, levels=300)
+    X = X.assign(rare=y * (np.arange(4000) < 20), slope=y + 3 * np.cos(np.arange(4000)))
+    kept = fit(X, y, l2=1).summary()
+    monkeypatch.setattr("minilearn.tables.model.firth.has_cheap_hessian", lambda objective: True)
+    monkeypatch.setattr("minilearn.tables.model.firth.LOOSE", 1e-6)
+    exact = fit(X, y, l2=1).summary()
+    assert ((kept["coef"] - exact["coef"]) / exact["std_err"]).abs().max() < 0.05
+    assert (kept["std_err"] / exact["std_err"] - 1).abs().max() < 0.03
+    assert kept["note"]["rare"] == exact["note"]["rare"] == "separating"
+
+
 def test_joint_tests_of_nothing_are_uniform():
     tables = [fit(shaped(seed)[0], np.arange(400) % 2, curves=True).summary() for seed in range(15)]
     p_values = np.ravel([table["p_value"].iloc[1:] for table in tables])

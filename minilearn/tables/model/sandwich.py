@@ -45,8 +45,7 @@ class Sandwich:
             meat = data.sum(partial(in_pieces, partial(_squares, coefficients, bread), width))
         else:
             of_piece = partial(_by_cluster, coefficients, bread, bread @ combinations[:, entries].T)
-            sums = data.sum(partial(in_pieces, of_piece, width))
-            labels, influences, parts = _summed_by(*map(np.concatenate, zip(*sums)))
+            labels, influences, parts = data.sum(partial(in_pieces, of_piece, width)).merged()
             meat, clusters = influences.T @ influences, len(labels)
             effective = parts.sum(axis=0) ** 2 / np.einsum("gj,gj->j", parts, parts)
         count = clusters or rows
@@ -59,6 +58,21 @@ class Sandwich:
         """Of the rows of a sparse matrix, which combine the parameters."""
         chosen = combinations[:, self.entries]
         return chosen @ (chosen @ self.matrix).T
+
+
+@dataclass
+class ClusterSums:
+    """Labels and sums, in pieces. They are merged whenever the later ones outgrow the first."""
+
+    pieces: list[tuple[Array, ...]]
+
+    def __add__(self, other: ClusterSums) -> ClusterSums:
+        both = ClusterSums(self.pieces + other.pieces)
+        first, *later = (len(labels) for labels, *_ in both.pieces)
+        return ClusterSums([both.merged()]) if sum(later) > first else both
+
+    def merged(self) -> tuple[Array, ...]:
+        return _summed_by(*map(np.concatenate, zip(*self.pieces)))
 
 
 def check_clusters(rows: Rows) -> None:
@@ -101,9 +115,7 @@ def _squares(coefficients: Array, bread: Array, block: Batch) -> Array:
     return influences.T @ influences
 
 
-def _by_cluster(
-    coefficients: Array, bread: Array, combined: Array, block: Batch
-) -> list[tuple[Array, ...]]:
+def _by_cluster(coefficients: Array, bread: Array, combined: Array, block: Batch) -> ClusterSums:
     """The clusters' labels, their influences, and their parts in each combination's variance."""
     p = probabilities(block.x, coefficients)
     moves = _logits_along(combined, p.shape[1], block)
@@ -112,7 +124,7 @@ def _by_cluster(
     else:
         variances = np.einsum("na,anj->nj", p, (moves - np.einsum("na,anj->nj", p, moves)) ** 2)
     by_row = block.groups, _influences(p, bread, block), block.weights[:, None] * variances
-    return [_summed_by(*(own[block.weights > 0] for own in by_row))]
+    return ClusterSums([_summed_by(*(own[block.weights > 0] for own in by_row))])
 
 
 def _summed_by(labels: Array, *values: Array) -> tuple[Array, ...]:
