@@ -26,7 +26,10 @@ def test_classifiers(name, saved_again, tmp_path):
         ml.save(classifier, tmp_path / "again")
         classifier = ml.load(tmp_path / "again")
     for key, found in pinned.numbers_of(classifier).items():
-        np.testing.assert_allclose(found, NUMBERS[f"{name}/{key}"], 1e-9, 1e-12, err_msg=key)
+        expected = NUMBERS[f"{name}/{key}"]
+        if key == "effect of member":  # of 50 points from False to True, only the ends can occur
+            expected = expected.reshape(-1, 50, 3)[:, [0, -1]].reshape(-1, 3)
+        np.testing.assert_allclose(found, expected, 1e-9, 1e-12, err_msg=key)
     assert pinned.words_of(classifier) == WORDS[name]
 
 

@@ -8,6 +8,7 @@ import pytest
 import minilearn as ml
 from minilearn.saving import container
 from tests.helpers import BASE_X, BASE_Y, logistic
+from tests.saving import pinned
 
 PAGE = (Path(__file__).parents[2] / "docs" / "saving.md").read_text(encoding="utf-8")
 
@@ -44,3 +45,20 @@ def test_a_subclass_keeps_its_own_attributes_too():
     optimizer = Counting(0.1)
     optimizer.count = 3
     assert optimizer.get_state().items() >= {"count": 3, "lr": 0.1}.items()
+
+
+def keys_of(value):
+    if isinstance(value, list):
+        return {key for item in value for key in keys_of(item)}
+    if not isinstance(value, dict):
+        return set()
+    inner = [item for key, item in value.items() if key not in ("settings", "history", "codes")]
+    return {key for key in value if isinstance(key, str)} | keys_of(inner)
+
+
+@pytest.mark.parametrize("curves", [False, True])
+def test_every_key_of_a_classifier_is_documented(curves):
+    classifier = ml.LogisticClassifier(curves=curves, interactions=[("age", "job")])
+    keys = keys_of(classifier.fit(*pinned.table(300, 0, 2)).to_saved())
+    page = (Path(__file__).parents[2] / "docs" / "file-format.md").read_text(encoding="utf-8")
+    assert len(keys) > 50 and keys <= set(re.findall(r"\w+", " ".join(page.split("`")[1::2])))
