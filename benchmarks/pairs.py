@@ -4,9 +4,11 @@ MINILEARN_DATA=folder python -m benchmarks.pairs [part ...] [--models NAME ...] 
 """
 
 import argparse
+import ctypes
 import time
 import warnings
-from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -19,7 +21,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import minilearn as ml
-from benchmarks.common import best_times, peak_resident, print_header, print_row
+from benchmarks.common import print_header, print_row
 from benchmarks.public_tables import HELD_OUT, SMALL, TUNING, read, read_csv
 from benchmarks.tables import mixed_frame
 
@@ -131,14 +133,22 @@ def simulated(seed, size):
     return X, z + rng.logistic(size=5000) > 0, {X.columns[i], X.columns[j]}
 
 
-def planted(seeds=100):
+def planted(seeds):
     print_header("log-odds of the planted product", "it is found", "another pair is added")
-    for size in (0, 0.2, 0.3, 0.5):
+    for size in (0, 0.3, 0.5):
         found = []
         for X, y, pair in (simulated(seed, size) for seed in range(seeds)):
             is_planted = [size and set(p) == pair for p in with_pairs().fit(X, y).interactions_]
             found.append((any(is_planted), not all(is_planted)))
         print_row(size, *(f"{share:.0%}" for share in np.mean(found, axis=0)))
+
+
+def peak_so_far(reset=False):
+    """The most bytes that the process has held. Linux only."""
+    if reset:
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 
 def million():
@@ -151,18 +161,23 @@ def million():
         (X.flag1, X.text1 < "level 3"),
     ):
         y = y | (a & b & (np.random.default_rng(1).random(len(y)) < 0.3))
-    print_header("1,000,000 x 20 mixed", "seconds", "peak memory", "held-out log loss")
-    for name in ("pairs", "CatBoost"):
-        model, frame = MODELS[name](X)
-        fit = partial(model.fit, frame[:1_000_000], y[:1_000_000])
-        memory = f"{peak_resident(fit) / 1e6:.0f} MB" if name == "pairs" else ""
-        seconds = best_times({name: fit}, 1)[name]
-        loss = log_loss(y[1_000_000:], model.predict_proba(frame[1_000_000:]))
-        print_row(name, f"{seconds:.1f}", memory, f"{loss:.4f}")
-    fits = {n: partial(with_pairs().fit, X[:n], y[:n]) for n in (10_000, 100_000, 1_000_000)}
-    print(
-        "\nSeconds by rows:", ", ".join(f"{n:,}: {t:.2f}" for n, t in best_times(fits, 1).items())
-    )
+    print_header("20 mixed columns", "rows", "seconds", "peak memory", "held-out log loss")
+    X_test, y_test = X[1_000_000:], y[1_000_000:]
+    for rows in (100_000, 1_000_000):
+        model, before = with_pairs(), peak_so_far(reset=True)
+        start = time.perf_counter()
+        model.fit(X[:rows], y[:rows])
+        seconds, memory = time.perf_counter() - start, peak_so_far() - before
+        loss = log_loss(y_test, model.predict_proba(X_test))
+        name = f"{len(model.interactions_)} pairs"
+        print_row(name, f"{rows:,}", f"{seconds:.1f}", f"{memory / 1e6:.0f} MB", f"{loss:.4f}")
+    model, frame = catboost(X)
+    start = time.perf_counter()
+    deadline = SimpleNamespace(after_iteration=lambda _: time.perf_counter() < start + seconds)
+    model.fit(frame[:rows], y[:rows], callbacks=[deadline])
+    seconds, loss = time.perf_counter() - start, log_loss(y_test, model.predict_proba(frame[rows:]))
+    name = f"CatBoost, stopped at {model.tree_count_} of 1,000 trees"
+    print_row(name, f"{rows:,}", f"{seconds:.1f}", "", f"{loss:.4f}")
 
 
 def purchase_split():
@@ -184,9 +199,12 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", help=", ".join(tables | others))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--folds", type=int, choices=range(1, FOLDS + 1), default=FOLDS)
+    parser.add_argument("--seeds", type=int, default=100, help="of the planted pair")
     arguments = parser.parse_args()
     for part in arguments.parts or tables | others:
         if part in tables:
             compare(tables[part], arguments.models, arguments.folds)
+        elif part == "planted":
+            planted(arguments.seeds)
         else:
             others[part]()

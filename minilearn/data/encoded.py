@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from minilearn.checks import Array
-from minilearn.data.budgets import DENSE_PARAMETERS, MEMORY_CELLS
+from minilearn.data.budgets import DENSE_PARAMETERS, MEMORY_CELLS, PILOT_ROWS
 from minilearn.data.matrix import Dense, Matrix, Sparse, matrix
 from minilearn.data.moments import Moments
 
@@ -140,3 +141,36 @@ class Encoded(Matrix):
 
     def first_not_finite(self) -> None:
         return None
+
+
+class Deferred(Encoded):
+    """One that is too large to store. `build(rows)` makes those of its rows that are in use.
+
+    It serves for passes over blocks and for samples, which are stored.
+    """
+
+    def __init__(self, build: Callable[[slice | Array], Encoded], count: int) -> None:
+        head = build(slice(0, min(count, PILOT_ROWS)))
+        self.build, self.shape = build, (count, head.shape[1])
+        self.exclusive, self.tensors = head.exclusive, head.tensors
+        self._cells = head.cells * count // head.shape[0]
+
+    @property
+    def cells(self) -> int:
+        return self._cells
+
+    def block(self, rows: slice) -> Encoded:
+        return self.build(rows)
+
+    def take(self, rows: slice | Array) -> Encoded:
+        return self.build(rows)
+
+    def beside(self, added: Any) -> Encoded:
+        return Deferred(partial(_built_beside, self.build, added), self.shape[0])
+
+    def sparse(self) -> Any:
+        return self.build(slice(None)).sparse()
+
+
+def _built_beside(build: Callable[[Any], Encoded], added: Any, rows: slice | Array) -> Encoded:
+    return build(rows).beside(added[rows])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from numbers import Integral
 from typing import Any
@@ -15,7 +15,7 @@ from scipy import sparse
 
 from minilearn.checks import Array, listing
 from minilearn.data import inputs
-from minilearn.data.encoded import Encoded
+from minilearn.data.encoded import Deferred, Encoded
 from minilearn.data.matrix import is_sparse, matrix
 from minilearn.tables.columns.counts import UNSEEN
 from minilearn.tables.columns.table import Table, clean_name
@@ -23,6 +23,9 @@ from minilearn.tables.terms import KINDS, Category, Indicator, Pair, Product, Te
 from minilearn.tables.terms.base import Cells, local_basis
 from minilearn.tables.terms.indicator import MISSING
 from minilearn.tables.terms.numbers import Numbers
+
+# Rows times pairs, at up to 48 bytes each. With more, the design matrix is built block by block.
+MOST_STORED = 2**22
 
 
 @dataclass(eq=False)
@@ -179,10 +182,18 @@ class Encoding:
         """The design matrix. Numbers that need no change are passed through, not copied."""
         if not self.terms:
             return self.numbers.design(cells.numbers, has_gaps)
-        basis, numbers = (
-            local_basis(self.terms, cells),
-            self.numbers.design(cells.numbers, has_gaps),
-        )
+        count, pairs = cells.numbers.shape[0], len(self.effects) - len(self.names)
+        if count * pairs > MOST_STORED and not is_sparse(cells.numbers):
+            return Deferred(partial(self._of_rows, cells, has_gaps), count)
+        return self._built(cells, has_gaps)
+
+    def _of_rows(self, cells: Cells, has_gaps: bool, rows: slice | Array) -> Any:
+        codes = {i: own[rows] for i, own in cells.codes.items()}
+        return self._built(Cells(cells.numbers[rows], cells.places, codes), has_gaps)
+
+    def _built(self, cells: Cells, has_gaps: bool) -> Any:
+        basis = local_basis(self.terms, cells)
+        numbers = self.numbers.design(cells.numbers, has_gaps)
         if is_sparse(numbers):
             return sparse.hstack([numbers, basis @ self._transform], format="csr")
         return Encoded(numbers, basis, self._transform, self._exclusive, self._tensors)

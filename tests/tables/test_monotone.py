@@ -13,7 +13,7 @@ SIGNS = {"a": +1, "b": -1}
 def table(n=1500, seed=0):
     """The truth turns in a and in b, by themselves and in pairs. Code -999 is the riskiest a."""
     rng = np.random.default_rng(seed)
-    X = pd.DataFrame(rng.normal(size=(n, 3)), columns=["a", "b", "c"])
+    X = pd.DataFrame(np.round(2 * rng.normal(size=(n, 3))) / 2, columns=["a", "b", "c"])
     X["job"] = rng.choice(["clerk", "nurse", "pilot"], n)
     z = X.a / 2 + np.sin(3 * X.a) - X.b**2 / 2 + X.a * (X.b + X.c - 2 * (X.job == "nurse"))
     y = rng.random(n) < np.where(X.index % 30 == 0, 0.95, expit(z))

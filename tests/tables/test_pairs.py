@@ -12,6 +12,7 @@ from sklearn.metrics import log_loss
 
 import minilearn as ml
 from minilearn.data.matrix import matrix
+from minilearn.tables import encoding
 from minilearn.tables.model import case_control, pair_search, screening
 
 
@@ -114,11 +115,11 @@ def test_an_unseen_level_has_no_joint_effect(fitted):
 
 def test_the_gram_matrix_is_that_of_the_design_matrix(fitted):
     classifier, X = fitted
-    design = matrix(classifier.encoding_.design(*classifier._cells(X)))
-    h = np.random.default_rng(0).normal(size=(len(X), 2))
+    design = matrix(classifier.encoding_.design(*classifier._cells(X[:100])))
+    h = np.random.default_rng(0).normal(size=(100, 2))
     for x in (design, design.columns(np.arange(1, design.shape[1], 2))):
         expected = [(x.dense().T * column) @ x.dense() for column in h.T]
-        assert x.gram(h) == pytest.approx(np.array(expected), rel=1e-8, abs=1e-8)
+        np.testing.assert_allclose(x.gram(h), expected, 1e-8, 1e-8)
 
 
 @pytest.mark.parametrize("more", [{}, {"optimizer": ml.Newton(1e-14)}])
@@ -192,6 +193,17 @@ def test_a_sample_keeps_all_of_a_rare_class(monkeypatch):
     classifier = ml.LogisticClassifier(interactions="auto").fit(X, y)
     assert classifier.interactions_ == [("x0", "x1")]
     assert classifier.predict_proba(X)[:, 1].mean() == pytest.approx(y.mean(), rel=1e-3)
+
+
+def test_a_design_that_is_built_block_by_block_gives_the_same_model(monkeypatch):
+    X, y = table(1200)  # too many to be stored dense
+    stored = ml.LogisticClassifier(curves=True, interactions=PAIRS).fit(X := with_gaps(X), y)
+    expected = stored.predict_proba(X)
+    monkeypatch.setattr(encoding, "MOST_STORED", 0)
+    deferred = ml.LogisticClassifier(curves=True, interactions=PAIRS).fit(X, y)
+    assert deferred.predict_proba(X) == pytest.approx(expected, abs=1e-9)
+    pd.testing.assert_frame_equal(deferred.summary(), stored.summary())
+    assert deferred.model_(deferred.encoder_.transform(X))[:, 0] == pytest.approx(expected[:, 1])
 
 
 def test_dask_finds_the_same_model(monkeypatch):

@@ -7,12 +7,14 @@ a pair has a part in it, each Newton step is a quadratic programme under those i
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
 import numpy as np
 from scipy.linalg import solve_triangular
+from sklearn.exceptions import ConvergenceWarning
 
 from minilearn.checks import Array
 from minilearn.objective.curvature.base import unit_scales
@@ -29,9 +31,9 @@ from minilearn.tables.terms import Curve, Indicator, Pair
 from minilearn.tables.terms.base import Cells
 from minilearn.tables.terms.indicator import FAR_ABOVE, FAR_BELOW
 
-LEAST_RISE = 1e-7  # in log-odds: what a step aims for, so that rounding never makes a fall of it
+LEAST_RISE = 1e-5  # in log-odds: what a step aims for, so that missing it slightly is no fall
 RIDGE = 1e-11  # relative to the diagonal: it lets redundant inequalities through
-MOST_STEPS, MOST_CUTS, MOST_HALVINGS = 50, 200, 30
+MOST_STEPS, MOST_CUTS, MOST_HALVINGS = 50, 2000, 30
 
 
 def directions(monotone: Any, encoding: Encoding, contrasts: Contrasts) -> dict[int, float]:
@@ -170,10 +172,16 @@ def _nearest_monotone(
             scales = unit_scales(dual.diagonal())
             root = np.linalg.cholesky(dual / scales / scales[:, None] + RIDGE * np.eye(len(rows)))
             short = solve_triangular(root, (LEAST_RISE - rows @ target) / scales, lower=True)
-            multipliers = nnls(root.T, short, maxiter=MOST_CUTS * len(rows))[0] / scales
+            multipliers = nnls(root.T, short, maxiter=MOST_STEPS * len(rows))[0] / scales
             vector = target + multipliers @ moves
             rows, moves = rows[multipliers > 0], moves[multipliers > 0]
         if not len(falls := _falls(columns, vector)):
             break
         rows, moves = np.vstack([rows, falls]), np.vstack([moves, solved(falls)])
+    else:
+        warnings.warn(
+            "The model is monotone, but may not be the best that is. Name fewer pairs.",
+            ConvergenceWarning,
+            stacklevel=5,
+        )
     return vector, rows

@@ -28,11 +28,12 @@ from minilearn.tables.model.screening import (
 from minilearn.tables.model.selection import Selection
 from minilearn.tables.model.strengths import Search
 from minilearn.tables.survey import Survey
-from minilearn.tables.terms import Term
+from minilearn.tables.terms import Pair, Term
 from minilearn.training.callbacks import ProgressBar
 
 ROUNDS, ROUND_TERMS = 6, 300  # and the coefficients that one round may test
 MOST_PAIRS, MOST_TERMS = 40, DENSE_PARAMETERS // 2  # of all that the search adds
+OVERBOOKING = 3  # of the room by the candidates, since many will be rejected or need less
 FEWEST_TERMS = 50  # for which there is always room
 LEAST_EVIDENCE = 2.0  # the log of a Bayes factor, for any term
 HOPEFUL = 0.5  # of the evidence that a pair needs: screening misses some where columns correlate
@@ -82,7 +83,7 @@ class PairSearch:
         screen = Screen(self.encoding, self.sample, self._most_important_columns())
         for _ in _with_progress(range(ROUNDS if screen.count else 0)):
             used = sum(len(pair.means) for pair in self.found)
-            candidates = self._candidates(screen, min(ROUND_TERMS, room - used))
+            candidates = self._candidates(screen, room - used)
             if not (candidates and self._test(candidates, screen.count)):
                 break
         return self._with_found([]), self._estimate()
@@ -131,30 +132,37 @@ class PairSearch:
         order = np.argsort(-spreads(self.encoding, weight, rows)[used], kind="stable")
         return sorted(used[order[:MOST_COLUMNS]].tolist())
 
-    def _candidates(self, screen: Screen, room: int) -> list[Candidate]:
-        candidates: list[Candidate] = []
-        for candidate in screen.ranked(self._residuals(), self.tested):
-            count, room = len(self.found) + len(candidates), room - len(candidate.pair.means)
-            if room < 0 or count >= MOST_PAIRS:
+    def _candidates(self, screen: Screen, room: int) -> dict[Pair, float]:
+        """The pairs for one round to test, each with the strength that screening suggests."""
+        residuals, hopeful = self._residuals(), list[Candidate]()
+        for candidate in screen.ranked(residuals):
+            count = len(self.found) + len(hopeful)
+            if count == MOST_PAIRS or candidate.evidence < HOPEFUL * needed(screen.count, count):
                 break
-            if candidate.evidence < HOPEFUL * needed_evidence(screen.count, count):
+            hopeful += [candidate] * (candidate.columns not in self.tested)
+        # On many rows the first few could use all the room, so each gets its share of it.
+        claims = np.sqrt([candidate.evidence for candidate in hopeful])
+        pairs, left = {}, min(room, ROUND_TERMS)
+        for candidate, share in zip(hopeful, claims / claims.sum()):
+            pair = screen.pair(candidate, residuals, int(min(OVERBOOKING * share, 1) * room))
+            if (left := left - len(pair.means)) < 0:
                 break
-            candidates.append(candidate)
-        return candidates
+            pairs[pair] = candidate.strength
+        return pairs
 
-    def _test(self, candidates: list[Candidate], count: int) -> bool:
+    def _test(self, candidates: dict[Pair, float], count: int) -> bool:
         """Add those that have enough evidence, and say whether there were any."""
-        before, pairs = self._estimate(), [candidate.pair for candidate in candidates]
+        before, pairs = self._estimate(), list(candidates)
         self.tested |= {pair.columns for pair in pairs}
         self._set_terms(self._with_found(pairs), before)
         priors, spans = self.search.priors, self.encoding.spans
         groups = {pair: int(priors.groups[spans[pair].start]) for pair in pairs}
-        priors.strengths[list(groups.values())] = [candidate.strength for candidate in candidates]
+        priors.strengths[list(groups.values())] = list(candidates.values())
         objective = priors.applied_to(self.search.objective)
         free = objective.penalty.movable
         curvature = LinearCurvature(objective, objective.vector(), free, DENSE_PARAMETERS)
         selection, known = Selection(curvature, priors, list(groups.values())), len(self.found)
-        while chosen := selection.next(needed_evidence(count, len(self.found))):
+        while chosen := selection.next(needed(count, len(self.found))):
             group, priors.strengths[group] = chosen
             self.found += [pair for pair in pairs if groups[pair] == group]
         for pair in set(pairs) - set(self.found):
@@ -173,7 +181,7 @@ def _with_progress(rounds: range) -> Iterable[int]:
     return tqdm(rounds, "Searching for pairs", unit="round", delay=delay, disable=hidden)
 
 
-def needed_evidence(count: int, found: int) -> float:
+def needed(count: int, found: int) -> float:
     """The log of the prior odds against one more of `count` pairs.
 
     The first must stand out from all that were screened, or additive tables would get some by

@@ -6,8 +6,7 @@ sums over the rows, and `evidence` turns those into the log of a Bayes factor.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from itertools import accumulate, pairwise
+from itertools import accumulate, combinations, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -43,7 +42,7 @@ class Residuals(NamedTuple):
 
 
 class Candidate(NamedTuple):
-    pair: Pair
+    columns: tuple[int, int]
     evidence: float
     strength: float
 
@@ -52,19 +51,19 @@ class Screen:
     """All pairs of some columns. Two matrix products give the g and h of all their products."""
 
     def __init__(self, encoding: Encoding, sample: CaseControl, columns: list[int]) -> None:
-        self.shares, self.margins, parts = sample.shares, [], []
+        self.sample, self.margins, parts = sample, {}, []
         for column in columns:
             margin, values = Components.of(encoding, sample, column)
             if values.size:
-                self.margins.append(margin)
+                self.margins[column] = margin
                 parts.append(values.T[:MOST_FUNCTIONS].astype(np.float32))  # enough to rank by
-        self.cells, self.values = sample.cells, np.vstack(parts or [np.zeros((0, 0), np.float32)]).T
+        self.values = np.vstack(parts or [np.zeros((0, 0), np.float32)]).T
         ends = accumulate(map(len, parts), initial=0)
         self.spans = [slice(*span) for span in pairwise(ends)]
         self.count = len(parts) * (len(parts) - 1) // 2
 
-    def ranked(self, residuals: Residuals, known: set[tuple[int, ...]]) -> Iterator[Candidate]:
-        """The pairs that are not `known`, from the most evidence to the least."""
+    def ranked(self, residuals: Residuals) -> list[Candidate]:
+        """From the most evidence to the least."""
         values, spans = self.values, self.spans
         g = np.array([(values.T * own) @ values for own in residuals.scores.astype(np.float32)])
         h = matrix(values**2).gram(residuals.curvatures.T.astype(np.float32))
@@ -74,19 +73,20 @@ class Screen:
             by_function = evidence(next(later), next(later), residuals.strengths)
             starts = [span.start - own.stop for span in spans[i + 1 :]]
             table[i, i + 1 :] = np.add.reduceat(by_function, starts)
-        best = table.max(axis=2)
-        for place in np.argsort(-best, None, "stable")[: self.count].tolist():
-            i, j = divmod(place, len(spans))
-            if (self.margins[i].column, self.margins[j].column) not in known:
-                strength = residuals.strengths[table[i, j].argmax()]
-                yield Candidate(self._pair(i, j, residuals, strength), best[i, j], strength)
+        columns, strengths = list(self.margins), residuals.strengths[table.argmax(axis=2)]
+        found = (
+            Candidate((columns[i], columns[j]), table[i, j].max(), strengths[i, j])
+            for i, j in combinations(range(len(spans)), 2)
+        )
+        return sorted(found, key=lambda candidate: -candidate.evidence)
 
-    def _pair(self, i: int, j: int, residuals: Residuals, strength: float) -> Pair:
-        margins = self.margins[i], self.margins[j]
-        u, v = (Components(m, m.functions(m.read(self.cells))) for m in margins)
+    def pair(self, candidate: Candidate, residuals: Residuals, most: int) -> Pair:
+        """With the products that the rows say most about."""
+        margins = (self.margins[column] for column in candidate.columns)
+        u, v = (Components(m, m.functions(m.read(self.sample.cells))) for m in margins)
         sizes = (u.values.T**2 * residuals.curvatures.mean(axis=0)) @ v.values**2
-        count = max(1, int(np.sum(sizes > FAINT * strength)))
-        return smooth_pair((u, v), self.shares, sizes, count, searched=True)
+        count = max(1, min(most, int(np.sum(sizes > FAINT * candidate.strength))))
+        return smooth_pair((u, v), self.sample.shares, sizes, count, searched=True)
 
 
 def finer_curves(

@@ -27,15 +27,17 @@ class Margin:
         raise NotImplementedError
 
     def basis(self, x: Array) -> tuple[Array, Array]:
-        """The places and the values of each row's entries, both of shape (rows, entries)."""
+        """The places and the values of each row's entries, both of shape (entries, rows)."""
         raise NotImplementedError
 
     def functions(self, x: Array) -> Array:
         """Of shape (rows, functions)."""
         places, values = self.basis(x)
-        starts = np.arange(len(x) + 1) * places.shape[1]
+        starts = np.arange(len(x) + 1) * len(places)
         shape = len(x), len(self.transform)
-        return sparse.csr_array((values.ravel(), places.ravel(), starts), shape) @ self.transform
+        return (
+            sparse.csr_array((values.T.ravel(), places.T.ravel(), starts), shape) @ self.transform
+        )
 
     @property
     def corners(self) -> Array:
@@ -75,9 +77,9 @@ class NumberMargin(Margin):
     def basis(self, x: Array) -> tuple[Array, Array]:
         left = np.searchsorted(self.knots[1:-1], x, "right")
         share = (x.clip(*self.bounds) - self.knots[left]) / np.diff(self.knots)[left]
-        places, gaps = np.stack([left, left + 1], axis=1, dtype=np.int32), np.isnan(x)
-        places[gaps], share[gaps] = len(self.knots), 0
-        return places, np.stack([1 - share, share], axis=1)
+        places, gaps = np.array([left, left + 1], np.int32), np.flatnonzero(np.isnan(x))
+        places[:, gaps], share[gaps] = len(self.knots), 0
+        return places, np.array([1 - share, share])
 
     @property
     def corners(self) -> Array:
@@ -115,7 +117,7 @@ class LevelMargin(Margin):
         return cells.codes[self.column]
 
     def basis(self, x: Array) -> tuple[Array, Array]:
-        places = np.where(x == UNSEEN, 0, self.groups[x])[:, None]
+        places = np.where(x == UNSEEN, 0, self.groups[x])[None]
         return places, np.ones(places.shape)
 
     @property

@@ -33,9 +33,11 @@ class Pair(Term):
     def basis(self, cells: Cells) -> tuple[Array, Array]:
         """The Kronecker product of the margins' bases, row by row."""
         (i, u), (j, v) = (margin.basis(margin.read(cells)) for margin in self.margins)
-        shape = len(i), i.shape[1] * j.shape[1]
-        places = i[:, :, None] * len(self.margins[1].transform) + j[:, None, :]
-        return places.reshape(shape), (u[:, :, None] * v[:, None, :]).reshape(shape)
+        places, shape = (
+            i[:, None] * len(self.margins[1].transform) + j,
+            (len(i) * len(j), i.shape[1]),
+        )
+        return places.reshape(shape).T, (u[:, None] * v).reshape(shape).T
 
     @cached_property
     def transform(self) -> Any:
