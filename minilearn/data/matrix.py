@@ -19,7 +19,7 @@ from minilearn.data.moments import Moments
 
 # A product of two entries of a sparse matrix costs as much as this many in BLAS, and a call of
 # NumPy as much as this many of those.
-SPARSE_COST, CALL_COST = 80, 500
+SPARSE_COST, CALL_COST = 80, 2000
 FULL_SHARE = 0.1  # of the cells, above which BLAS multiplies by a wide matrix faster than SciPy
 GRAM_ROWS = 512  # weighted at a time, so that they stay in the cache for their product
 FAR_OFF = 10  # a column is centred if it lies this many median deviations from 0
@@ -162,10 +162,13 @@ class Dense(Matrix):
         if 2 * h.shape[1] <= max(width, 2):
             return np.array([_gram(self.x, column) for column in h.T])
         # With many weightings, it is quicker to multiply each pair of columns once.
-        grams, x = np.empty((width, width, h.shape[1])), np.ascontiguousarray(self.x.T)
-        for j in range(width):
-            grams[j, j:] = grams[j:, j] = (x[j:] * x[j]) @ h
-        return grams.transpose(2, 0, 1)
+        (i, j), grams = np.triu_indices(width), np.empty((h.shape[1], width, width))
+        sums = np.zeros((len(i), h.shape[1]))
+        for start in range(0, len(h), GRAM_ROWS):
+            x = np.ascontiguousarray(self.x[start : start + GRAM_ROWS].T)
+            sums += (x[i] * x[j]) @ h[start : start + GRAM_ROWS]
+        grams[:, i, j] = grams[:, j, i] = sums.T
+        return grams
 
     def squared(self) -> Array:
         return self.x * self.x

@@ -22,6 +22,7 @@ class Cache:
         self.mean_loss = mean_loss
         self.known: dict[Any, tuple[float, Any]] = {}
         self.hessian: tuple[Any, Any] = None, None  # the latest one, after its key
+        self.hessian_place: tuple[Any, Any] = None, None  # its rows and its vector
 
     def __call__(
         self, objective: Objective, vector: Array, with_gradient: bool
@@ -58,5 +59,12 @@ def cached_hessian(objective: Objective, vector: Array, options: Any, measure: A
         return measure()
     if cache.hessian[0] != (key := (options, *key_of(objective, vector))):
         cache.hessian = None, None  # two need not fit in memory together
-        cache.hessian = key, measure()
+        cache.hessian, cache.hessian_place = (key, measure()), (objective.rows, vector)
     return cache.hessian[1]
+
+
+def hessian_place(objective: Objective) -> Array | None:
+    """The vector at which a Hessian of these rows would cost nothing, if there is one."""
+    if isinstance(cache := objective.mean_loss, Cache) and cache.hessian_place[0] is objective.rows:
+        return cache.hessian_place[1]
+    return None

@@ -49,6 +49,7 @@ class InverseHessian:
         self.memory = memory
         self.measurement: Measurement | None = None
         self.pairs: list[tuple[Array, Array]] = []  # steps, each with the gradient's change
+        self.ridge: Any = 0.0  # the penalty's diagonal, which those changes include
         self._curvature: Curvature | None = None
 
     def measure(self, objective: Objective, point: Point, measurement: Measurement) -> Curvature:
@@ -57,6 +58,16 @@ class InverseHessian:
         if curvature.is_formed:
             self.pairs = []
         return curvature
+
+    def change_penalty(self, objective: Objective, point: Point, place: Array) -> None:
+        """Go on with the loss's Hessian at `place`, and with what the pairs say of the loss."""
+        assert self.measurement
+        added = objective.penalty.diagonal - self.ridge
+        self.pairs = [(step, change + added * step) for step, change in self.pairs]
+        self.pairs = [(step, change) for step, change in self.pairs if step @ change > 0]
+        self.ridge, self._curvature = objective.penalty.diagonal, None
+        if not np.array_equal(place, self.measurement.vector):
+            self.measure(objective, point, self.measurement._replace(vector=place))
 
     def curvature(self, objective: Objective, point: Point) -> Curvature:
         """That of the last measurement. It is made again after `release`."""
@@ -106,6 +117,7 @@ class InverseHessian:
         step, change = end.vector - start.vector, end.gradient - start.gradient
         if objective.penalty.is_smooth and step @ change > 0:
             self.pairs = [*self.pairs, (step, change)][-self.memory :]
+            self.ridge = objective.penalty.diagonal
 
     def release(self) -> None:
         self._curvature = None

@@ -12,6 +12,7 @@ from minilearn.checks import Array, check_amount, check_count
 from minilearn.data.budgets import DENSE_PARAMETERS, SERIAL_WORK
 from minilearn.data.threads import single_threaded_blas
 from minilearn.objective.cache import cached
+from minilearn.objective.curvature import place_near
 from minilearn.objective.objective import Objective
 from minilearn.objective.sampling import has_dear_passes, sampled
 from minilearn.objective.structure import is_linear
@@ -107,8 +108,9 @@ class SecondOrder(Optimizer):
             return self.start(objective, vector)
         point = Point(vector, *objective.slope_at(vector))
         if measured and point.value != last[2]:  # another penalty
-            self.progress = Progress(InverseHessian(self.memory), floor=progress.floor)
-            self.progress.inverse.measure(objective, point, measured._replace(vector=vector))
+            self.progress = Progress(progress.inverse, floor=progress.floor)
+            place = place_near(self._measured_on(objective), vector)
+            progress.inverse.change_penalty(objective, point, place)
         return point
 
     def start(self, objective: Objective, vector: Array) -> Point:

@@ -28,7 +28,6 @@ from minilearn.tables.training_rows import TrainingRows
 from minilearn.training.history import History
 from minilearn.training.trainer import WARNINGS
 
-EXACT = 1e-14  # the tolerance of plain maximum likelihood, whose digits are compared with others'
 SHORT = 0.5  # in log-likelihood: a fit that ends further from its optimum is a standard error off
 SEPARATING = 1e-3  # in log-odds for a standard deviation, of the direction in which nothing holds
 
@@ -71,7 +70,7 @@ def fit(data: TrainingRows, survey: Survey, options: Options) -> Fit:
         objective.move_to(start)
         history = options.train(search.objective, encoding)
     else:
-        search.converge(None, EXACT if priors.is_likelihood else None)
+        search.finish()
         history = search.trainer.history
     monotone.enforce(search.objective, encoding, directions)
     separating = _separating(search.objective, priors, history)

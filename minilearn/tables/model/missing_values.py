@@ -18,7 +18,7 @@ import numpy as np
 from scipy import sparse
 
 from minilearn.checks import Array
-from minilearn.data.budgets import DENSE_PARAMETERS, MEMORY_CELLS, MOST_BLOCK_CELLS, PILOT_ROWS
+from minilearn.data.budgets import DENSE_PARAMETERS, MOST_BLOCK_CELLS, PILOT_ROWS
 from minilearn.data.encoded import Encoded
 from minilearn.data.matrix import is_sparse, matrix
 from minilearn.data.rows import Batch, Rows
@@ -67,7 +67,7 @@ class Imputation:
             return None
         if len(columns) + len(markers) + hides.any(axis=0).sum() > DENSE_PARAMETERS:
             raise NoEstimate(NOT_COMPUTED)
-        size = min(max(4 * PILOT_ROWS, rows.shape[0] // SAVING), MEMORY_CELLS // len(columns))
+        size = min(max(4 * PILOT_ROWS, rows.shape[0] // SAVING), MOST_BLOCK_CELLS // len(columns))
         sample = rows.sample(size)
         block, ridge = sample.batch.block(slice(0, sample.shape[0])), RIDGE * np.eye(len(columns))
         x, missing = _read(block.x, columns, markers, hides)
@@ -98,9 +98,12 @@ class Imputation:
 
     def extended(self, batch: Batch) -> Batch:
         """With the regressors as its last columns. They are 0 in complete rows."""
-        x = matrix(batch.x)
+        markers = np.isin(np.arange(batch.x.shape[1]), self.markers)[:, None] * 1.0
+        has_gaps = matrix(batch.x).times(markers)[:, 0] > 0
+        x = matrix(matrix(batch.x).take(np.flatnonzero(has_gaps)))
         added = sparse.vstack([self._regressors(x.block(rows)) for rows in x.blocks()], "csr")
-        return batch._replace(x=_beside(batch.x, added))
+        spread = sparse.eye_array(len(has_gaps), format="csr")[:, has_gaps]
+        return batch._replace(x=_beside(batch.x, spread @ added))
 
     def _regressors(self, x: Any) -> Any:
         values, missing = _read(x, self.columns, self.markers, self.hides)

@@ -9,9 +9,10 @@ from itertools import chain, islice, repeat
 import numpy as np
 
 from minilearn.checks import Array
+from minilearn.objective.curvature import place_near
 from minilearn.objective.curvature.linear import LinearCurvature
 from minilearn.objective.objective import Objective
-from minilearn.objective.sampling import sampled
+from minilearn.objective.sampling import has_dear_passes, sampled
 from minilearn.optim.newton import Newton
 from minilearn.tables.model.evidence import improved_strengths, peak
 from minilearn.tables.model.leave_one_out import leave_one_out
@@ -19,9 +20,10 @@ from minilearn.tables.model.prior import SHARED, Priors
 from minilearn.training.trainer import Trainer
 
 MOST_EPOCHS, MOST_ROUNDS = 200, 30
-# In units of log-likelihood: how near its optimum a fit must be to judge strengths by, and the gain
-# in evidence that is worth another round.
-NEAR, WORTH_A_ROUND = 0.05, 0.5
+EXACT = 1e-14  # the tolerance of plain maximum likelihood, whose digits are compared with others'
+# In units of log-likelihood: how near its optimum a fit must be to judge strengths by, and to end;
+# the latter is a twentieth of a standard error. And the gain in evidence that is worth a round.
+NEAR, THERE, WORTH_A_ROUND = 0.05, 1e-3, 0.5
 # As shares of the summed loss: how near is enough on many rows, and a change that is small enough
 # for the Hessian to hold.
 ROUGH, QUADRATIC = 3e-4, 5e-3
@@ -40,19 +42,30 @@ class Search:
         self.weight_kind, self.solver = weight_kind, Newton()
         self.trainer = Trainer(objective.model, objective.loss, self.solver)
 
-    def converge(self, near: float | None = NEAR, tol: float | None = None) -> None:
-        """Fit under the priors as they are, to within `near` in log-likelihood or else `tol`."""
-        self.objective = objective = self.priors.applied_to(self.objective)
-        if near is not None:
-            tol = max(tol or 0, near / max(near, self._summed_loss()))
-        self.solver.tol = tol
-        self.trainer.run(objective, epochs=MOST_EPOCHS)
+    def converge(self, near: float = NEAR, share: float = 0) -> None:
+        """Fit under the priors as they are: to within `near`, or that share of the summed loss."""
+        self._solve(max(share, near / max(near, self._summed_loss())))
 
-    def curvature(self) -> LinearCurvature:
+    def finish(self) -> None:
+        """To the last digits, unless each costs a pass over many rows."""
+        if self.priors.is_likelihood:
+            self._solve(EXACT)
+        elif has_dear_passes(self.objective):
+            self.converge(THERE)
+        else:
+            self._solve(None)
+
+    def _solve(self, tol: float | None) -> None:
+        self.objective, self.solver.tol = self.priors.applied_to(self.objective), tol
+        self.trainer.run(self.objective, epochs=MOST_EPOCHS)
+
+    def curvature(self, roughly: bool = False) -> LinearCurvature:
         """At the model's parameters, over those off their bounds. Many rows are sampled for it."""
-        objective, vector = self.objective, self.objective.vector()
+        objective, vector = sampled(self.objective) or self.objective, self.objective.vector()
         free = ~objective.penalty.is_at_edge(vector)
-        return LinearCurvature(sampled(objective) or objective, vector, free)
+        return LinearCurvature(
+            objective, place_near(objective, vector) if roughly else vector, free
+        )
 
     def maximise_evidence(self) -> LinearCurvature:
         """Move the learned strengths towards their best until that gains little."""
@@ -62,9 +75,9 @@ class Search:
         drift = np.inf  # the evidence gained since the model last moved
         for rounds in range(MOST_ROUNDS):
             if drift > QUADRATIC * self._summed_loss():
-                self.converge(tol=ROUGH)
+                self.converge(share=ROUGH)
                 drift = 0
-            curvature = self.curvature()
+            curvature = self.curvature(roughly=True)
             if SHARED in groups and (self._is_wide(curvature) or (rounds and self._matters())):
                 groups.remove(SHARED)  # `choose_l2` will settle it
             best, gain = improved_strengths(priors, groups, curvature, self._optimum(curvature))
@@ -131,7 +144,7 @@ class Search:
 
         def visit(at: float) -> None:
             set_strength(np.exp(at))
-            self.converge(tol=ROUGH)
+            self.converge(share=ROUGH)
             loss = leave_one_out(self.objective, self.curvature(), self.weight_kind == "sampling")
             losses[at] = np.nan_to_num(loss, nan=np.inf) + RELUCTANCE * abs(at - np.log(preferred))
             vectors[at] = self.objective.vector()

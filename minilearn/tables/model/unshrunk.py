@@ -15,7 +15,7 @@ from minilearn.data.matrix import matrix
 from minilearn.objective.cache import cached
 from minilearn.objective.objective import Objective
 from minilearn.objective.penalty import Penalty
-from minilearn.objective.sampling import has_cheap_hessian
+from minilearn.objective.sampling import has_cheap_hessian, sampled
 from minilearn.tables.model.aliasing import dependencies, moved, too_many, unpenalised
 from minilearn.tables.model.evidence import WEAKEST
 from minilearn.tables.model.firth import NOT_COMPUTED, Likelihood, NoEstimate, Optimum
@@ -24,8 +24,8 @@ from minilearn.tables.model.missing_values import Imputation
 from minilearn.tables.model.prior import SHARED
 from minilearn.tables.model.problem import base_rates, linear_model, objective_of
 
-# A sample's Hessian stands in for that of all rows if no row has more than this leverage in it,
-# and if each number's standard deviation is within this share of the whole column's.
+# A sample's Hessian stands in for that of all rows if no row's leverage in it is this much above the
+# usual, and if each number's standard deviation is within this share of the whole column's.
 MOST_LEVERAGE, MOST_MISMATCH = 0.005, 0.03
 NOT_CONVERGED = "the unpenalised fit did not converge"
 
@@ -93,10 +93,11 @@ def _is_hopeless(fit: Fit, parameters: int) -> bool:
 def _maximise(fit: Fit, likelihood: Likelihood, start: Array) -> Optimum:
     """From the fit, on its sample if that will do. If that is too far out, from the base rates."""
     objective, is_firth = likelihood.objective, not fit.priors.is_likelihood
-    if is_firth and _has_fair_sample(fit, objective):
-        likelihood.measured = objective.replace(rows=fit.curvature.objective.rows)
+    if is_firth and (sample := _fair_sample(fit, objective)):
+        likelihood.measured = sample
+        usual = min(2 * likelihood.free.sum() / sample.rows.shape[0], MOST_MISMATCH)
         optimum = likelihood.maximise(start.ravel(), is_firth)
-        if optimum.is_converged and optimum.leverage < MOST_LEVERAGE:
+        if optimum.is_converged and optimum.leverage < usual + MOST_LEVERAGE:
             return optimum
         likelihood.measured = objective
         start = optimum.vector if optimum.is_converged else start
@@ -106,10 +107,11 @@ def _maximise(fit: Fit, likelihood: Likelihood, start: Array) -> Optimum:
     raise NoEstimate(NOT_CONVERGED)
 
 
-def _has_fair_sample(fit: Fit, objective: Objective) -> bool:
-    sample, numbers = fit.curvature.objective.rows, fit.encoding.numbers
-    if objective.rows is not fit.objective.rows or sample is objective.rows or needs_sandwich(fit):
-        return False
-    count = len(numbers.columns)
-    moments = sample.sum(lambda b: matrix(matrix(b.x).columns(np.arange(count))).moments(b.weights))
-    return np.allclose(moments.std, numbers.std * numbers.factor, MOST_MISMATCH, 0)
+def _fair_sample(fit: Fit, objective: Objective) -> Objective | None:
+    numbers, sample = fit.encoding.numbers, None if needs_sandwich(fit) else sampled(objective)
+    if sample is None:
+        return None
+    columns = np.arange(len(numbers.columns))
+    moments = sample.rows.sum(lambda b: matrix(matrix(b.x).columns(columns)).moments(b.weights))
+    is_fair = np.allclose(moments.std, numbers.std * numbers.factor, MOST_MISMATCH, 0)
+    return sample if is_fair else None
