@@ -168,6 +168,9 @@ class Deferred(Encoded):
     def beside(self, added: Any) -> Encoded:
         return Deferred(partial(_built_beside, self.build, added), self.shape[0])
 
+    def times(self, b: Array) -> Array:
+        return np.concatenate([self.build(rows).times(b) for rows in self.blocks()])
+
     def sparse(self) -> Any:
         return self.build(slice(None)).sparse()
 

@@ -85,6 +85,15 @@ def test_a_product_reaches_the_optimum_that_slsqp_finds():
     assert np.append(ours.coef_, ours.intercept_) == pytest.approx(best, abs=1e-4)
 
 
+def test_classes_that_only_a_turning_effect_separates():
+    X = np.random.default_rng(0).uniform(-1, 1, (500, 3))
+    y = X[:, 0] + X[:, 1] * X[:, 2] > 0
+    held = ml.LogisticClassifier(l2=0, interactions=[(1, 2)], monotone={1: 1}).fit(X, y)
+    additive = ml.LogisticClassifier(l2=0, monotone={1: 1}).fit(X, y)
+    assert log_loss(y, held.predict_proba(X)) < log_loss(y, additive.predict_proba(X))
+    assert (held.decision_function(X + np.array([0, 0.1, 0])) >= held.decision_function(X)).all()
+
+
 def test_a_true_constraint_costs_little_and_keeps_the_pair():
     def draw(n, seed):
         rng = np.random.default_rng(seed)

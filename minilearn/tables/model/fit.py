@@ -39,7 +39,7 @@ class Options(NamedTuple):
     interactions: Any
     monotone: Any
     train: Callable[[Objective, Encoding], History] | None  # the user's own way, if any
-    curves: bool = False
+    curves: bool
 
 
 def fit(data: TrainingRows, survey: Survey, options: Options) -> Fit:
@@ -72,8 +72,10 @@ def fit(data: TrainingRows, survey: Survey, options: Options) -> Fit:
     else:
         search.finish()
         history = search.trainer.history
-    monotone.enforce(search.objective, encoding, directions)
+    has_moved = monotone.enforce(search.objective, encoding, directions)
     separating = _separating(search.objective, priors, history)
+    if has_moved and history.stop_reason == "separable" and not separating.any():
+        history.stop_reason = "converged"  # only a turning effect could separate the classes
     found = Fit(
         encoding,
         labels,

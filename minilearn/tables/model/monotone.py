@@ -102,11 +102,12 @@ class Rises:
             design = curve.design(Cells(x[:, None], {column: 0}, {})).toarray()
             self.own[:, terms[curve]] = sign * np.diff(design, axis=0)
         # A pair adds a rise for each corner of its other column: (pieces, corners, coefficients).
-        self.joint = []
+        self.joint, self.is_involved = [], np.abs(self.own).sum(axis=0) > 0
         for pair, side in pairs.items():
             axes = [x if i == side else margin.corners for i, margin in enumerate(pair.margins)]
             design = np.moveaxis(pair.on_grid(*axes), side, 0)
             self.joint.append((terms[pair], sign * np.diff(design, axis=0)))
+            self.is_involved[terms[pair]] = True
 
     def least(self, vector: Array) -> Array:
         """For each piece, the row where the other columns make its rise the least."""
@@ -116,18 +117,17 @@ class Rises:
         return rows
 
 
-def enforce(objective: Objective, encoding: Encoding, signs: dict[int, float]) -> None:
-    """If the model falls anywhere that it should rise, move it to the best one that does not."""
+def enforce(objective: Objective, encoding: Encoding, signs: dict[int, float]) -> bool:
+    """Whether the model fell where it should rise. It then moves to the best one that does not."""
     columns = [Rises(encoding, i, signs[i]) for i in sorted(signs.keys() & _shaped(encoding))]
     vector, penalty = objective.vector(), objective.penalty
     if not columns or not len(_falls(columns, vector)):
-        return
-    # Start where these columns have no effect. Every step from there keeps the model monotone.
-    is_involved = np.any([rises.least(vector).any(axis=0) for rises in columns], axis=0)
-    for span, _ in (part for rises in columns for part in rises.joint):
-        is_involved[span] = True
+        return False
+    # Start where these columns have no effect, or none has. Every step keeps the model monotone.
+    is_involved = np.any([rises.is_involved for rises in columns], axis=0)
     vector[-1] += encoding.means @ (vector * is_involved)[:-1]
-    point, rows = point_at(objective, vector * ~is_involved), np.zeros((0, len(vector)))
+    point = point_at(objective, min(vector * ~is_involved, 0 * vector, key=objective.value_at))
+    rows = np.zeros((0, len(vector)))
     for _ in range(MOST_STEPS):
         free = free_entries(penalty, point)
         curvature = LinearCurvature(sampled(objective) or objective, point.vector, free)
@@ -145,6 +145,7 @@ def enforce(objective: Objective, encoding: Encoding, signs: dict[int, float]) -
         if promise < tolerance(objective, None) * point.value:
             break
     objective.move_to(point.vector)
+    return True
 
 
 def _falls(columns: list[Rises], vector: Array) -> Array:
@@ -176,12 +177,13 @@ def _nearest_monotone(
             vector = target + multipliers @ moves
             rows, moves = rows[multipliers > 0], moves[multipliers > 0]
         if not len(falls := _falls(columns, vector)):
+            return vector, rows
+        if (rows @ vector < 0).any():  # rounding has won, as where the classes are separable
             break
         rows, moves = np.vstack([rows, falls]), np.vstack([moves, solved(falls)])
-    else:
-        warnings.warn(
-            "The model is monotone, but may not be the best that is. Name fewer pairs.",
-            ConvergenceWarning,
-            stacklevel=5,
-        )
+    warnings.warn(
+        "The model is monotone, but may not be the best that is. Name fewer pairs, or raise l2.",
+        ConvergenceWarning,
+        stacklevel=5,
+    )
     return vector, rows

@@ -139,7 +139,8 @@ class PairSearch:
             count = len(self.found) + len(hopeful)
             if count == MOST_PAIRS or candidate.evidence < HOPEFUL * needed(screen.count, count):
                 break
-            hopeful += [candidate] * (candidate.columns not in self.tested)
+            if candidate.columns not in self.tested:
+                hopeful.append(candidate)
         # On many rows the first few could use all the room, so each gets its share of it.
         claims = np.sqrt([candidate.evidence for candidate in hopeful])
         pairs, left = {}, min(room, ROUND_TERMS)

@@ -24,7 +24,7 @@ GRID_STEP = 6  # only every so many of the usual strengths are tried
 # A product is left out if its curvature is below this share of the strength: the prior would
 # shrink away nearly all of it.
 FAINT = 0.3
-FINER_RAMPS = (48, 96, 192)
+FINER_RAMPS = (48, 96, 192)  # with more, a curve's covariance would not be kept
 
 
 class Residuals(NamedTuple):
@@ -69,8 +69,9 @@ class Screen:
         h = matrix(values**2).gram(residuals.curvatures.T.astype(np.float32))
         table = np.full((len(spans), len(spans), len(residuals.strengths)), -np.inf)
         for i, own in enumerate(spans[:-1]):
-            later = (a[:, own, own.stop :].reshape(-1, len(g.T) - own.stop).T for a in (g, h))
-            by_function = evidence(next(later), next(later), residuals.strengths)
+            # A row for each function of a later column, with its products with this column's.
+            scores, curvatures = (np.hstack([*a[:, own.stop :, own]]) for a in (g, h))
+            by_function = evidence(scores, curvatures, residuals.strengths)
             starts = [span.start - own.stop for span in spans[i + 1 :]]
             table[i, i + 1 :] = np.add.reduceat(by_function, starts)
         columns, strengths = list(self.margins), residuals.strengths[table.argmax(axis=2)]
