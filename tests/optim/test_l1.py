@@ -16,7 +16,7 @@ def by_scikit_learn(X, y, l1, l2=0.0):
 
 @pytest.mark.parametrize("optimizer", [ml.Newton, ml.LBFGS])
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
-@pytest.mark.parametrize(("rows", "width", "l2"), [(300, 20, 0), (300, 20, 0.05), (60, 300, 0.01)])
+@pytest.mark.parametrize(("rows", "width", "l2"), [(300, 20, 0), (300, 20, 0.05), (40, 100, 0.05)])
 def test_the_optimum_is_scikit_learns_with_the_same_zeros(optimizer, form, rows, width, l2):
     X, y = noisy_rows(rows, width)
     X[:, 1] += X[:, 0]

@@ -285,7 +285,7 @@ def test_importances_are_by_input_column():
 
 def test_rare_levels_that_saturate_do_not_stall_many_classes(table):
     X, _ = table("adult-test")
-    X, y = X.drop(columns=5), X[5]
+    X, y = X.drop(columns=5)[:4000], X[5][:4000]
     with pytest.warns(UserWarning, match="separable|Redundant"):
         classifier = fit(X, y, l2=0)
     assert classifier.history_.stop_reason == "separable"

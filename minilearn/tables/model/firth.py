@@ -21,6 +21,7 @@ from minilearn.data.threads import add
 from minilearn.nn.primitives import sigmoid, softmax
 from minilearn.objective.curvature.linear import LinearCurvature
 from minilearn.objective.objective import Objective
+from minilearn.objective.penalty import Penalty
 from minilearn.objective.sampling import has_cheap_hessian
 
 # A step's length is the most that it changes any row's log-odds. The tolerance for the last one
@@ -33,6 +34,7 @@ REACH, GROWTH = 5.0, 1.5
 # Separated rows and rounding never come to rest. So a gain in log-likelihood that has stopped
 # falling quickly ends the search too, once it is this small: a thousandth of a standard error.
 NEGLIGIBLE, SLOW = 1e-6, 3
+DAMPING = 1.0  # a precision: Firth's penalty then moves an empty cell's log-odds by 2 in a step
 MOST_STEPS, MEMORY = 100, 8
 # Maximum likelihood is finite if a Newton step's length is below 1: the linearised residuals then
 # keep their signs and solve the score equations. This leaves a margin for an older Hessian.
@@ -80,6 +82,7 @@ class Likelihood:
     measured: Objective  # the same, perhaps on a sample, for the curvature
     free: Array
     known: LinearCurvature  # one whose Hessian may save measuring another
+    scales: Array  # of the unpenalised entries, as for a prior
 
     def curvature(self, vector: Array) -> LinearCurvature:
         if self._is_at(self.known, vector):
@@ -132,18 +135,30 @@ class Likelihood:
                 vector = vector - solver.step
                 continue
             step = solver.next_step(curvature, gradient, learns=is_firth or is_kept)
-            if not np.isfinite(length := self.length(step)):
+            if not (length := self.length(step)) < reach:
+                step, solver.pairs = -self._damped(curvature).solve(gradient), []
+                length = self.length(step)
+            if not np.isfinite(length):
                 break
             last_gain, gain = gain, -total * step @ gradient
             step = solver.step = step * reach / max(length, reach)
             reach = reach * GROWTH if length > reach else REACH
             vector = vector + step
-            if length < tolerance or last_gain / SLOW <= gain < NEGLIGIBLE:
+            if length < tolerance or last_gain / SLOW <= gain < max(NEGLIGIBLE, tolerance**2):
                 loss += (slope - gradient / 2) @ step
                 if is_kept and not self._is_near(curvature, vector, tolerance):
                     curvature = self.curvature(vector)
                 return Optimum(vector, curvature, -total * loss, True, leverage)
         return Optimum(vector, curvature, np.nan, False)
+
+    def _damped(self, curvature: LinearCurvature) -> LinearCurvature:
+        """Levenberg and Marquardt's: a class that a rare level lacks asks for an endless step."""
+        diagonal = (
+            self.objective.penalty.diagonal + DAMPING * self.scales**2 / self.objective.rows.total
+        )
+        return under(
+            curvature.objective.replace(own_penalty=Penalty(diagonal)), curvature, self.free
+        )
 
     def _known(self) -> LinearCurvature:
         rows = self.known.objective.rows
@@ -153,7 +168,7 @@ class Likelihood:
         has_rows = curvature.objective.rows is self.measured.rows
         return has_rows and self.length(vector - curvature.vector) < tolerance
 
-    def separating(self, optimum: Optimum, scales: Array) -> Array:
+    def separating(self, optimum: Optimum) -> Array:
         """The entries that maximum likelihood would send to infinity, by taking steps to it."""
         vector, curvature, last = optimum.curvature.vector, optimum.curvature, 0.0
         solver, is_kept = QuasiNewton(len(vector)), not has_cheap_hessian(self.objective)
@@ -162,7 +177,7 @@ class Likelihood:
             step = solver.next_step(curvature, gradient, learns=is_kept)
             if not FINITE <= self.length(step) < np.inf:
                 return np.zeros(len(vector), bool)
-            drift = step * scales
+            drift = step * self.scales
             if np.abs(drift - last).max() < DRIFT / 2:
                 break
             vector, last = vector + step, drift

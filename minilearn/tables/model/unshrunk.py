@@ -18,14 +18,14 @@ from minilearn.objective.penalty import Penalty
 from minilearn.objective.sampling import has_cheap_hessian, sampled
 from minilearn.tables.model.aliasing import dependencies, moved, too_many, unpenalised
 from minilearn.tables.model.evidence import WEAKEST
-from minilearn.tables.model.firth import NOT_COMPUTED, Likelihood, NoEstimate, Optimum
+from minilearn.tables.model.firth import DEAR_WORK, NOT_COMPUTED, Likelihood, NoEstimate, Optimum
 from minilearn.tables.model.fitted import Fit
 from minilearn.tables.model.missing_values import Imputation
 from minilearn.tables.model.prior import SHARED
 from minilearn.tables.model.problem import base_rates, linear_model, objective_of
 
-# A sample's Hessian stands in for that of all rows if no row's leverage in it is this much above the
-# usual, and if each number's standard deviation is within this share of the whole column's.
+# A sample's Hessian stands in for that of all rows if no row's leverage in it is this much above
+# the usual, and if each number's standard deviation is within this share of the whole column's.
 MOST_LEVERAGE, MOST_MISMATCH = 0.005, 0.03
 NOT_CONVERGED = "the unpenalised fit did not converge"
 
@@ -44,8 +44,8 @@ def unshrunk(fit: Fit) -> Unshrunk:
     plain = unpenalised(fit)
     if not priors.is_likelihood and too_many(fit):
         raise NoEstimate("more terms than the rows can bear")
-    if not priors.is_likelihood and _is_hopeless(fit, plain.sum() * max(1, k - 1)):
-        raise NoEstimate("more terms than the rows can bear, since they separate the classes")
+    if not priors.is_likelihood and _is_hopeless(fit, plain.sum()):
+        raise NoEstimate("more terms than the rows can bear, since they separate a class")
     if not fit.curvature.is_formed:
         raise NoEstimate(NOT_COMPUTED)
     redundant = dependencies(fit)
@@ -64,12 +64,14 @@ def unshrunk(fit: Fit) -> Unshrunk:
         rows = objective.rows.map(imputation.extended).prepared()
         objective = cached(objective_of(linear_model(start), rows))
     objective = objective.replace(own_penalty=Penalty(priors.per_entry(precisions) / priors.total))
-    likelihood = Likelihood(objective, objective, np.append(free, [True] * k), fit.curvature)
+    scales = priors.per_entry(np.append(priors.scales * plain, np.zeros(added)))
+    likelihood = Likelihood(
+        objective, objective, np.append(free, [True] * k), fit.curvature, scales
+    )
     optimum = _maximise(fit, likelihood, start)
     if priors.is_likelihood:
         return Unshrunk(optimum, redundant, fit.separating, imputed)
-    scales = priors.per_entry(np.append(priors.scales * plain, np.zeros(added)))
-    separating = likelihood.separating(optimum, scales).reshape(-1, k)[: encoding.size]
+    separating = likelihood.separating(optimum).reshape(-1, k)[: encoding.size]
     return Unshrunk(optimum, redundant, separating.sum(axis=1) > 0, imputed)
 
 
@@ -77,17 +79,19 @@ def needs_sandwich(fit: Fit) -> bool:
     return fit.weight_kind == "sampling" or fit.objective.rows.head.groups is not None
 
 
-def _is_hopeless(fit: Fit, parameters: int) -> bool:
-    """Whether a large model has more parameters than its loss has nats left for them to fit.
+def _is_hopeless(fit: Fit, terms: int) -> bool:
+    """Whether a large model has more parameters than its loss has nats left for them to fit, or a
+    very large one more terms than a class has rows.
 
-    Firth's estimate then takes hundreds of Hessians, for intervals too wide to say anything.
+    Firth's estimate then takes dozens of Hessians, for intervals too wide to say anything.
     """
-    objective = fit.objective
+    objective, total, shares = fit.objective, fit.priors.total, fit.labels.shares
     if has_cheap_hessian(objective):
         return False
-    return (
-        fit.priors.total * objective.mean_loss(objective, objective.vector(), False)[0] < parameters
-    )
+    parameters = terms * (len(shares) - 1)
+    if objective.rows.shape[0] * parameters**2 > DEAR_WORK and total * shares.min() < terms:
+        return True
+    return total * objective.mean_loss(objective, objective.vector(), False)[0] < parameters
 
 
 def _maximise(fit: Fit, likelihood: Likelihood, start: Array) -> Optimum:
