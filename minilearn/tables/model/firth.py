@@ -35,7 +35,7 @@ REACH, GROWTH = 5.0, 1.5
 # falling quickly ends the search too, once it is this small: a thousandth of a standard error.
 NEGLIGIBLE, SLOW = 1e-6, 3
 DAMPING = 1.0  # a precision: Firth's penalty then moves an empty cell's log-odds by 2 in a step
-MOST_STEPS, MEMORY = 100, 8
+MOST_STEPS, MOST_DEAR_STEPS, MEMORY = 100, 40, 8
 # Maximum likelihood is finite if a Newton step's length is below 1: the linearised residuals then
 # keep their signs and solve the score equations. This leaves a margin for an older Hessian.
 FINITE = 0.25
@@ -116,12 +116,13 @@ class Likelihood:
         objective, total = self.objective, self.objective.rows.total
         work = objective.rows.shape[0] * int(self.free.sum()) ** 2
         tolerance = np.clip(LOOSE * work / DEAR_WORK, TIGHT, LOOSE)
-        is_kept = not has_cheap_hessian(objective) and 2 * self._unpenalised.sum() < self.free.sum()
+        is_dear = not has_cheap_hessian(objective)
+        is_kept = is_dear and 2 * self._unpenalised.sum() < self.free.sum()
         is_known = is_kept and len(self.known.vector) == len(vector)
         curvature = self._known() if is_known else self.curvature(vector)
         solver, reach = QuasiNewton(len(vector)), REACH
         leverage, length, gain = 0.0, 0.0, np.inf
-        for _ in range(MOST_STEPS):
+        for _ in range(MOST_DEAR_STEPS if is_dear else MOST_STEPS):
             if not ((is_kept and length < REACH) or self._is_at(curvature, vector)):
                 curvature = self.curvature(vector)
             loss, slope = objective.mean_loss(objective, vector, True)
@@ -135,7 +136,7 @@ class Likelihood:
                 vector = vector - solver.step
                 continue
             step = solver.next_step(curvature, gradient, learns=is_firth or is_kept)
-            if not (length := self.length(step)) < reach:
+            if not (length := self.length(step)) < reach and is_dear:
                 step, solver.pairs = -self._damped(curvature).solve(gradient), []
                 length = self.length(step)
             if not np.isfinite(length):

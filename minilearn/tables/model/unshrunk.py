@@ -18,7 +18,7 @@ from minilearn.objective.penalty import Penalty
 from minilearn.objective.sampling import has_cheap_hessian, sampled
 from minilearn.tables.model.aliasing import dependencies, moved, too_many, unpenalised
 from minilearn.tables.model.evidence import WEAKEST
-from minilearn.tables.model.firth import DEAR_WORK, NOT_COMPUTED, Likelihood, NoEstimate, Optimum
+from minilearn.tables.model.firth import NOT_COMPUTED, Likelihood, NoEstimate, Optimum
 from minilearn.tables.model.fitted import Fit
 from minilearn.tables.model.missing_values import Imputation
 from minilearn.tables.model.prior import SHARED
@@ -27,6 +27,7 @@ from minilearn.tables.model.problem import base_rates, linear_model, objective_o
 # A sample's Hessian stands in for that of all rows if no row's leverage in it is this much above
 # the usual, and if each number's standard deviation is within this share of the whole column's.
 MOST_LEVERAGE, MOST_MISMATCH = 0.005, 0.03
+LONG_WORK = 2 * 10**8  # multiplications in a Hessian, of which a hundred take several seconds
 NOT_CONVERGED = "the unpenalised fit did not converge"
 
 
@@ -89,7 +90,7 @@ def _is_hopeless(fit: Fit, terms: int) -> bool:
     if has_cheap_hessian(objective):
         return False
     parameters = terms * (len(shares) - 1)
-    if objective.rows.shape[0] * parameters**2 > DEAR_WORK and total * shares.min() < terms:
+    if objective.rows.shape[0] * parameters**2 > LONG_WORK and total * shares.min() < terms:
         return True
     return total * objective.mean_loss(objective, objective.vector(), False)[0] < parameters
 
