@@ -171,6 +171,9 @@ class Deferred(Encoded):
     def times(self, b: Array) -> Array:
         return np.concatenate([self.build(rows).times(b) for rows in self.blocks()])
 
+    def dense(self) -> Array:
+        return self.build(slice(None)).dense()
+
     def sparse(self) -> Any:
         return self.build(slice(None)).sparse()
 
