@@ -80,12 +80,18 @@ def _of_block(
     chosen, size = matrix(x.columns(columns.dense)), len(columns.dense) + 1
     times = hvp(partial(_loss_of_logits, loss, output, block), [output.values])
     dense, diagonals, kept = np.empty((size, k, size, k)), np.empty((rows, k)), []
-    for outputs in np.array_split(np.arange(k), min(k, rows * k * k // MEMORY_CELLS + 1)):
+    step = max(1, MEMORY_CELLS // (rows * k))
+    for start in range(0, k, step):
+        outputs = np.arange(start, min(start + step, k))
         # Rows are independent, so one product gives d²loss / dz dz_a for all of them.
-        h = np.stack([times(np.tile(np.eye(1, k, a), (rows, 1)))[0] for a in outputs], axis=1)
+        h = np.empty((rows, len(outputs), k))
+        for a in outputs:
+            direction = np.zeros_like(output.values)
+            direction[:, a] = 1
+            (h[:, a - start],) = times(direction)
         at, b = np.nonzero(np.arange(k) <= outputs[:, None])
         dense[:, outputs[at], :, b] = dense[:, b, :, outputs[at]] = _gram(chosen, h[:, at, b])
-        diagonals[:, outputs] = h[:, range(len(outputs)), outputs]
+        diagonals[:, outputs] = h.diagonal(start, 1, 2)
         kept += [h] * bool(len(columns.exclusive))
     size -= layer.bias is None
     blocks, border = np.zeros((0, k, k)), 0.0
