@@ -98,12 +98,15 @@ class Imputation:
 
     def extended(self, batch: Batch) -> Batch:
         """With the regressors as its last columns. They are 0 in complete rows."""
-        markers = np.isin(np.arange(batch.x.shape[1]), self.markers)[:, None] * 1.0
-        has_gaps = matrix(batch.x).times(markers)[:, 0] > 0
-        x = matrix(matrix(batch.x).take(np.flatnonzero(has_gaps)))
-        added = sparse.vstack([self._regressors(x.block(rows)) for rows in x.blocks()], "csr")
+        x = matrix(batch.x)
+        added = sparse.vstack([self._of_block(x.block(rows)) for rows in x.blocks()], "csr")
+        return batch._replace(x=_beside(batch.x, added))
+
+    def _of_block(self, x: Any) -> Any:
+        markers = np.isin(np.arange(x.shape[1]), self.markers)[:, None] * 1.0
+        has_gaps = matrix(x).times(markers)[:, 0] > 0
         spread = sparse.eye_array(len(has_gaps), format="csr")[:, has_gaps]
-        return batch._replace(x=_beside(batch.x, spread @ added))
+        return spread @ self._regressors(matrix(x).take(np.flatnonzero(has_gaps)))
 
     def _regressors(self, x: Any) -> Any:
         values, missing = _read(x, self.columns, self.markers, self.hides)
