@@ -16,7 +16,7 @@ from sklearn.metrics import log_loss
 import minilearn as ml
 from minilearn.data.matrix import matrix
 from minilearn.tables import encoding
-from minilearn.tables.model import case_control, pair_search, screening
+from minilearn.tables.model.pairs import case_control, pair_search, screening
 
 
 def table(n=2000, seed=0, classes=2, size=1.0):

@@ -29,14 +29,23 @@ from minilearn.tables.columns.labels import Contrasts
 from minilearn.tables.columns.table import clean_name
 from minilearn.tables.encoder import TableEncoder, TakesTables
 from minilearn.tables.encoding import Encoding
-from minilearn.tables.model import effects, explanation, query, saved
-from minilearn.tables.model.evaluation import Evaluation, ScoresAtThreshold, training_metrics
+from minilearn.tables.model import saved
 from minilearn.tables.model.fit import Options, fit
-from minilearn.tables.model.inference import Inference
+from minilearn.tables.model.inference.inference import Inference
+from minilearn.tables.model.inference.summary import summary_table
+from minilearn.tables.model.priors.strengths import MOST_EPOCHS
 from minilearn.tables.model.problem import held_out_objective, linear_model
-from minilearn.tables.model.strengths import MOST_EPOCHS
-from minilearn.tables.model.summary import summary_table
-from minilearn.tables.model.threshold import cheapest_threshold, check_threshold, check_two_classes
+from minilearn.tables.model.reports import effects, explanation, query
+from minilearn.tables.model.reports.evaluation import (
+    Evaluation,
+    ScoresAtThreshold,
+    training_metrics,
+)
+from minilearn.tables.model.reports.threshold import (
+    cheapest_threshold,
+    check_threshold,
+    check_two_classes,
+)
 from minilearn.tables.training_rows import checked_batch, training_rows
 from minilearn.training.history import History
 from minilearn.training.metrics import Scores

@@ -15,14 +15,14 @@ from minilearn.objective.separation import separating_direction
 from minilearn.tables.columns.labels import Contrasts
 from minilearn.tables.encoding import Encoding
 from minilearn.tables.model import monotone
-from minilearn.tables.model.aliasing import aliased, merge_copies
-from minilearn.tables.model.case_control import CaseControl
 from minilearn.tables.model.fitted import Fit
-from minilearn.tables.model.named_pairs import named_columns, product, smooth_pairs
-from minilearn.tables.model.pair_search import Estimate, PairSearch
-from minilearn.tables.model.prior import SHARED, Priors
+from minilearn.tables.model.inference.aliasing import aliased, merge_copies
+from minilearn.tables.model.pairs.case_control import CaseControl
+from minilearn.tables.model.pairs.named_pairs import named_columns, product, smooth_pairs
+from minilearn.tables.model.pairs.pair_search import Estimate, PairSearch
+from minilearn.tables.model.priors.prior import SHARED, Priors
+from minilearn.tables.model.priors.strengths import Search
 from minilearn.tables.model.problem import training_objective
-from minilearn.tables.model.strengths import Search
 from minilearn.tables.survey import Survey
 from minilearn.tables.training_rows import TrainingRows
 from minilearn.training.history import History

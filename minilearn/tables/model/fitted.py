@@ -9,7 +9,7 @@ from minilearn.objective.curvature.linear import LinearCurvature
 from minilearn.objective.objective import Objective
 from minilearn.tables.columns.labels import Contrasts, Labels
 from minilearn.tables.encoding import Encoding
-from minilearn.tables.model.prior import Priors
+from minilearn.tables.model.priors.prior import Priors
 from minilearn.training.history import History
 
 

@@ -26,7 +26,7 @@ from minilearn.optim.line_search import point_at
 from minilearn.optim.stopping import tolerance
 from minilearn.tables.columns.labels import Contrasts
 from minilearn.tables.encoding import Encoding
-from minilearn.tables.model.prior import Priors
+from minilearn.tables.model.priors.prior import Priors
 from minilearn.tables.terms import Curve, Indicator, Pair
 from minilearn.tables.terms.base import Cells
 from minilearn.tables.terms.indicator import FAR_ABOVE, FAR_BELOW

@@ -9,8 +9,8 @@ import numpy as np
 
 from minilearn.tables.columns.labels import Labels
 from minilearn.tables.encoding import Encoding
-from minilearn.tables.model.effects import Posterior
-from minilearn.tables.model.inference import Inference
+from minilearn.tables.model.inference.inference import Inference
+from minilearn.tables.model.reports.effects import Posterior
 from minilearn.training.history import History
 
 SETTINGS = (

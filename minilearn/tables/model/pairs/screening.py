@@ -14,9 +14,9 @@ import numpy as np
 from minilearn.checks import Array
 from minilearn.data.matrix import matrix
 from minilearn.tables.encoding import Encoding
-from minilearn.tables.model.case_control import CaseControl
-from minilearn.tables.model.components import Components, smooth_pair
-from minilearn.tables.model.evidence import evidence, log_strengths
+from minilearn.tables.model.pairs.case_control import CaseControl
+from minilearn.tables.model.pairs.components import Components, smooth_pair
+from minilearn.tables.model.priors.evidence import evidence, log_strengths
 from minilearn.tables.terms import Curve, Pair, Term
 
 MOST_COLUMNS, MOST_FUNCTIONS = 50, 12  # whose pairs are screened, and for each of those

@@ -16,12 +16,12 @@ from minilearn.objective.cache import cached
 from minilearn.objective.objective import Objective
 from minilearn.objective.penalty import Penalty
 from minilearn.objective.sampling import has_cheap_hessian, sampled
-from minilearn.tables.model.aliasing import dependencies, moved, too_many, unpenalised
-from minilearn.tables.model.evidence import WEAKEST
-from minilearn.tables.model.firth import NOT_COMPUTED, Likelihood, NoEstimate, Optimum
 from minilearn.tables.model.fitted import Fit
-from minilearn.tables.model.missing_values import Imputation
-from minilearn.tables.model.prior import SHARED
+from minilearn.tables.model.inference.aliasing import dependencies, moved, too_many, unpenalised
+from minilearn.tables.model.inference.firth import NOT_COMPUTED, Likelihood, NoEstimate, Optimum
+from minilearn.tables.model.inference.missing_values import Imputation
+from minilearn.tables.model.priors.evidence import WEAKEST
+from minilearn.tables.model.priors.prior import SHARED
 from minilearn.tables.model.problem import base_rates, linear_model, objective_of
 
 # A sample's Hessian stands in for that of all rows if no row's leverage in it is this much above

@@ -7,8 +7,8 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from minilearn.objective.curvature.linear import LinearCurvature
-from minilearn.tables.model.evidence import best_strength, evidence
-from minilearn.tables.model.prior import Priors
+from minilearn.tables.model.priors.evidence import best_strength, evidence
+from minilearn.tables.model.priors.prior import Priors
 
 
 class Selection:

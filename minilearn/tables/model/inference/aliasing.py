@@ -13,9 +13,9 @@ from minilearn.objective.curvature.linear import LinearCurvature
 from minilearn.objective.objective import Objective
 from minilearn.objective.penalty import Penalty
 from minilearn.tables.encoding import Encoding
-from minilearn.tables.model.firth import under
 from minilearn.tables.model.fitted import Fit
-from minilearn.tables.model.prior import SHARED
+from minilearn.tables.model.inference.firth import under
+from minilearn.tables.model.priors.prior import SHARED
 
 PART = 1e-5  # of a redundant term's spread: a smaller part in it is rounding
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from minilearn.checks import Array
 from minilearn.tables.encoding import Encoding
-from minilearn.tables.model.case_control import CaseControl
+from minilearn.tables.model.pairs.case_control import CaseControl
 from minilearn.tables.terms import Curve, Pair
 from minilearn.tables.terms.curve import quantile_knots
 from minilearn.tables.terms.margin import LevelMargin, Margin, NumberMargin

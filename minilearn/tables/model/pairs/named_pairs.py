@@ -10,8 +10,8 @@ import numpy as np
 from minilearn.checks import listing
 from minilearn.data.budgets import DENSE_PARAMETERS
 from minilearn.tables.encoding import Encoding
-from minilearn.tables.model.case_control import CaseControl
-from minilearn.tables.model.components import Components, smooth_pair
+from minilearn.tables.model.pairs.case_control import CaseControl
+from minilearn.tables.model.pairs.components import Components, smooth_pair
 from minilearn.tables.terms import Product, Term
 from minilearn.tables.terms.base import INDICATOR_SCALE
 from minilearn.tables.terms.margin import LevelMargin, Margin, NumberMargin

@@ -20,7 +20,7 @@ from scipy import sparse
 from minilearn.checks import Array
 from minilearn.data.matrix import matrix
 from minilearn.data.rows import Batch, Rows
-from minilearn.tables.model.firth import Optimum, in_pieces, probabilities
+from minilearn.tables.model.inference.firth import Optimum, in_pieces, probabilities
 
 
 @dataclass

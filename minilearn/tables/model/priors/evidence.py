@@ -13,7 +13,7 @@ import numpy as np
 
 from minilearn.checks import Array
 from minilearn.objective.curvature.linear import LinearCurvature
-from minilearn.tables.model.prior import Priors
+from minilearn.tables.model.priors.prior import Priors
 
 # Separable rows would drive a strength towards 0, so no prior is wider than 2.5 in log-odds. At
 # the strongest, a prior outweighs all the rows this many times over.

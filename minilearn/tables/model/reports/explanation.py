@@ -15,7 +15,7 @@ from minilearn.data import inputs
 from minilearn.tables.columns.cells import as_list
 from minilearn.tables.columns.table import Table
 from minilearn.tables.encoding import Encoding
-from minilearn.tables.model.effects import row_effects
+from minilearn.tables.model.reports.effects import row_effects
 
 MOST_EXPLAINED = 2**28  # cells in one result: 2 GB
 

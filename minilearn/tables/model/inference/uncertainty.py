@@ -8,12 +8,17 @@ import numpy as np
 from scipy import sparse
 
 from minilearn.checks import Array
-from minilearn.tables.model.firth import NOT_COMPUTED
 from minilearn.tables.model.fitted import Fit
-from minilearn.tables.model.joint_tests import Test, many_levels_test, penalised_test, wald_test
-from minilearn.tables.model.prior import SHARED
-from minilearn.tables.model.sandwich import Sandwich
-from minilearn.tables.model.unshrunk import Unshrunk, needs_sandwich
+from minilearn.tables.model.inference.firth import NOT_COMPUTED
+from minilearn.tables.model.inference.joint_tests import (
+    Test,
+    many_levels_test,
+    penalised_test,
+    wald_test,
+)
+from minilearn.tables.model.inference.sandwich import Sandwich
+from minilearn.tables.model.inference.unshrunk import Unshrunk, needs_sandwich
+from minilearn.tables.model.priors.prior import SHARED
 from minilearn.tables.terms import Category, Curve
 
 MOST_JOINT = 200  # coefficients of one effect whose covariance is formed; of more, only variances

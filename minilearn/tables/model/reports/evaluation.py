@@ -15,7 +15,7 @@ from minilearn.data.rows import Batch
 from minilearn.nn.forward import Output
 from minilearn.objective.objective import Objective
 from minilearn.tables.columns.labels import Labels
-from minilearn.tables.model.threshold import EVEN
+from minilearn.tables.model.reports.threshold import EVEN
 from minilearn.training.metrics import Metric, Scores, named_metrics
 
 _OF_DECISIONS = {

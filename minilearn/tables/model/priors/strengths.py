@@ -14,9 +14,9 @@ from minilearn.objective.curvature.linear import LinearCurvature
 from minilearn.objective.objective import Objective
 from minilearn.objective.sampling import has_dear_passes, sampled
 from minilearn.optim.newton import Newton
-from minilearn.tables.model.evidence import improved_strengths, peak
-from minilearn.tables.model.leave_one_out import leave_one_out
-from minilearn.tables.model.prior import SHARED, Priors
+from minilearn.tables.model.priors.evidence import improved_strengths, peak
+from minilearn.tables.model.priors.leave_one_out import leave_one_out
+from minilearn.tables.model.priors.prior import SHARED, Priors
 from minilearn.training.trainer import Trainer
 
 MOST_EPOCHS, MOST_ROUNDS = 200, 30

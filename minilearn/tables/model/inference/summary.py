@@ -12,7 +12,7 @@ from scipy.special import ndtr, ndtri, stdtr, stdtrit
 
 from minilearn.checks import Array
 from minilearn.tables.encoding import Encoding
-from minilearn.tables.model.inference import FIRTH, LIKELIHOOD, Inference
+from minilearn.tables.model.inference.inference import FIRTH, LIKELIHOOD, Inference
 from minilearn.tables.terms import Curve, Indicator
 
 ESTIMATES = {FIRTH: "Firth's estimates", LIKELIHOOD: "Maximum likelihood estimates"}

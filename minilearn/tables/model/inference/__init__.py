@@ -1,0 +1,1 @@
+"""The summary: estimates that no penalty has shrunk, with their errors and tests."""

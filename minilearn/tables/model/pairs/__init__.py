@@ -1,0 +1,1 @@
+"""Pairs of columns, named or found by search."""
