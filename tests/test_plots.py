@@ -151,6 +151,8 @@ def test_performance_is_that_of_the_positive_class(fitted):
     roc, precision = ml.plots.plot_roc(*fitted), ml.plots.plot_precision_recall(*fitted)
     assert labels(roc)[0] == f"a: AUC {roc_auc_score(true, p):.3f}"
     assert labels(precision)[0] == f"a: average precision {average_precision_score(true, p):.3f}"
+    areas = [np.trapezoid(*line.get_data()[::-1]) for line in roc.lines]
+    assert pytest.approx(roc_auc_score(true, p)) in areas
     if len(classifier.classes_) == 2:
         recall = np.mean(p[true] > 0.5)
         assert roc.collections[0].get_offsets().tolist() == [[np.mean(p[~true] > 0.5), recall]]

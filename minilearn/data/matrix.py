@@ -21,6 +21,10 @@ from minilearn.data.moments import Moments
 # NumPy as much as this many of those.
 SPARSE_COST, CALL_COST = 80, 2000
 FULL_SHARE = 0.1  # of the cells, above which BLAS multiplies by a wide matrix faster than SciPy
+BLOCKS = 20  # that large data is split into, if each is within the budget
+FEWEST_ROWS, WIDE_ROWS = 256, 1024  # of a block, for a wide layer or wide data, to keep BLAS fast
+FEW_OUTPUTS = 16  # these are kept in column order, in which NumPy reduces over classes much faster
+GIL_CELLS = 500  # NumPy's limit for a small result
 GRAM_ROWS = 512  # weighted at a time, so that they stay in the cache for their product
 FAR_OFF = 10  # a column is centred if it lies this many median deviations from 0
 
@@ -110,7 +114,8 @@ class Matrix:
         They depend on shapes alone, never on the machine.
         """
         rows = self.x.shape[0]
-        count = max(1, -(-rows // max(1, self._block_rows(max(BLOCK_CELLS // widest, 256)))))
+        size = self._block_rows(max(BLOCK_CELLS // widest, FEWEST_ROWS))
+        count = max(1, -(-rows // max(1, size)))
         return [slice(rows * i // count, rows * (i + 1) // count) for i in range(count)]
 
     def _block_rows(self, most: int) -> int:
@@ -133,9 +138,9 @@ class Dense(Matrix):
         return part
 
     def _block_rows(self, most: int) -> int:
-        """Large data gets about 20 blocks, within the budget. Wide data gets its 1,024 rows."""
+        """Enough blocks to share among threads, within the budget."""
         width = max(1, math.prod(self.x.shape[1:]))
-        cells = min(max(self.cells // 20, BLOCK_CELLS, 1024 * width), MOST_BLOCK_CELLS)
+        cells = min(max(self.cells // BLOCKS, BLOCK_CELLS, WIDE_ROWS * width), MOST_BLOCK_CELLS)
         return min(cells // width, SAMPLE_ROWS // 3, most)
 
     def take(self, rows: slice | Array) -> Array:
@@ -199,11 +204,11 @@ class Dense(Matrix):
 
 def _product(a: Array, b: Array) -> Array:
     """`a @ b`, by whichever NumPy call lets other threads run and copies nothing."""
-    # `@` holds the GIL when its result has up to 500 cells; `dot` copies what is not contiguous.
+    # `@` holds the GIL when its result is small; `dot` copies what is not contiguous.
     dot: Any = np.dot if a.flags.forc else np.matmul
-    if 1 < b.shape[1] <= 16:  # column order, in which NumPy reduces over classes much faster
+    if 1 < b.shape[1] <= FEW_OUTPUTS:
         return dot(b.T, a.T).T
-    if dot is np.matmul and b.shape[1] == 1 and len(a) <= 500:
+    if dot is np.matmul and b.shape[1] == 1 and len(a) <= GIL_CELLS:
         return np.einsum("ij,j->i", a, b[:, 0])[:, None]
     return dot(a, b)
 

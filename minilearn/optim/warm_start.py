@@ -11,7 +11,7 @@ from minilearn.objective.structure import is_linear
 from minilearn.optim.line_search import point_at
 
 SATURATED_LOGIT = 5  # the sigmoid's slope there is under 3% of its largest
-MOST_SHRINKINGS = 30  # each by a factor of 10
+SHRINKING, MOST_SHRINKINGS = 10, 30
 
 
 def initial_vector(objective: Objective, vector: Array) -> Array:
@@ -35,7 +35,7 @@ def initial_vector(objective: Objective, vector: Array) -> Array:
     for _ in range(MOST_SHRINKINGS):
         if not (value_at(scaled) > too_high or _is_flat(objective, scaled)):
             break
-        scaled = scaled / 10
+        scaled = scaled / SHRINKING
     return scaled
 
 

@@ -132,43 +132,39 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         data = training_rows(rows_of(X, y, sample_weight, clusters), True, weight_kind)
         with single_threaded_blas():
             # Newton needs no scaling, and without it an array of numbers is used where it lies.
-            clips = l2 != 0 or l1 != 0
             survey = self._survey(
                 data,
-                self.optimizer is not None,
+                standardize=self.optimizer is not None,
                 reference=self.reference,
-                clips=clips,
+                clips=l2 != 0 or l1 != 0,
                 has_pairs=self.interactions is not None,
             )
             assert survey.labels is not None
-            asked = (
-                self.optimizer,
-                self.batch_size,
-                self.tol,
-                validation,
-                resume,
-                self.callbacks,
-                self.metrics,
-            )
-            is_own = any(asked) or check_count("epochs", self.epochs, least=0) < MOST_EPOCHS
-            train = partial(self._train, survey.labels, validation, resume) if is_own else None
-            contrasts = survey.labels.contrasts(self.positive)
             check_threshold(self.threshold, len(survey.labels.classes))
-            shapes = self.interactions, self.monotone
-            found = fit(data, survey, Options(l2, l1, contrasts, *shapes, train, bool(self.curves)))
-            inference = Inference.of(found)
-            self.posterior_, self.spreads_ = (
-                effects.Posterior.of(found),
-                effects.effect_spreads(found),
+            train = partial(self._train, survey.labels, validation, resume)
+            options = Options(
+                l2,
+                l1,
+                survey.labels.contrasts(self.positive),
+                self.interactions,
+                self.monotone,
+                train if validation or resume or self._has_own_training() else None,
+                bool(self.curves),
             )
-        self.encoding_, self.labels_, self.coefficients_ = (
-            found.encoding,
-            found.labels,
-            found.coefficients,
-        )
+            found = fit(data, survey, options)
+            inference, posterior = Inference.of(found), effects.Posterior.of(found)
+            spreads = effects.effect_spreads(found)
+        self.encoding_, self.labels_ = found.encoding, found.labels
+        self.coefficients_, self.posterior_, self.spreads_ = found.coefficients, posterior, spreads
         self.l2_, self.l1_ = found.priors.l2, float(found.priors.l1)
         self.history_, self.inference_ = found.history, inference
         return self
+
+    def _has_own_training(self) -> bool:
+        is_short = check_count("epochs", self.epochs, least=0) < MOST_EPOCHS
+        return any(
+            [self.optimizer, self.batch_size, self.tol, self.callbacks, self.metrics, is_short]
+        )
 
     def _train(
         self, labels: Any, validation: Any, resume: Any, objective: Objective, encoding: Encoding

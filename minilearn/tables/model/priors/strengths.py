@@ -27,6 +27,7 @@ NEAR, THERE, WORTH_A_ROUND = 0.05, 1e-3, 0.5
 # As shares of the summed loss: how near is enough on many rows, and a change that is small enough
 # for the Hessian to hold.
 ROUGH, QUADRATIC = 3e-4, 5e-3
+PROHIBITIVE = 1e75  # an L1 strength that keeps every coefficient at 0, and whose square is finite
 MATTERS = 0.1  # degrees of freedom over the summed loss, which bounds what a better strength gains
 # The factors between the strengths that are tried, of which the last is repeated.
 L2_STEPS, L1_STEPS = (4, 4, 8, 16), (1.4,)
@@ -123,7 +124,7 @@ class Search:
     def choose_l1(self) -> None:
         """Down from the least strength that keeps every shared coefficient at 0."""
         priors, shared = self.priors, self.priors.entries(SHARED)
-        priors.l1 = np.finfo(float).max ** 0.25
+        priors.l1 = PROHIBITIVE
         self.converge()
         gradient = self.objective.mean_loss(self.objective, self.objective.vector(), True)[1]
         start = np.abs(gradient / priors.per_entry(priors.l1_scales, 1))[shared].max(initial=0) or 1
