@@ -8,9 +8,9 @@ import warnings
 import numpy as np
 import pandas as pd
 import statsmodels.api as sm
-from common import print_header, print_row
 
 import minilearn as ml
+from benchmarks.common import print_header, print_row
 
 RUNS = 400
 
