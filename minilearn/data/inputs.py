@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from numbers import Real
@@ -98,7 +99,7 @@ def check_finite(x: Any, name: str, first_row: int = 0, columns: Any = None) -> 
     where = f"row {first_row + row}"
     if place:
         where += f", column {listing([columns[place[0]]] if columns else place)}"
-    hint = " LogisticClassifier and TableEncoder fill gaps." if name == "X" else ""
+    hint = " TableEncoder fills the gaps of dense data." if name == "X" and np.isnan(value) else ""
     raise ValueError(
         f"{name} has {'NaN' if np.isnan(value) else value} in {where} (counting from 0). "
         f"Correct that cell or drop the row.{hint}"
@@ -107,17 +108,26 @@ def check_finite(x: Any, name: str, first_row: int = 0, columns: Any = None) -> 
 
 def check_aligned(X: Any, rows: int, other: Any, name: str) -> None:
     """Refuse labels or weights that cannot belong, row for row, to X."""
+    if isinstance(other, str):
+        raise ValueError(f"{name} takes a column's values, not its name. Pass frame[{other!r}].")
     shape = np.shape(other)
     if not shape or shape[0] != rows:
         raise ValueError(
-            f"X has {rows} rows, but {name} has shape {shape}. Give one {name} for each row."
+            f"X has {rows} rows, but {name} has shape {shape}. Give {name} an entry for each row."
         )
     if is_pandas(X) and is_pandas(other) and not X.index.equals(other.index):
-        same_labels = X.index.isin(other.index).all() and other.index.isin(X.index).all()
-        if same_labels:
+        shared = X.index.isin(other.index)
+        if shared.all() and other.index.isin(X.index).all():
             raise ValueError(
                 f"{name} has the index of X in another order, so its rows would be mismatched. "
                 f"Pass {name}.loc[X.index], or {name}.to_numpy() to match by position."
+            )
+        # An index that counts from 0 says nothing: it was probably reset.
+        if shared.any() and not any(np.array_equal(a.index, range(rows)) for a in (X, other)):
+            warnings.warn(
+                f"The index of {name} names other rows than that of X, and they are matched by "
+                f"position. If that is meant, pass {name}.to_numpy().",
+                stacklevel=2,
             )
 
 

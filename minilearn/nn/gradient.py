@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from autograd.tracer import getval
+from autograd.tracer import getval, isbox
 
 from minilearn.checks import Array, check_instance
 from minilearn.nn import tree
@@ -14,6 +15,11 @@ from minilearn.nn.autodiff import vjp
 from minilearn.nn.forward import TRAINING, ForwardPass, Mode
 from minilearn.nn.module import Module
 from minilearn.nn.parameter import Parameter
+
+INDEPENDENT = (
+    "The function's value does not depend on the model, so its gradient is 0. Call the model that "
+    "the function is given, as in lambda m: loss(m(x), y)."
+)
 
 
 def value_and_gradient(
@@ -32,7 +38,10 @@ def value_and_gradient(
     mode = training_mode(tree.modules(model).values())
 
     def of_arrays(arrays: list[Any]) -> Any:
-        return call_with(function, model, dict(zip(trainable.values(), arrays)), mode)
+        result = call_with(function, model, dict(zip(trainable.values(), arrays)), mode)
+        if trainable and not isbox(result):
+            warnings.warn(INDEPENDENT, stacklevel=4)
+        return result
 
     value, backward = vjp(of_arrays, [parameter.array for parameter in trainable.values()])
     if np.size(getval(value)) != 1:

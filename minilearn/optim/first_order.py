@@ -24,6 +24,11 @@ class FirstOrder(Optimizer):
     """Subclasses define `update`, the rule for one parameter."""
 
     def __init__(self, lr: Rate, max_norm: float | None) -> None:
+        if isinstance(lr, Mapping):
+            raise TypeError(
+                f"An optimizer takes no parameters here. Write {type(self).__name__}(lr=0.01), and "
+                "give the model to Trainer or to apply."
+            )
         self.lr = lr if callable(lr) else check_amount("lr", lr)
         self.max_norm = None if max_norm is None else check_amount("max_norm", max_norm)
         self.state = ParameterState()

@@ -225,6 +225,12 @@ class Encoding:
                 f"X has {table.width} features, but {owner} is expecting {len(self.names)} "
                 "features as input. Pass the columns that it was fitted on."
             )
+        if self.by_name and len(used) > 1 and all(isinstance(name, str) for name in self.names):
+            warnings.warn(
+                f"X does not have valid feature names, so {owner} takes its columns to be "
+                f"{listing(self.names)}, in that order. Pass a DataFrame to match them by name.",
+                stacklevel=6,
+            )
         return used
 
     def _warn_of_unseen(self, codes: dict[int, Array], gaps: Array, rows: int) -> None:

@@ -100,16 +100,17 @@ class NumberSurvey:
         indicators = []
         for j, weights in zip(suspects[is_far].tolist(), beyond.T[is_far]):
             share = weights.sum() / self.total
-            self._note(self.reasons, j, f"{share:.2%} far values are clipped to the usual range")
+            self._note(self.reasons, j, f"{100 * share:.3g}% far values are clipped")
             for case, weight, fence in zip((FAR_BELOW, FAR_ABOVE), weights, fences[:, j]):
                 if weight >= max(2, min_count):
                     indicators.append(Indicator(self.columns[j], case, weight / self.total, fence))
+                    self._note(self.reasons, j, f"those {case} get an indicator")
         return indicators
 
     def gaps(self) -> list[Indicator]:
         places = np.flatnonzero(self.gap_share * self.is_useful).tolist()
         for j in places:
-            note = f"{self.gap_share[j]:.1%} gaps get the mean and an indicator"
+            note = f"{100 * self.gap_share[j]:.3g}% gaps get the mean and an indicator"
             self._note(self.reasons, j, note)
         return [Indicator(self.columns[j], MISSING, self.gap_share[j]) for j in places]
 

@@ -20,7 +20,7 @@ def test_one_far_cell_does_not_erase_its_column(rows, sentinel):
     X[np.argmax(y == (clean.coef_[0, 0] > 0)), 0] = sentinel
     spoiled = fit(X, y)
     assert spoiled.coef_ == pytest.approx(clean.coef_, abs=0.02)
-    assert list(spoiled.columns_["flag"]) == ["a few values lie far out", "", ""]
+    assert list(spoiled.columns_["flag"]) == ["some values lie far out", "", ""]
     assert spoiled.importances_ == pytest.approx(clean.importances_, rel=0.15)
 
 
@@ -39,7 +39,7 @@ def test_nor_one_that_is_mostly_zero(form, rows, entries):
     assert spoiled.coef_ == pytest.approx(clean.coef_, abs=0.03)
     assert spoiled.importances_ == pytest.approx(clean.importances_, rel=0.3)
     assert list(clean.columns_["flag"]) == ["", "", ""]
-    assert list(spoiled.columns_["flag"]) == ["a few values lie far out", "", ""]
+    assert list(spoiled.columns_["flag"]) == ["some values lie far out", "", ""]
 
 
 def test_outliers_are_judged_alike_in_any_units_and_by_weights(tmp_path):

@@ -10,7 +10,7 @@ import numpy as np
 from minilearn.checks import Array
 
 ROW_NUMBERS = "likely row numbers"
-OUTLIERS = "a few values lie far out"
+OUTLIERS = "some values lie far out"
 LEAK = "gives the label away"
 
 _ID = r"(?i:(.*[ _.])?id|id[ _].*)|.*[a-z]I[dD]"

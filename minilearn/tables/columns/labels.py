@@ -33,6 +33,8 @@ def as_labels(X: Any, rows: int, y: Any) -> Any:
     """`y` as one column that belongs to X."""
     if y is None:
         raise ValueError("This requires y to be passed, but the target y is None.")
+    if isinstance(y, str):
+        raise ValueError(f"y takes the labels, not their name. Pass X.pop({y!r}).")
     y = to_pandas(y)
     if not inputs.is_pandas(y):
         values = np.asarray(y)  # in a list of text, this would turn NaN into "nan"

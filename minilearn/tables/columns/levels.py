@@ -142,5 +142,5 @@ def _reason(spellings: Sequence[list[str]], rare: int, is_truncated: bool) -> st
     if merged := [texts for texts in spellings if len(texts) > 1]:
         reason += "; spellings merged: " + "; ".join(listing(texts) for texts in merged[:3])
     if rare:
-        reason += f"; {rare:,}{' or more' * is_truncated} rare ones pooled as {OTHER}"
+        reason += f"; {rare:,}{' or more' * is_truncated} rare ones pooled as one more, {OTHER}"
     return reason

@@ -36,6 +36,11 @@ class Table:
         self.names = None
         if inputs.is_pandas(X) and X.ndim == 2:
             self.names = [clean_name(name) for name in X.columns.tolist()]
+        elif inputs.is_pandas(X):
+            raise ValueError(
+                "X is a Series, which could be a row or a column. Pass X.to_dict() for one row, "
+                "or X.to_frame() for one column."
+            )
         else:
             X = check_array(
                 X, accept_sparse="csr", dtype=None, ensure_all_finite=False, ensure_min_samples=0

@@ -407,7 +407,7 @@ def _strength(name: str, value: Any) -> float | None:
     """None for "auto"."""
     if isinstance(value, str) and value == "auto":
         return None
-    if not (isinstance(value, Real) and 0 <= float(value) < np.inf):
+    if value is True or not (isinstance(value, Real) and 0 <= float(value) < np.inf):
         raise ValueError(f"{name} must be 'auto' or a number of at least 0, not {value!r}.")
     return float(value)
 

@@ -66,6 +66,7 @@ def fit(data: TrainingRows, survey: Survey, options: Options) -> Fit:
         if priors.is_learned[SHARED]:
             search.choose_l2(curvature)
     if options.train:
+        priors.soften()
         search.objective = priors.applied_to(objective)
         objective.move_to(start)
         history = options.train(search.objective, encoding)

@@ -78,6 +78,8 @@ class Inference:
             causes = [f"{self.clusters:,} clusters"] if self.clusters else []
             causes += ["sampling weights"] * (fit.weight_kind == "sampling")
             self.caveat = f"sandwich error for {' and '.join(causes)}"
+        if fit.weight_kind == "counts" and fit.priors.total > fit.objective.rows.shape[0]:
+            self.caveat = "; ".join(filter(None, [self.caveat, "weights count as repeated rows"]))
         self._note_terms(fit, model, known)
         for effect in np.unique(encoding.sources).tolist():
             test, why = known.test(effect)

@@ -148,6 +148,7 @@ def _attributes(classifier: Any, alpha: float, by: str) -> dict[str, Any]:
         "positive_class": positive,
         "reference_class": contrasts.base,
         "l2": classifier.l2_,
+        "l1": classifier.l1_,
         "method": inference.method,
         "approximate": inference.method not in ESTIMATES or bool(inference.joint),
         "alpha": alpha,
@@ -188,5 +189,6 @@ def _heading(inference: Inference, known: dict[str, Any], by: str) -> str:
     else:
         lines.append(f"{what}, with a joint test of each column's terms.")
     if by == "term":
-        lines[-1] += f" Predictions use model_coef, at l2={known['l2']:.3g}."
+        used = [f"{name}={known[name]:.3g}" for name in ("l1", "l2") if known[name]] or ["l2=0"]
+        lines[-1] += f" Predictions use model_coef, at {' and '.join(used)}."
     return "\n".join(lines)

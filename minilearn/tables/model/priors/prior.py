@@ -50,6 +50,10 @@ class Priors:
         """Keep these at 0."""
         self.bounds[:, coefficients, outputs] = 0
 
+    def soften(self) -> None:
+        """A learned prior that outweighs all the rows changes little, but makes SGD diverge."""
+        np.minimum(self.strengths, self.total, out=self.strengths, where=self.is_learned)
+
     def set_shared(self, strength: float) -> None:
         self.strengths[SHARED] = strength
 

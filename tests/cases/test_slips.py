@@ -1,0 +1,66 @@
+"""Slips of the hand that would otherwise give a wrong result, or an error that does not help."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import minilearn as ml
+from tests.helpers import logistic, noisy_rows
+
+ARRAY, LABELS = noisy_rows(400)
+X, y = pd.DataFrame(ARRAY, columns=list("abc")), pd.Series(LABELS)
+
+
+def fit(X=X, y=y, **options):
+    return ml.LogisticClassifier(**options).fit(X, y)
+
+
+def test_an_array_for_a_model_of_named_columns():
+    with pytest.warns(UserWarning, match="'a', 'b', 'c', in that order"):
+        assert np.array_equal(fit().predict_proba(ARRAY), fit().predict_proba(X))
+
+
+def test_labels_of_other_rows():
+    with pytest.warns(UserWarning, match="index of y names other rows"):
+        fit(X.sample(300, random_state=0), y.sample(300, random_state=1))
+    assert fit(X[100:].reset_index(drop=True), y[100:]).coef_ == pytest.approx(
+        fit(X[100:], y[100:]).coef_
+    )
+
+
+def test_a_loop_of_ones_own_remembers_the_columns():
+    model = logistic(3)
+    ml.value_and_gradient(lambda m: ml.BCELoss()(m(X), y), model)
+    assert np.array_equal(model(X[["c", "a", "b"]]), model(ARRAY))
+
+
+def test_a_function_of_another_model():
+    with pytest.warns(UserWarning, match="does not depend on the model"):
+        ml.value_and_gradient(lambda m: ml.BCELoss()(logistic(3)(X), y), logistic(3))
+
+
+def test_whole_weights_say_that_they_are_counts():
+    summary = ml.LogisticClassifier().fit(X, y, 1.0 + 2 * y).summary()
+    assert set(summary["note"]) == {"weights count as repeated rows"}
+
+
+def test_a_column_that_is_shrunk_away_does_not_make_sgd_diverge():
+    noisy = X.assign(g=[f"g{i % 30}" for i in range(400)])
+    p = fit(noisy, curves=True, optimizer=ml.SGD(0.1)).predict_proba(noisy)
+    assert p == pytest.approx(fit(noisy, curves=True).predict_proba(noisy), abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("slip", "message"),
+    [
+        (lambda: fit(l1=True), "l1 must be 'auto' or a number"),
+        (lambda: fit(y="label"), "not their name"),
+        (lambda: ml.LogisticClassifier().fit(X, y, clusters="a"), r"Pass frame\['a'\]"),
+        (lambda: fit().predict(X.iloc[0]), r"to_dict\(\) for one row"),
+        (lambda: fit(X.assign(k=1), monotone={"k": 1}), "'k', which the model ignores"),
+        (lambda: ml.SGD(logistic(3).parameters()), "takes no parameters"),
+    ],
+)
+def test_errors_name_the_remedy(slip, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        slip()
