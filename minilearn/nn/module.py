@@ -187,8 +187,9 @@ def _call_on_data(module: Module, X: Any, running: ForwardPass) -> Any:
     """The outermost call in a function that is being differentiated."""
     if not isbox(X):
         columns = columns_for(module, X := to_pandas(X))
-        if columns and running.mode.training:  # as after a trainer's fit
-            vars(module)["columns"] = columns
+        if columns and running.mode.training:  # it keeps them, as it does under a trainer
+            with ForwardPass():
+                module.columns = columns
         X = sources.as_block(sources.as_input(X, columns, module.input_width), columns)
     running.takes_data = False
     try:

@@ -1,6 +1,6 @@
-"""The fits behind the files in format1/, and the numbers that are recorded of them.
+"""The fits behind the files in format1/ and format2/, and the numbers that are recorded of them.
 
-Those files were written by version 0.1.0, and must never be written again by a later one.
+Those were written by versions 0.1.0 and 0.2.0, and must never be written again by a later one.
 """
 
 import numpy as np
@@ -96,4 +96,44 @@ def train(name, epochs, callbacks=(), resume=None):
     callbacks = [ml.EarlyStopping("loss", patience=50), ml.ParameterHistory(), *callbacks]
     trainer = ml.Trainer(model, ml.BCELoss(), OPTIMIZERS[name](), callbacks, ["accuracy"], rng=0)
     trainer.fit(X, y, epochs, None if is_exact else 16, (X[:9], y[:9]), l2=0.01, resume=resume)
+    return trainer
+
+
+FORMAT2_CLASSIFIERS = {
+    "pairs": (2, {"curves": True, "interactions": [("age", "job")], "monotone": {"dose": 1}}),
+    "products": (3, {"interactions": [("age", "job")], "reference": {"job": "cook"}}),
+    "lasso": (2, {"l1": 0.01, "positive": "a", "threshold": 0.3}),
+}
+
+
+def spelled(X):
+    """With an amount and a date as text, a code of -999 and a random effect."""
+    rows = np.arange(len(X))
+    return X.assign(
+        income=X["income"].map("${:,.2f}".format, na_action="ignore"),
+        joined=pd.to_datetime(X["joined"]).dt.strftime("%d %b %Y"),
+        dose=X["dose"].mask(rows % 11 == 0, -999),
+        shop=[f"shop {k % 25}" for k in rows],
+    )
+
+
+def format2_numbers_of(classifier):
+    X = spelled(new_rows())
+    return {
+        "probabilities": classifier.predict_proba(X),
+        "predicted": (classifier.predict(X) == "a") * 1.0,
+        "explained": classifier.explain(X).to_numpy(),
+        "summary": classifier.summary()[[*SUMMARY, "model_coef"]].to_numpy(),
+        "tests": classifier.summary(by="column")[["chi2", "df", "p_value"]].to_numpy(),
+        "effect": classifier.effect("age")[["effect", "ci_low", "ci_high"]].to_numpy(),
+        "importances": classifier.importances_,
+    }
+
+
+def train_with_dropout(epochs, callbacks=(), resume=None):
+    X = np.random.default_rng(0).integers(5, size=64)
+    layers = ml.Embedding(5, 3, rng=0), ml.LayerNorm(3), ml.Dropout(0.2, rng=0)
+    model = ml.Sequential(*layers, ml.Linear(3, 1, rng=0))
+    trainer = ml.Trainer(model, ml.BCEWithLogitsLoss(), ml.AdamW(0.05), callbacks, rng=0)
+    trainer.fit(X, X % 2, epochs, 16, resume=resume)
     return trainer

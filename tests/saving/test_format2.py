@@ -1,16 +1,20 @@
-"""Checkpoints hold the keys that docs/saving.md lists, and no others."""
+"""Files hold the keys that the docs list, and those of version 0.2.0 still give their numbers."""
 
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
+import safetensors.numpy
 
 import minilearn as ml
 from minilearn.saving import container
-from tests.helpers import BASE_X, BASE_Y, logistic
+from tests.helpers import BASE_X, BASE_Y, flat, logistic
 from tests.saving import pinned
 
 PAGE = (Path(__file__).parents[2] / "docs" / "saving.md").read_text(encoding="utf-8")
+FIXTURES = Path(__file__).parent / "format2"
+NUMBERS = safetensors.numpy.load_file(FIXTURES / "expected.safetensors")
 
 
 def names_in(text):
@@ -62,3 +66,23 @@ def test_every_key_of_a_classifier_is_documented(curves):
     keys = keys_of(classifier.fit(*pinned.table(300, 0, 2)).to_saved())
     page = (Path(__file__).parents[2] / "docs" / "file-format.md").read_text(encoding="utf-8")
     assert len(keys) > 50 and keys <= set(re.findall(r"\w+", " ".join(page.split("`")[1::2])))
+
+
+@pytest.mark.filterwarnings("ignore:Levels or gaps that training never saw")
+@pytest.mark.parametrize("name", pinned.FORMAT2_CLASSIFIERS)
+def test_saved_classifiers(name):
+    classifier = ml.load(FIXTURES / f"classifier-{name}.safetensors")
+    for key, found in pinned.format2_numbers_of(classifier).items():
+        np.testing.assert_allclose(found, NUMBERS[f"{name}/{key}"], 1e-9, 1e-12, err_msg=key)
+
+
+@pytest.mark.parametrize("name", pinned.OPTIMIZERS)
+def test_saved_checkpoints_go_on(name):
+    trainer = pinned.train(name, 20, resume=FIXTURES / f"checkpoint-{name}.safetensors")
+    assert flat(trainer.model) == pytest.approx(NUMBERS[f"{name}/parameters"], abs=1e-7)
+
+
+def test_a_saved_network_with_dropout():
+    trainer = pinned.train_with_dropout(6, resume=FIXTURES / "checkpoint-AdamW.safetensors")
+    assert flat(trainer.model) == pytest.approx(NUMBERS["AdamW/parameters"], abs=1e-9)
+    assert ml.load(FIXTURES / "module.safetensors")(range(5)) == pytest.approx(NUMBERS["module"])

@@ -55,11 +55,6 @@ def directions(monotone: Any, encoding: Encoding, contrasts: Contrasts) -> dict[
             f"monotone needs two classes, but y has {len(contrasts.matrix)}. Leave it out, or fit "
             "one class against the rest."
         )
-    if ignored := sorted(signs.keys() - set(encoding.used)):
-        raise ValueError(
-            f"monotone names {encoding.names[ignored[0]]!r}, which the model ignores "
-            f"({encoding.reasons.get(ignored[0], 'constant')}). Leave it out."
-        )
     if levels := [encoding.names[i] for i in signs if i in encoding.categories]:
         raise ValueError(
             f"monotone needs numbers or dates, but {levels[0]!r} has levels. If they have an "
