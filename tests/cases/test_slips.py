@@ -1,6 +1,5 @@
 """Slips of the hand that would otherwise give a wrong result, or an error that does not help."""
 
-import numpy as np
 import pandas as pd
 import pytest
 
