@@ -63,9 +63,6 @@ def jobs():
 def serve(folder, pipe):
     """Times the job that it is sent, by the minilearn in `folder`."""
     sys.path.insert(0, folder)
-    import minilearn  # noqa: F401
-
-    sys.path.pop(0)
     warnings.simplefilter("ignore")
     pipe.send(list(jobs()))
     name = run = None
@@ -73,6 +70,7 @@ def serve(folder, pipe):
         if asked != name:
             run = None
             name, run = asked, jobs()[asked]()
+        time.sleep(0.1)  # let the threads of the other process stop spinning
         start = time.perf_counter()
         run()
         pipe.send(time.perf_counter() - start)

@@ -62,16 +62,16 @@ def fit(data: TrainingRows, survey: Survey, options: Options) -> Fit:
     if options.l1 is None:
         search.choose_l1()
     if priors.is_learned.any():
-        curvature = search.maximise_evidence()
+        latest = search.maximise_evidence()
         if priors.is_learned[SHARED]:
-            search.choose_l2(curvature)
+            search.choose_l2(latest)
     if options.train:
         priors.soften()
         search.objective = priors.applied_to(objective)
         objective.move_to(start)
         history = options.train(search.objective, encoding)
     else:
-        search.finish()
+        curvature = search.finish()
         history = search.trainer.history
     has_moved = monotone.enforce(search.objective, encoding, directions)
     separating = _separating(search.objective, priors, history)
@@ -84,7 +84,7 @@ def fit(data: TrainingRows, survey: Survey, options: Options) -> Fit:
         data.weight_kind,
         search.objective,
         priors,
-        search.curvature(),
+        curvature if curvature and not directions else search.curvature(),
         history,
         redundant,
         separating,

@@ -54,7 +54,7 @@ def unshrunk(fit: Fit) -> Unshrunk:
     is_penalised = (priors.groups != SHARED) & (priors.bounds[0] < priors.bounds[1]).any(axis=1)
     free = np.outer(plain, np.arange(k) >= (k > 1)) | is_penalised[:, None]
     precisions = priors.precisions * is_penalised
-    start = moved(fit.coefficients, encoding, redundant)
+    start = moved(fit.curvature.vector.reshape(-1, k), encoding, redundant)
 
     objective, imputed, added = fit.objective, np.zeros(0, int), 0
     if imputation := Imputation.learn(objective.rows, encoding, plain, fit.labels.shares):
@@ -92,7 +92,7 @@ def _is_hopeless(fit: Fit, terms: int) -> bool:
     parameters = terms * (len(shares) - 1)
     if objective.rows.shape[0] * parameters**2 > LONG_WORK and total * shares.min() < terms:
         return True
-    return total * objective.mean_loss(objective, objective.vector(), False)[0] < parameters
+    return total * objective.mean_loss(objective, fit.curvature.vector, False)[0] < parameters
 
 
 def _maximise(fit: Fit, likelihood: Likelihood, start: Array) -> Optimum:

@@ -24,6 +24,7 @@ EXACT = 1e-14  # the tolerance of plain maximum likelihood, whose digits are com
 # In units of log-likelihood: how near its optimum a fit must be to judge strengths by, and to end;
 # the latter is a twentieth of a standard error. And the gain in evidence that is worth a round.
 NEAR, THERE, WORTH_A_ROUND = 0.05, 1e-3, 0.5
+LAST_STEP = 2  # in the same units: a sample's Hessian misses a thousandth of such a step's gain
 # As shares of the summed loss: how near is enough on many rows, and a change that is small enough
 # for the Hessian to hold.
 ROUGH, QUADRATIC = 3e-4, 5e-3
@@ -47,14 +48,24 @@ class Search:
         """Fit under the priors as they are: to within `near`, or that share of the summed loss."""
         self._solve(max(share, near / max(near, self._summed_loss())))
 
-    def finish(self) -> None:
-        """To the last digits, unless each costs a pass over many rows."""
-        if self.priors.is_likelihood:
-            self._solve(EXACT)
-        elif has_dear_passes(self.objective):
-            self.converge(THERE)
-        else:
-            self._solve(None)
+    def finish(self) -> LinearCurvature | None:
+        """To the last digits, unless each costs a pass over many rows.
+
+        If the last step is so short that it needs no pass, the curvature before it is returned.
+        """
+        if self.priors.is_likelihood or not has_dear_passes(self.objective):
+            self._solve(EXACT if self.priors.is_likelihood else None)
+            return None
+        self.objective = objective = self.priors.applied_to(self.objective)
+        if self.trainer.history and objective.penalty.is_smooth and sampled(objective):
+            vector, curvature = objective.vector(), self.curvature()
+            gradient, optimum = objective.slope_at(vector)[1], self._optimum(curvature)
+            gain = self.priors.total * gradient @ (vector - optimum) / 2
+            if curvature.is_formed and gain < LAST_STEP:
+                objective.move_to(optimum)
+                return curvature
+        self.converge(THERE)
+        return None
 
     def _solve(self, tol: float | None) -> None:
         self.objective, self.solver.tol = self.priors.applied_to(self.objective), tol
@@ -99,7 +110,9 @@ class Search:
 
     def _summed_loss(self) -> float:
         """Roughly, if that saves a pass."""
-        objective = sampled(self.objective) or self.objective
+        objective = self.objective
+        if sampled(objective):
+            objective = objective.replace(rows=objective.rows.pilot)
         return self.priors.total * objective.mean_loss(objective, objective.vector(), False)[0]
 
     def _is_wide(self, curvature: LinearCurvature) -> bool:
