@@ -23,7 +23,7 @@ class Fit:
     weight_kind: str
     objective: Objective  # with the priors as its penalty, and its model at the optimum
     priors: Priors
-    curvature: LinearCurvature  # there; with many rows, on a sample and one short step before
+    curvature: LinearCurvature  # there, or in a large fit a short step before, perhaps on a sample
     history: History
     aliased: Array  # the coefficients that are held at 0, since earlier ones span them
     separating: Array  # and those that would grow for ever

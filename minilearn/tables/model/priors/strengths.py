@@ -57,7 +57,7 @@ class Search:
             self._solve(EXACT if self.priors.is_likelihood else None)
             return None
         self.objective = objective = self.priors.applied_to(self.objective)
-        if self.trainer.history and objective.penalty.is_smooth and sampled(objective):
+        if self.trainer.history and objective.penalty.is_smooth:
             vector, curvature = objective.vector(), self.curvature()
             gradient, optimum = objective.slope_at(vector)[1], self._optimum(curvature)
             gain = self.priors.total * gradient @ (vector - optimum) / 2
