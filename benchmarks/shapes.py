@@ -19,6 +19,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.model_selection import StratifiedKFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from threadpoolctl import threadpool_limits
 
 import minilearn as ml
 from benchmarks.common import best_times, peak_memory, print_header, print_row
@@ -130,7 +131,11 @@ def held_out(make, splits):
 
 def compare(name, splits, ours=ml.LogisticClassifier, theirs=cross_validated):
     loss, seconds = held_out(lambda X: ours(), splits)
-    peer_loss, peer_seconds = held_out(theirs, splits)
+    runs = []
+    for threads, jobs in ((1, 1), (1, -1), (None, 1)):  # on small products, BLAS's threads do harm
+        with threadpool_limits(threads):
+            runs.append(held_out(partial(theirs, n_jobs=jobs), splits))
+    peer_loss, peer_seconds = min(runs, key=lambda run: run[1])
     times = f"{seconds:.3g} s", f"{peer_seconds:.3g} s", f"**{peer_seconds / seconds:.1f}x**"
     print_row(name, f"{loss:.4f}", f"{peer_loss:.4f}", *times)
 
