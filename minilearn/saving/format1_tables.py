@@ -45,19 +45,8 @@ def migrate_classifier(old: dict[str, Any]) -> dict[str, Any]:
 def _numbers(encoding: dict[str, Any]) -> dict[str, Any]:
     """Format 1 clips nothing, so its curves go on in a straight line."""
     old = encoding["numbers"]
-    plain = {"formats": [], "prefix": "", "suffix": "", "from_text": False, "castable": True}
-    texts = [
-        j
-        for j, i in enumerate(old["columns"].tolist())
-        if encoding["reasons"].get(i, "").startswith("text")
-    ]
+    plain = {"formats": [], "prefix": "", "suffix": ""}
     readings = {j: plain | {"kind": kind} for j, kind in old["kinds"].items()}
-    for j in texts:
-        readings[j] = plain | {
-            "kind": old["kinds"].get(j, "number"),
-            "from_text": True,
-            "castable": False,
-        }
     return {key: old[key] for key in ("columns", "mean", "ranges", "shift", "factor")} | {
         "readings": readings,
         "std": old["spread"],
