@@ -12,7 +12,7 @@ from minilearn.checks import Array
 from minilearn.nn.forward import Output
 from minilearn.nn.losses import Loss, as_columns
 from minilearn.objective.curvature import curvature_at
-from minilearn.objective.curvature.base import Curvature, conjugate_gradients
+from minilearn.objective.curvature.base import Curvature, conjugate_gradients, two_loop
 from minilearn.objective.objective import Objective, mean_loss
 from minilearn.objective.sampling import sampled
 from minilearn.objective.separation import row_slopes
@@ -99,18 +99,12 @@ class InverseHessian:
         return constrained_step(objective.penalty, point, solve)
 
     def _times(self, curvature: Curvature, gradient: Array) -> Array:
-        """The two-loop recursion of L-BFGS, around the curvature's own inverse."""
-        shares = []
-        for step, change in reversed(self.pairs):
-            shares.append(step @ gradient / (step @ change))
-            gradient = gradient - shares[-1] * change
-        result = curvature.precondition(gradient)
+        """The curvature's own inverse, with the updates."""
+        size = 1.0
         if self.pairs and not curvature.is_formed:  # the latest pair gives a guess its size
             step, change = self.pairs[-1]
-            result *= step @ change / (change @ curvature.precondition(change))
-        for (step, change), share in zip(self.pairs, reversed(shares)):
-            result += (share - change @ result / (step @ change)) * step
-        return result
+            size = step @ change / (change @ curvature.precondition(change))
+        return two_loop(lambda g: size * curvature.precondition(g), self.pairs, gradient)
 
     def update(self, objective: Objective, start: Point, end: Point) -> None:
         """Learn from a step. Across a kink, the change of the gradient is no curvature."""

@@ -96,6 +96,20 @@ def conjugate_gradients(
     return solution
 
 
+def two_loop(
+    solve: Callable[[Array], Array], pairs: list[tuple[Array, Array]], gradient: Array
+) -> Array:
+    """The recursion of L-BFGS: `solve`, updated by steps and the gradient's change along each."""
+    shares = []
+    for step, change in reversed(pairs):
+        shares.append(step @ gradient / (step @ change))
+        gradient = gradient - shares[-1] * change
+    result = solve(gradient)
+    for (step, change), share in zip(pairs, reversed(shares)):
+        result += (share - change @ result / (step @ change)) * step
+    return result
+
+
 def check_overflow(hessian: Array) -> None:
     if not np.isfinite(hessian).all():
         raise NotFiniteError("The curvature overflows.")

@@ -19,6 +19,7 @@ from minilearn.data.matrix import GRAM_ROWS, matrix
 from minilearn.data.rows import Batch, BatchFunction
 from minilearn.data.threads import add
 from minilearn.nn.primitives import sigmoid, softmax
+from minilearn.objective.curvature.base import two_loop
 from minilearn.objective.curvature.linear import LinearCurvature
 from minilearn.objective.objective import Objective
 from minilearn.objective.penalty import Penalty
@@ -70,7 +71,7 @@ class QuasiNewton:
     def next_step(self, curvature: LinearCurvature, gradient: Array, learns: bool) -> Array:
         if learns and self.step @ (change := gradient - self.gradient) > 0:
             self.pairs = [*self.pairs[1 - MEMORY :], (self.step, change)]
-        self.step, self.gradient = -_updated_solve(curvature, self.pairs, gradient), gradient
+        self.step, self.gradient = -two_loop(curvature.solve, self.pairs, gradient), gradient
         return self.step
 
 
@@ -209,17 +210,6 @@ def _largest_change(step: Array, block: Batch) -> list[float]:
     change = (matrix(block.x).times(step[:-1]) + step[-1])[block.weights > 0]
     sizes = np.abs(change) if step.shape[1] == 1 else np.ptp(change, axis=1)
     return [sizes.max(initial=0)]
-
-
-def _updated_solve(
-    curvature: LinearCurvature, pairs: list[tuple[Array, Array]], gradient: Array
-) -> Array:
-    if not pairs:
-        return curvature.solve(gradient)
-    step, change = pairs[-1]
-    share = step @ gradient / (step @ change)
-    solved = _updated_solve(curvature, pairs[:-1], gradient - share * change)
-    return solved + (share - change @ solved / (step @ change)) * step
 
 
 def _jeffreys(curvature: LinearCurvature) -> tuple[Array, float]:
