@@ -14,18 +14,16 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from minilearn.checks import Array
-from minilearn.data.budgets import BLOCK_CELLS, MOST_BLOCK_CELLS, SAMPLE_ROWS, THREADED_WORK
+from minilearn.data.budgets import BLOCK_CELLS, MOST_BLOCK_CELLS, SAMPLE_ROWS
+from minilearn.data.grams import dense_grams, sparse_grams
 from minilearn.data.moments import Moments
 
-# A product of two entries of a sparse matrix costs as much as this many in BLAS, and a call of
-# NumPy as much as this many of those.
-SPARSE_COST, CALL_COST = 80, 2000
+SPARSE_COST = 80  # products in BLAS, for one of two entries of a sparse matrix
 FULL_SHARE = 0.1  # of the cells, above which BLAS multiplies by a wide matrix faster than SciPy
 BLOCKS = 20  # that large data is split into, if each is within the budget
 FEWEST_ROWS, WIDE_ROWS = 256, 1024  # of a block, for a wide layer or wide data, to keep BLAS fast
-FEW_OUTPUTS = 16  # these are kept in column order, in which NumPy reduces over classes much faster
+FEW_OUTPUTS = 50  # these are kept in column order, in which NumPy reduces over classes much faster
 GIL_CELLS = 500  # NumPy's limit for a small result
-GRAM_ROWS = 512  # weighted at a time, so that they stay in the cache for their product
 FAR_OFF = 10  # a column is centred if it lies this many median deviations from 0
 
 
@@ -163,17 +161,7 @@ class Dense(Matrix):
         return self.x.reshape(-1, self.x.shape[-1]).T @ b.reshape(-1, b.shape[-1])
 
     def gram(self, h: Array) -> Array:
-        width = self.x.shape[1]
-        if 2 * h.shape[1] <= max(width, 2):
-            return np.array([_gram(self.x, column) for column in h.T])
-        # With many weightings, it is quicker to multiply each pair of columns once.
-        (i, j), grams = np.triu_indices(width), np.empty((h.shape[1], width, width))
-        sums = np.zeros((len(i), h.shape[1]))
-        for start in range(0, len(h), GRAM_ROWS):
-            x = np.ascontiguousarray(self.x[start : start + GRAM_ROWS].T)
-            sums += (x[i] * x[j]) @ h[start : start + GRAM_ROWS]
-        grams[:, i, j] = grams[:, j, i] = sums.T
-        return grams
+        return dense_grams(self.x, h)
 
     def squared(self) -> Array:
         return self.x * self.x
@@ -213,18 +201,6 @@ def _product(a: Array, b: Array) -> Array:
     return dot(a, b)
 
 
-def _gram(x: Array, h: Array) -> Array:
-    if x.size * x.shape[1] <= THREADED_WORK or (lowest := h.min()) < 0 < h.max():
-        return (x.T * h) @ x
-    # A matrix times its own transpose costs half as much.
-    root, size = np.sqrt(np.abs(h))[:, None], max(GRAM_ROWS, x.shape[1])
-    gram = np.zeros((x.shape[1],) * 2)
-    for i in range(0, len(h), size):
-        part = x[i : i + size] * root[i : i + size]
-        gram += np.dot(part.T, part)
-    return -gram if lowest < 0 else gram
-
-
 class Sparse(Matrix):
     """A CSR matrix."""
 
@@ -252,35 +228,13 @@ class Sparse(Matrix):
 
     def gram(self, h: Array) -> Array:
         (rows, width), lengths = self.x.shape, np.diff(self.x.indptr).astype(float)
-        pairs = lengths @ lengths + CALL_COST * lengths.max(initial=0) ** 2
+        pairs = lengths @ lengths + rows * lengths.max(initial=0)  # short rows are padded
         if SPARSE_COST * pairs < rows * width**2:
-            return self._gram_by_entries(h)
+            return sparse_grams(self.x, h)
         grams, size = np.zeros((h.shape[1], width, width)), MOST_BLOCK_CELLS // (width + 1) + 1
         for i in range(0, rows, size):
             grams += Dense(self.x[i : i + size].toarray()).gram(h[i : i + size])
         return grams
-
-    def _gram_by_entries(self, h: Array) -> Array:
-        """Add up every row's first entry times its second, and so on. SciPy takes 8 times as long.
-
-        With the longest rows first, those that have an entry j are a run from the top.
-        """
-        x, width, lengths = self.x, self.x.shape[1], np.diff(self.x.indptr)
-        order = np.argsort(-lengths, kind="stable")
-        starts, counts = x.indptr[order], np.cumsum(np.bincount(lengths)[:0:-1])[::-1]
-        places = (starts[:count] + j for j, count in enumerate(counts))
-        # `add.at` is quick only for NumPy's own float64, which an unpickled array's type is not.
-        data, h = x.data.astype(float, copy=False).view(float), h.view(float)
-        entries = [(x.indices[at].astype(np.intp), data[at]) for at in places]
-        grams = np.zeros((h.shape[1], width, width))
-        for gram, weights in zip(grams.reshape(len(grams), -1), h[order].T):
-            for j, (columns, values) in enumerate(entries):
-                count, rows = len(columns), columns * width
-                weighted = values * weights[:count]
-                np.add.at(gram, rows + columns, weighted * values / 2)
-                for earlier, factors in entries[:j]:
-                    np.add.at(gram, rows + earlier[:count], weighted * factors[:count])
-        return grams + grams.transpose(0, 2, 1)
 
     def weighted(self, weights: Array) -> Any:
         """Each row times its weight."""
@@ -288,7 +242,10 @@ class Sparse(Matrix):
         return type(x)((x.data * weights.repeat(np.diff(x.indptr)), x.indices, x.indptr), x.shape)
 
     def squared(self) -> Any:
-        return self.x.multiply(self.x)
+        x = self.x  # entries in one cell add up before they are squared
+        if not x.has_canonical_format:
+            return x.multiply(x)
+        return type(x)((x.data * x.data, x.indices, x.indptr), x.shape)
 
     def moments(self, weights: Array) -> Moments:
         return Moments.of_sparse(self.x, weights)

@@ -15,12 +15,14 @@ import numpy as np
 from minilearn.checks import Array
 from minilearn.data import sample, threads
 from minilearn.data.budgets import (
+    BLOCK_CELLS,
     MEMORY_CELLS,
     MOST_BLOCK_CELLS,
     PILOT_ROWS,
     SERIAL_WORK,
     THREADED_WORK,
 )
+from minilearn.data.grams import GRAM_ROWS
 from minilearn.data.inputs import check_total
 from minilearn.data.matrix import matrix
 
@@ -315,6 +317,13 @@ def _of_block(
     if check:
         check(block)
     return function(block)
+
+
+def in_pieces(function: BatchFunction, cells: int, block: Batch) -> Any:
+    """The sum over a block of a function that needs this many cells for each row."""
+    size, count = max(GRAM_ROWS, BLOCK_CELLS // cells), len(block.y)
+    pieces = (block.block(slice(i, min(i + size, count))) for i in range(0, count, size))
+    return functools.reduce(threads.add, map(function, pieces))
 
 
 @functools.lru_cache(maxsize=2)

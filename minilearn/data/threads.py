@@ -42,11 +42,15 @@ def single_threaded_blas() -> Iterator[int]:
     if is_outermost := me not in _found:
         _hold(me)
     try:
-        asked = os.environ.get("OMP_NUM_THREADS", "")
-        yield min(_found[me], default=int(asked) if asked.isdigit() else os.cpu_count() or 1)
+        yield min(_found[me]) if _found[me] else _threads_without_blas()
     finally:
         if is_outermost:
             _release(me)
+
+
+def _threads_without_blas() -> int:
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return int(asked) if asked.isdigit() else os.cpu_count() or 1
 
 
 def _hold(me: int) -> None:

@@ -20,7 +20,7 @@ class Cache:
 
     def __init__(self, mean_loss: Callable[..., tuple[float, Any]]) -> None:
         self.mean_loss = mean_loss
-        self.known: dict[Any, tuple[float, Any]] = {}
+        self.known: list[tuple[Any, tuple[float, Any]]] = []  # a long key is slow to hash
         self.hessian: tuple[Any, Any] = None, None  # the latest one, after its key
         self.hessian_place: tuple[Any, Any] = None, None  # its rows and its vector
 
@@ -30,12 +30,11 @@ class Cache:
         if objective.is_batch:
             return self.mean_loss(objective, vector, with_gradient)
         key = key_of(objective, vector)
-        known = self.known.pop(key, None)
+        place = next((i for i, (own, _) in enumerate(self.known) if own == key), None)
+        known = None if place is None else self.known.pop(place)[1]
         if known is None or (with_gradient and known[1] is None):
             known = self.mean_loss(objective, vector, with_gradient)
-        self.known[key] = known
-        if len(self.known) > MOST_POINTS:
-            del self.known[next(iter(self.known))]
+        self.known = [*self.known[1 - MOST_POINTS :], (key, known)]
         return known[0], known[1].copy() if with_gradient else None
 
 

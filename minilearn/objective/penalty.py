@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from autograd.tracer import getval
@@ -13,6 +13,16 @@ from autograd.tracer import getval
 from minilearn.checks import Array
 from minilearn.nn.autodiff import hvp, value_and_grad
 from minilearn.objective.layout import Layout, penalty_factors
+
+
+class Differentiable(Protocol):
+    """A function of the vector."""
+
+    def value(self, vector: Array) -> float: ...
+
+    def gradient(self, vector: Array) -> Array: ...
+
+    def product(self, vector: Array, directions: Array) -> Array: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +35,7 @@ class Penalty:
     diagonal: Array
     l1: Array | None = None
     bounds: tuple[Array, Array] | None = None
-    function: PenaltyFunction | None = None
+    function: Differentiable | None = None
 
     @cached_property
     def movable(self) -> Array:

@@ -17,13 +17,12 @@ from minilearn.data.rows import Batch
 from minilearn.nn.autodiff import value_and_grad
 from minilearn.nn.forward import Output
 from minilearn.nn.losses import Loss, as_columns
-from minilearn.nn.primitives import softmax
 from minilearn.objective.curvature import curvature_at
+from minilearn.objective.moves import VISIBLE, moves
 from minilearn.objective.objective import BatchLoss, Objective, mean_loss
 from minilearn.objective.structure import is_linear, structure_of
 
 SATURATED = 1e-6  # of the slope that the loss has at a score of 0
-VISIBLE = 1e-3  # the least change in a score that counts as a move
 
 
 def row_slopes(loss: Loss, output: Output, y: Array) -> Array:
@@ -56,12 +55,12 @@ class _Unsaturated(Loss):
 
 def may_separate(objective: Objective) -> bool:
     """Whether some weight is free to grow for ever, under a loss that may reward it."""
-    if objective.loss.has_minimum:
+    if objective.loss.has_minimum or objective.penalty.function:
         return False
     is_held = objective.penalty.is_held
     if is_linear(objective):
         return not is_held[structure_of(objective).input_layers[0].weight].all()
-    return not (is_held.any() or objective.penalty_function)
+    return not is_held.any()
 
 
 def has_saturated_rows(objective: Objective, vector: Array) -> bool:
@@ -80,27 +79,12 @@ def separating_direction(objective: Objective, vector: Array) -> Array | None:
     curvature, direction = curvature_at(unsaturated, vector, free), vector * free
     for _ in range(2):  # the second time removes what rounding left
         direction = direction - curvature.solve(curvature.product(direction))
-    saturated, others = moved_scores(objective, vector, direction, by_saturation=True)
+    saturated, others = objective.rows.sum(partial(_moved, objective.batch_loss, vector, direction))
     return direction if saturated and not others else None
 
 
-def moved_scores(
-    objective: Objective, vector: Array, step: Array, by_saturation: bool = False
-) -> tuple[int, int]:
-    """How many saturated scores, if they are told apart, and how many others a step moves."""
-    return objective.rows.sum(partial(_moved, objective.batch_loss, vector, step, by_saturation))
-
-
-def _moved(
-    batch_loss: BatchLoss, vector: Array, step: Array, by_saturation: bool, block: Batch
-) -> tuple[int, int]:
-    before, after = (
-        batch_loss.output(block, batch_loss.layout.split(v)) for v in (vector, vector + step)
-    )
-    z = as_columns(before.values, len(block.y))
-    change = as_columns(after.values, len(block.y)) - z
-    if before.link is softmax:  # only differences count, so measure from the likeliest class
-        change = change - np.take_along_axis(change, z.argmax(axis=1)[:, None], 1)
-    moved = ~(np.abs(change) <= VISIBLE) & (block.weights > 0)[:, None]
-    saturated = moved & (by_saturation and _is_saturated(batch_loss.loss, before, block.y))
-    return int(saturated.sum()), int(moved.sum() - saturated.sum())
+def _moved(batch_loss: BatchLoss, vector: Array, step: Array, block: Batch) -> tuple[int, int]:
+    """How many saturated scores a step moves, and how many others."""
+    before, sizes = moves(batch_loss, vector, step, block)
+    moved, saturated = ~(sizes <= VISIBLE), _is_saturated(batch_loss.loss, before, block.y)
+    return int(np.sum(moved & saturated)), int(np.sum(moved & ~saturated))

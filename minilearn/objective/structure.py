@@ -28,6 +28,13 @@ class InputLayer(NamedTuple):
     bias: Array | None
     offsets: Array  # of those of its inputs that lie far from 0
 
+    def weight_in(self, vector: Array) -> Array:
+        """`vector[self.weight]` as a view."""
+        first = self.weight[0, 0] if self.weight.size else 0
+        return vector[first : first + self.weight.size].reshape(
+            self.weight.shape + vector.shape[1:]
+        )
+
 
 class Structure(NamedTuple):
     input_layers: list[InputLayer]
@@ -83,14 +90,16 @@ class Centring(NamedTuple):
 
     def to_parameters(self, step: Array) -> Array:
         """A step in the centred variables as one in the parameters. Columns are separate steps."""
-        step = step.copy()
+        step = step.copy() if self.centres else step
         for layer, centre in self.centres:
-            step[layer.bias] -= np.einsum("jk,jk...->k...", centre, step[layer.weight])
+            step[layer.bias] -= np.einsum("jk,jk...->k...", centre, layer.weight_in(step))
         return step
 
     def to_centred(self, gradient: Array) -> Array:
         """A gradient for the parameters as one for the centred variables."""
-        gradient = gradient.copy()
+        gradient = gradient.copy() if self.centres else gradient
         for layer, centre in self.centres:
-            gradient[layer.weight] -= np.einsum("jk,k...->jk...", centre, gradient[layer.bias])
+            layer.weight_in(gradient)[...] -= np.einsum(
+                "jk,k...->jk...", centre, gradient[layer.bias]
+            )
         return gradient

@@ -12,7 +12,7 @@ from minilearn.checks import Array
 from minilearn.nn.forward import Output
 from minilearn.nn.losses import Loss, as_columns
 from minilearn.objective.curvature import curvature_at
-from minilearn.objective.curvature.base import Curvature, conjugate_gradients, two_loop
+from minilearn.objective.curvature.base import Curvature, conjugate_gradients
 from minilearn.objective.objective import Objective, mean_loss
 from minilearn.objective.sampling import sampled
 from minilearn.objective.separation import row_slopes
@@ -51,23 +51,26 @@ class InverseHessian:
         self.pairs: list[tuple[Array, Array]] = []  # steps, each with the gradient's change
         self.ridge: Any = 0.0  # the penalty's diagonal, which those changes include
         self._curvature: Curvature | None = None
+        self._latest: tuple[Array, Array] | None = None  # a gradient, and its direction
 
     def measure(self, objective: Objective, point: Point, measurement: Measurement) -> Curvature:
-        self.measurement, self._curvature = measurement, None
+        self.measurement, self._curvature, self._latest = measurement, None, None
         curvature = self.curvature(objective, point)
         if curvature.is_formed:
             self.pairs = []
         return curvature
 
-    def change_penalty(self, objective: Objective, point: Point, place: Array) -> None:
-        """Go on with the loss's Hessian at `place`, and with what the pairs say of the loss."""
-        assert self.measurement
-        added = objective.penalty.diagonal - self.ridge
+    def adopt(self, objective: Objective, curvature: Curvature) -> None:
+        """Go on under another penalty, and with what the pairs say of the loss."""
+        added, self.ridge = objective.penalty.diagonal - self.ridge, objective.penalty.diagonal
         self.pairs = [(step, change + added * step) for step, change in self.pairs]
         self.pairs = [(step, change) for step, change in self.pairs if step @ change > 0]
-        self.ridge, self._curvature = objective.penalty.diagonal, None
-        if not np.array_equal(place, self.measurement.vector):
-            self.measure(objective, point, self.measurement._replace(vector=place))
+        is_known = self.measurement and np.array_equal(self.measurement.vector, curvature.vector)
+        if curvature.is_formed and not is_known:
+            self.pairs = []
+        is_sampled = curvature.objective.rows is not objective.rows
+        self.measurement = Measurement(curvature.vector, is_sampled, False, curvature.most_formed)
+        self._curvature, self._latest = curvature, None
 
     def curvature(self, objective: Objective, point: Point) -> Curvature:
         """That of the last measurement. It is made again after `release`."""
@@ -94,27 +97,39 @@ class InverseHessian:
                 own.product, guess, gradient, accuracy, ROUNDING * abs(point.value)
             )
 
-        if objective.penalty.is_smooth:
+        if not objective.penalty.is_smooth:
+            return constrained_step(objective.penalty, point, solve)
+        if accuracy is not None:
             return -solve(point.gradient, curvature.free)
-        return constrained_step(objective.penalty, point, solve)
+        # The direction that tells whether to stop is also that of the next step.
+        if not (self._latest and np.array_equal(self._latest[0], point.gradient)):
+            self._latest = point.gradient, -solve(point.gradient, curvature.free)
+        return self._latest[1]
 
     def _times(self, curvature: Curvature, gradient: Array) -> Array:
-        """The curvature's own inverse, with the updates."""
-        size = 1.0
-        if self.pairs and not curvature.is_formed:  # the latest pair gives a guess its size
-            step, change = self.pairs[-1]
-            size = step @ change / (change @ curvature.precondition(change))
-        return two_loop(lambda g: size * curvature.precondition(g), self.pairs, gradient)
+        """The curvature's own inverse, with the updates, by the two-loop recursion."""
+        earlier = []
+        for step, change in reversed(self.pairs):
+            share = step @ gradient / (along := step @ change)
+            gradient = gradient - share * change
+            earlier.append((step, change, along, share))
+        result = curvature.precondition(gradient)
+        if earlier and not curvature.is_formed:  # the latest pair gives a guess its size
+            _, change, along, _ = earlier[0]
+            result = result * (along / (change @ curvature.precondition(change)))
+        for step, change, along, share in reversed(earlier):
+            result = result + (share - change @ result / along) * step
+        return result
 
     def update(self, objective: Objective, start: Point, end: Point) -> None:
         """Learn from a step. Across a kink, the change of the gradient is no curvature."""
         step, change = end.vector - start.vector, end.gradient - start.gradient
         if objective.penalty.is_smooth and step @ change > 0:
             self.pairs = [*self.pairs, (step, change)][-self.memory :]
-            self.ridge = objective.penalty.diagonal
+            self.ridge, self._latest = objective.penalty.diagonal, None
 
     def release(self) -> None:
-        self._curvature = None
+        self._curvature = self._latest = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_curvature": None}  # a pickle must not carry the training rows

@@ -47,8 +47,9 @@ class Newton(SecondOrder):
 
     def _is_stale(self, objective: Objective) -> bool:
         """A linear model's Hessian changes slowly, so a dear one is kept while it works."""
-        is_worth_keeping = is_linear(objective) and not has_cheap_hessian(objective)
-        if not (is_worth_keeping and self.progress.inverse.measurement):
+        # The updates of one that is kept also learn the curvature of a penalty's function.
+        is_worth_keeping = objective.penalty.function or not has_cheap_hessian(objective)
+        if not (is_linear(objective) and is_worth_keeping and self.progress.inverse.measurement):
             return True
         recent = self.progress.decrements[-3:]
         fall = FAST_FALL**2 if len(recent) == 3 else FAST_FALL / 2  # less is asked of a first step

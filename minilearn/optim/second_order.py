@@ -12,7 +12,7 @@ from minilearn.checks import Array, check_amount, check_count
 from minilearn.data.budgets import DENSE_PARAMETERS, SERIAL_WORK
 from minilearn.data.threads import single_threaded_blas
 from minilearn.objective.cache import cached
-from minilearn.objective.curvature import place_near
+from minilearn.objective.curvature.base import Curvature
 from minilearn.objective.objective import Objective
 from minilearn.objective.sampling import has_dear_passes, sampled
 from minilearn.objective.structure import is_linear
@@ -99,19 +99,25 @@ class SecondOrder(Optimizer):
             )
 
     def _resume(self, objective: Objective) -> Point:
-        """Go on from the last step if this is the same model on the same rows; else start anew."""
-        vector, progress = objective.vector(), self.progress
-        last, measured = progress.last, progress.inverse.measurement
+        """Go on from the last step if this is the same model on the same problem; else afresh."""
+        vector, last = objective.vector(), self.progress.last
         is_same = last and np.array_equal(last[0], vector) and objective.penalty.allows(vector)
-        if not (last and is_same and last[1] == objective.mean_loss(objective, vector, True)[0]):
-            self.progress = Progress(InverseHessian(self.memory))
-            return self.start(objective, vector)
-        point = Point(vector, *objective.slope_at(vector))
-        if measured and point.value != last[2]:  # another penalty
-            self.progress = Progress(progress.inverse, floor=progress.floor)
-            place = place_near(self._measured_on(objective), vector)
-            progress.inverse.change_penalty(objective, point, place)
-        return point
+        if last and is_same and last[1] == objective.mean_loss(objective, vector, True)[0]:
+            point = Point(vector, *objective.slope_at(vector))
+            if point.value == last[2]:  # or else the penalty is another
+                return point
+        self.progress = Progress(InverseHessian(self.memory))
+        return self.start(objective, vector)
+
+    def warm_start(self, objective: Objective, curvature: Curvature) -> None:
+        """Let the next step set out from the model as it is, with a Hessian that is at hand.
+
+        What earlier steps have found out about the loss is kept, so only the penalty may differ.
+        """
+        vector, self.progress = objective.vector(), Progress(self.progress.inverse)
+        self.progress.inverse.adopt(objective, curvature)
+        loss = objective.mean_loss(objective, vector, True)[0]
+        self.progress.last = vector, loss, objective.value_at(vector)
 
     def start(self, objective: Objective, vector: Array) -> Point:
         """Where to set out from. It is never higher than `vector`."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from minilearn.checks import Array
 from minilearn.objective import separation
+from minilearn.objective.moves import VISIBLE, largest_move
 from minilearn.objective.objective import Objective
 from minilearn.objective.sampling import has_dear_passes
 from minilearn.optim.line_search import Point
@@ -43,9 +44,7 @@ def tolerance(objective: Objective, tol: float | None) -> float:
 
 def is_still(objective: Objective, vector: Array, step: Array) -> bool:
     """A rare column, or one far outlier, can hide a long way to go behind a small decrement."""
-    return bool(objective.loss.has_minimum) or not any(
-        separation.moved_scores(objective, vector, step)
-    )
+    return bool(objective.loss.has_minimum) or largest_move(objective, vector, step) <= VISIBLE
 
 
 def is_separable(objective: Objective, sample: Objective, point: Point) -> bool:

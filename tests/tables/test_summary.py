@@ -293,9 +293,8 @@ def test_keeping_a_dear_hessian_changes_little(monkeypatch):
     X = X.assign(rare=y * (np.arange(4000) < 20), slope=y + 3 * np.cos(np.arange(4000)))
     kept = fit(X, y, l2=1).summary()
     monkeypatch.setattr(
-        "minilearn.tables.model.inference.firth.has_cheap_hessian", lambda objective: True
+        "minilearn.tables.model.inference.likelihood.has_cheap_hessian", lambda objective: True
     )
-    monkeypatch.setattr("minilearn.tables.model.inference.firth.LOOSE", 1e-6)
     exact = fit(X, y, l2=1).summary()
     assert ((kept["coef"] - exact["coef"]) / exact["std_err"]).abs().max() < 0.05
     assert (kept["std_err"] / exact["std_err"] - 1).abs().max() < 0.03

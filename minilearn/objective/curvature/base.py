@@ -44,8 +44,12 @@ class Curvature:
     def product(self, directions: Array) -> Array:
         """H times a vector, or times each column of a matrix, in one pass over the rows."""
         columns = directions.reshape(len(directions), -1) * self.free[:, None]
-        product = hessian_product(self.objective, self.vector, columns) * self.free[:, None]
-        return product.reshape(directions.shape)
+        product = self._loss_product(columns) / self.objective.rows.total
+        product += self.penalty.product(self.vector, columns)
+        return (product * self.free[:, None]).reshape(directions.shape)
+
+    def _loss_product(self, directions: Array) -> Array:
+        return _summed_product(self.objective, self.vector, directions)
 
     def solve(self, gradient: Array, accuracy: float = 1e-6) -> Array:
         """The inverse of H times `gradient`. Without a matrix, to that relative accuracy."""
@@ -56,8 +60,12 @@ class Curvature:
 
 def hessian_product(objective: Objective, vector: Array, directions: Array) -> Array:
     """The Hessian of any objective times each column of `directions`."""
-    summed = objective.rows.sum(partial(_block_product, objective.batch_loss, vector, directions))
+    summed = _summed_product(objective, vector, directions)
     return summed / objective.rows.total + objective.penalty.product(vector, directions)
+
+
+def _summed_product(objective: Objective, vector: Array, directions: Array) -> Array:
+    return objective.rows.sum(partial(_block_product, objective.batch_loss, vector, directions))
 
 
 def _block_product(batch_loss: BatchLoss, vector: Array, directions: Array, block: Batch) -> Array:
@@ -94,20 +102,6 @@ def conjugate_gradients(
             break
         direction = improved + size / last_size * direction
     return solution
-
-
-def two_loop(
-    solve: Callable[[Array], Array], pairs: list[tuple[Array, Array]], gradient: Array
-) -> Array:
-    """The recursion of L-BFGS: `solve`, updated by steps and the gradient's change along each."""
-    shares = []
-    for step, change in reversed(pairs):
-        shares.append(step @ gradient / (step @ change))
-        gradient = gradient - shares[-1] * change
-    result = solve(gradient)
-    for (step, change), share in zip(pairs, reversed(shares)):
-        result += (share - change @ result / (step @ change)) * step
-    return result
 
 
 def check_overflow(hessian: Array) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cache, cached_property
 from importlib import import_module
 from typing import Any
 
@@ -15,6 +15,7 @@ SINGULAR = 100 * DAMPING  # a pivot below this owes over 1% to the damping
 ALIASED = 1e-13  # and one below this is rounding
 
 
+@cache
 def _lapack() -> Any:
     """Imported on first use, to keep importing minilearn quick."""
     return import_module("scipy.linalg.lapack")

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from minilearn.checks import Array
-from minilearn.data.budgets import MEMORY_CELLS
+from minilearn.data.budgets import BLOCK_CELLS, MEMORY_CELLS
+from minilearn.data.grams import pair_numbers
 from minilearn.data.matrix import Matrix, Sparse, matrix, scipy_sparse
 from minilearn.data.rows import Batch
 from minilearn.nn.autodiff import hvp
@@ -33,7 +36,9 @@ class Columns(NamedTuple):
         """As much as fits `budget` dense columns: of all, or failing that, of the wanted ones."""
         nothing = np.zeros(0, int)
         groups = sorted(matrix(x).exclusive, key=len)
-        left = np.ones(len(wanted), bool) if len(wanted) <= budget else wanted.copy()
+        eliminable = [len(group) for group in groups if len(group) > MOST_PRODUCTS]
+        left = wanted | (len(wanted) - max(eliminable, default=0) <= budget)
+        groups = [group for group in groups if left[group].any()]
         # Eliminating a group pays if it is large, and larger than all the rest or in their way.
         largest = len(groups[-1]) if groups and budget >= 0 else 0
         pays = left.sum() > budget or largest > left.sum() / 2
@@ -55,6 +60,7 @@ class Hessian(NamedTuple):
     border: Any  # between the exclusive and the dense ones; sparse
     sums: Array  # `X^T h` and `(X²)^T h` for each output: (diagonal columns, k)
     squares: Array
+    factors: dict[Any, Any]  # a place for the latest ones that were made of it
 
     @staticmethod
     def of(
@@ -63,7 +69,40 @@ class Hessian(NamedTuple):
         """In the variables where the layer sees `X - offsets`."""
         given = objective.layout, objective.loss, layer, vector, columns, offsets
         parts = objective.rows.sum(partial(_of_block, *given))
-        return Hessian(columns, *(part / objective.rows.total for part in parts))
+        dense, blocks, border, sums, squares = (part / objective.rows.total for part in parts)
+        return Hessian(columns, dense, blocks, border, sums, squares, {})
+
+
+@dataclass
+class Products:
+    """`X^T (h (X v))` of a block, for each column v of `directions`."""
+
+    layout: Layout
+    loss: Loss
+    layer: InputLayer
+    vector: Array
+    # Products come in runs. So a block's h is kept for the next, in a table of a few megabytes.
+    known: dict[int, Any] = field(default_factory=dict)
+
+    def __call__(self, directions: Array, block: Batch) -> Array:
+        x, times = self.known.get(block.first_row) or self._measure(block)
+        weight, bias, products = self.layer.weight_in, self.layer.bias, np.empty(directions.T.shape)
+        for product, v in zip(products, directions.T):
+            (change,) = times(x.times(weight(v)) + (0 if bias is None else v[bias]))
+            weight(product)[...] = x.transposed_times(change)
+            if bias is not None:
+                product[bias] = change.sum(axis=0)
+        return products.T
+
+    def _measure(self, block: Batch) -> tuple[Matrix, Callable[[Array], list[Array]]]:
+        (x,), output = layer_inputs(self.layout, [self.layer], self.vector, block)
+        found = matrix(x), hvp(partial(_loss_of_logits, self.loss, output, block), [output.values])
+        if (block.first_row + len(block.y)) * output.values.shape[1] <= BLOCK_CELLS:
+            self.known[block.first_row] = found
+        return found
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Products, (self.layout, self.loss, self.layer, self.vector)
 
 
 def _of_block(
@@ -79,24 +118,25 @@ def _of_block(
     x, (rows, k) = matrix(matrix(x).minus(offsets) if offsets.any() else x), output.values.shape
     chosen, size = matrix(x.columns(columns.dense)), len(columns.dense) + 1
     times = hvp(partial(_loss_of_logits, loss, output, block), [output.values])
-    dense, diagonals, kept = np.empty((size, k, size, k)), np.empty((rows, k)), []
+    grams, diagonals, kept = [], np.empty((rows, k), order="F"), []
     step = max(1, MEMORY_CELLS // (rows * k))
     for start in range(0, k, step):
-        outputs = np.arange(start, min(start + step, k))
-        # Rows are independent, so one product gives d²loss / dz dz_a for all of them.
-        h = np.empty((rows, len(outputs), k))
-        for a in outputs:
+        h = []
+        for a in range(start, min(start + step, k)):
+            # Rows are independent, so one product gives d²loss / dz dz_a for all of them.
             direction = np.zeros_like(output.values)
             direction[:, a] = 1
-            (h[:, a - start],) = times(direction)
-        at, b = np.nonzero(np.arange(k) <= outputs[:, None])
-        dense[:, outputs[at], :, b] = dense[:, b, :, outputs[at]] = _gram(chosen, h[:, at, b])
-        diagonals[:, outputs] = h.diagonal(start, 1, 2)
-        kept += [h] * bool(len(columns.exclusive))
+            (own,) = times(direction)
+            h.append(own.T[: a + 1])
+            diagonals[:, a] = own[:, a]
+            kept += [own] * bool(len(columns.exclusive))
+        grams.append(_gram(chosen, np.concatenate(h).T))
+    by_outputs = grams[0][None] if k == 1 else np.concatenate(grams)[pair_numbers(k)]
+    dense = by_outputs.transpose(2, 0, 3, 1)
     size -= layer.bias is None
     blocks, border = np.zeros((0, k, k)), 0.0
     if kept:
-        blocks, border = _exclusive_parts(x.columns(columns.exclusive), chosen, np.hstack(kept))
+        blocks, border = _exclusive_parts(x.columns(columns.exclusive), chosen, np.stack(kept, 1))
         border = border[:, : size * k]
     sums = squares = np.zeros((0, k))
     if len(columns.diagonal):

@@ -1,13 +1,11 @@
-"""The curvature of a linear model: a Cholesky factor, after a diagonal block has been eliminated.
+"""The curvature of a linear model: a factor of the Hessian as far as there is room for one.
 
-With the Hessian's dense part A, its diagonal block D = (W^T W)^-1 and the border B between them,
-the Schur complement is S = A - (W B)^T (W B). The inverse is then `L L^T + W^T W`, where L is
-R = S^(-1/2) for the dense entries, and `-W^T W B R` for the others.
+Columns beyond that have only their diagonal. They are centred, which makes it a far better guess.
 """
 
 from __future__ import annotations
 
-import copy
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import Any, Self
 
@@ -15,20 +13,18 @@ import numpy as np
 
 from minilearn.checks import Array
 from minilearn.data.budgets import DENSE_PARAMETERS, MOST_BLOCK_CELLS
-from minilearn.data.matrix import matrix, scipy_sparse
+from minilearn.data.grams import dense_forms, pair_numbers
+from minilearn.data.matrix import Matrix, matrix, scipy_sparse
 from minilearn.data.rows import Batch
 from minilearn.nn.primitives import softmax
 from minilearn.objective.cache import cached_hessian
-from minilearn.objective.curvature.base import (
-    DAMPING,
-    MOST_PRODUCTS,
-    Curvature,
-    unit_scales,
-)
-from minilearn.objective.curvature.cholesky import Cholesky, empty_pivots
-from minilearn.objective.curvature.hessian import Columns, Hessian
+from minilearn.objective.curvature.base import DAMPING, MOST_PRODUCTS, Curvature, unit_scales
+from minilearn.objective.curvature.hessian import Columns, Hessian, Products
+from minilearn.objective.curvature.schur import Schur
 from minilearn.objective.objective import Objective
 from minilearn.objective.structure import Centring, layer_inputs, structure_of
+
+MOST_FACTORS = 2  # that are kept of one Hessian: a fit's, and one of a part of it
 
 
 class LinearCurvature(Curvature):
@@ -38,10 +34,9 @@ class LinearCurvature(Curvature):
         self, objective: Objective, vector: Array, free: Array, most_formed: int | None = None
     ) -> None:
         super().__init__(objective, vector, free, most_formed)
-        (self.layer,), _, link = structure_of(objective)
-        layer, bias = self.layer, self.layer.bias
+        (self.layer,), _, self.link = structure_of(objective)
+        self.layout, layer, bias = objective.layout, self.layer, self.layer.bias
         self.has_intercept = bias is not None and not self.penalty.diagonal[bias].any()
-        self.has_free_shift = self.has_intercept and link is softmax
         self.offsets = layer.offsets * self.has_intercept
         if most_formed is None:  # with fewer rows than columns, products are the quicker way
             by_rank = (objective.rows.shape[0] + 1) * layer.weight.shape[1]
@@ -54,96 +49,68 @@ class LinearCurvature(Curvature):
             tuple(array.tobytes() for array in (*columns, self.offsets)),
             lambda: Hessian.of(objective, layer, vector, columns, self.offsets),
         )
+        dense, exclusive, self.rest = (layer.weight[own].ravel() for own in columns)
+        self._places = dense if bias is None else np.append(dense, bias), exclusive
+        self._products = Products(self.layout, objective.loss, layer, vector)
         self._factorise()
 
+    def _factorise(self) -> None:
+        ridge, free, bias = self.penalty.diagonal, self.free, self.layer.bias
+        if (key := (ridge.tobytes(), free.tobytes())) not in (factors := self.hessian.factors):
+            is_shiftable = self.has_intercept and self.link is softmax and free[bias].all()
+            if len(factors) == MOST_FACTORS:
+                del factors[next(iter(factors))]
+            shift = self.layer.weight.shape[1] if is_shiftable else 0
+            factors[key] = Schur(self.hessian, *self._places, ridge, free, shift)
+        self.factor: Schur = factors[key]
+        self.is_singular = self.factor.cholesky.is_singular
+        self.is_formed = not free[self.rest].any()
+
+        hessian, k = self.hessian, self.layer.weight.shape[1]
+        self.centre, self.rest_variances = np.repeat(self.offsets[:, None], k, axis=1), 0 * ridge
+        if len(self.rest):
+            totals = hessian.dense.diagonal()[-k:]
+            means = hessian.sums / (unit_scales(totals) ** 2 if self.has_intercept else np.inf)
+            self.centre[hessian.columns.diagonal] += means
+            diagonal = np.abs(hessian.squares - means * hessian.sums).ravel() + ridge[self.rest]
+            is_useful = free[self.rest] & (diagonal > DAMPING * np.abs(hessian.squares).ravel())
+            self.rest_variances[self.rest] = is_useful / unit_scales(diagonal) ** 2
+        self.centring = Centring([(self.layer, self.centre)] * bool(self.centre.any()))
+
     def restricted(self, free: Array) -> Self:
-        if not np.isin(np.flatnonzero(free), np.concatenate(self._places)).all():
-            return type(self)(self.objective, self.vector, free, self.most_formed)
-        other = copy.copy(self)
-        other.free = free
+        return self.under(self.objective, free)
+
+    def under(self, objective: Objective, free: Array) -> Self:
+        """The same Hessian of the loss, with that objective's penalty and over these entries."""
+        if np.count_nonzero(free[np.concatenate([*self._places, self.rest])]) < free.sum():
+            return type(self)(objective, self.vector, free, self.most_formed)
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), objective=objective, penalty=objective.penalty, free=free)
+        vars(other).pop("_covariances", None)
         other._factorise()
         return other
 
-    @property
-    def root(self) -> Array:
-        return self.factor.inverse_root
+    def __getstate__(self) -> dict[str, Any]:
+        """Where the rows are, it serves for `logit_covariances`."""
+        return vars(self) | {"objective": None, "penalty": None}
 
-    @property
-    def _places(self) -> tuple[Array, Array, Array]:
-        """Those in the vector of the dense, the exclusive and the diagonal columns."""
-        dense, exclusive, diagonal = (self.layer.weight[c].ravel() for c in self.hessian.columns)
-        bias = () if self.layer.bias is None else (self.layer.bias,)
-        return np.concatenate([dense, *bias]), exclusive, diagonal
-
-    def _factorise(self) -> None:
-        hessian, penalty, k = self.hessian, self.penalty.diagonal, self.layer.weight.shape[1]
-        dense, self.exclusive, self.rest = self._places
-        self.dense = dense[self.free[dense]]
-        if len(self.exclusive):
-            self.whitener = self._whitener()
-            whitened = (self.whitener @ hessian.border[:, np.flatnonzero(self.free[dense])]).tocsr()
-            self.eliminated = matrix(whitened).gram(np.ones((len(self.exclusive), 1)))[0]
-            self.border = (self.whitener.T @ whitened).tocsr()
-        self.factor = Cholesky(*self._schur_complement())
-        self.is_singular, self.is_formed = self.factor.is_singular, not self.free[self.rest].any()
-
-        # Columns that have only their diagonal are centred, which makes that a far better guess.
-        centre = np.repeat(self.offsets[:, None], k, axis=1)
-        totals = unit_scales(hessian.dense.diagonal()[-k:]) ** 2 if self.has_intercept else np.inf
-        means = hessian.sums / totals
-        centre[hessian.columns.diagonal] += means
-        diagonal = np.abs(hessian.squares - means * hessian.sums).ravel() + penalty[self.rest]
-        is_useful = self.free[self.rest] & (diagonal > DAMPING * np.abs(hessian.squares).ravel())
-        self.rest_variances = is_useful / unit_scales(diagonal) ** 2
-        self.centre, self.centring = centre, Centring([(self.layer, centre)] * bool(centre.any()))
-
-    def _schur_complement(self) -> tuple[Array, Array]:
-        """S, and the units of its entries."""
-        kept, k = np.flatnonzero(self.free[self._places[0]]), self.layer.weight.shape[1]
-        schur = self.hessian.dense
-        schur = schur.copy() if len(kept) == len(schur) else schur[kept][:, kept]
-        schur.flat[:: len(schur) + 1] += self.penalty.diagonal[self.dense]
-        if self.has_free_shift:  # adding one number to every bias changes nothing: hold that at 0
-            schur[-k:, -k:] += schur[-k:, -k:].trace() / k**2
-        scales = unit_scales(schur.diagonal())
-        if len(self.exclusive):
-            schur -= self.eliminated
-        return schur, scales
-
-    def aliased(self, order: Array) -> Array:
-        """Which entries those before them in `order`, and any that were eliminated, span."""
-        found, places = np.zeros(len(self.vector), bool), np.full(len(self.vector), -1)
-        places[self.dense] = np.arange(len(self.dense))
-        order = order[places[order] >= 0]
-        schur, scales = self._schur_complement()
-        gram = (schur / scales / scales[:, None])[np.ix_(places[order], places[order])]
-        found[order] = empty_pivots(gram)
-        return found
-
-    def _whitener(self) -> Any:
-        """W, whose rows are 0 for entries that are not free."""
-        count, k, _ = self.hessian.blocks.shape
-        free = self.free[self.exclusive].reshape(count, k)
-        blocks = self.hessian.blocks * free[:, :, None] * free[:, None, :]
-        penalty = self.penalty.diagonal[self.exclusive].reshape(count, k)
-        diagonal = np.einsum("jaa->ja", blocks) + penalty
-        blocks[:, range(k), range(k)] = unit_scales(diagonal) ** 2 * (1 + DAMPING)
-        inverses = blocks**-0.5 if k == 1 else np.linalg.inv(np.linalg.cholesky(blocks))
-        places = np.arange(count), np.arange(count + 1)
-        return scipy_sparse().bsr_array((inverses * free[:, None, :], *places)).tocsr()
+    def _loss_product(self, directions: Array) -> Array:
+        return self.objective.rows.sum(partial(self._products, directions))
 
     def precondition(self, gradient: Array) -> Array:
         gradient = self.centring.to_centred(gradient)
-        step, dense = np.zeros_like(gradient), gradient[self.dense]
-        if len(self.exclusive):
-            own = gradient[self.exclusive]
-            step[self.dense] = self.factor.solve(dense - self.border.T @ own)
-            alone = self.whitener.T @ (self.whitener @ own)
-            step[self.exclusive] = alone - self.border @ step[self.dense]
-        else:
-            step[self.dense] = self.factor.solve(dense)
-        step[self.rest] = gradient[self.rest] * self.rest_variances
+        self.factor.solve(gradient, step := gradient * self.rest_variances)
         return self.centring.to_parameters(step)
+
+    def aliased(self, order: Array) -> Array:
+        """Which entries those before them in `order`, and any that were eliminated, span."""
+        return np.isin(np.arange(len(self.vector)), self.factor.spanned(order))
+
+    def log_determinant(self, units: Array) -> float:
+        """Of the dense part, with each parameter times its unit."""
+        factor = self.factor.cholesky
+        pivots = np.abs(factor.upper.diagonal()) * factor.scales / units[self.factor.dense]
+        return float(2 * np.log(pivots).sum())
 
     def covariance(self, combinations: Any) -> Array:
         """`C H^-1 C^T`, for a dense or sparse matrix C whose rows combine the parameters."""
@@ -152,7 +119,7 @@ class LinearCurvature(Curvature):
 
     def variances(self, combinations: Any) -> Array:
         """The diagonal of that."""
-        parts, size = [np.zeros(0)], max(1, MOST_BLOCK_CELLS // max(1, len(self.root)))
+        parts, size = [np.zeros(0)], max(1, MOST_BLOCK_CELLS // max(1, len(self.factor.dense)))
         for start in range(0, combinations.shape[0], size):
             shared, own = self._roots(combinations[start : start + size])
             parts.append(np.einsum("ij,ij->i", shared, shared) + own.multiply(own).sum(axis=1))
@@ -177,42 +144,73 @@ class LinearCurvature(Curvature):
         return scipy_sparse().csr_array((ones, entries, starts), (len(entries), len(self.vector)))
 
     def _roots(self, combinations: Any) -> tuple[Array, Any]:
-        """`C L`, and the sparse remainder of a root of the covariance."""
+        """A root of the covariance, as a dense part and a sparse one."""
         sparse = scipy_sparse()
         c = sparse.csr_array(combinations)
         for layer, centre in self.centring.centres:
             assert layer.bias is not None
             places = np.broadcast_to(layer.bias, centre.shape).ravel(), layer.weight.ravel()
             c = c - c @ sparse.csr_array((centre.ravel(), places), (c.shape[1],) * 2)
-        dense = c[:, self.dense]
-        own = c[:, self.rest] @ sparse.diags_array(np.sqrt(self.rest_variances))
-        if len(self.exclusive):
-            dense = dense - c[:, self.exclusive] @ self.border
-            own = sparse.hstack([own, c[:, self.exclusive] @ self.whitener.T], format="csr")
-        return matrix(dense).times(self.root), own
+        shared, own = self.factor.roots(c)
+        if len(self.rest):
+            own.append(c @ sparse.diags_array(np.sqrt(self.rest_variances)))
+        return shared, sparse.hstack(own, "csr") if own else sparse.csr_array((len(shared), 0))
 
     def logit_covariances(self, block: Batch) -> Array:
-        """`x H^-1 x^T` for each of these rows, of shape (rows, outputs, outputs)."""
-        (x,), _ = layer_inputs(self.objective.layout, [self.layer], self.vector, block)
-        x = matrix(matrix(x).minus(self.offsets) if self.offsets.any() else x)
-        columns, (rows, k) = self.hessian.columns, (len(block.y), self.layer.weight.shape[1])
-        root = np.zeros((len(self.hessian.dense), len(self.root)))
-        root[self.free[self._places[0]]] = self.root
-        root = root.reshape(len(root) // k, -1)
+        """`x H^-1 x^T` for each of these rows, of shape (rows, outputs, outputs), if formed."""
+        x, k = self._inputs(block), self.layer.weight.shape[1]
+        if k == 1 or len(self.factor.exclusive):
+            return self._by_roots(x)
+        return self._forms(x, self._covariances).take(pair_numbers(k), axis=1)
+
+    def logit_variances(self, block: Batch) -> Array:
+        """Their diagonals, in which the columns that have only their diagonal count too."""
+        x, columns, k = self._inputs(block), self.hessian.columns, self.layer.weight.shape[1]
+        if k == 1 or len(self.factor.exclusive):
+            found = self._by_roots(x).diagonal(0, 1, 2)
+        else:
+            found = self._forms(x, self._covariances[pair_numbers(k).diagonal()])
+        rest = matrix(x.columns(columns.diagonal))
+        variances = self.rest_variances[self.rest].reshape(-1, k)
+        means = self.centre[columns.diagonal] - self.offsets[columns.diagonal, None]
+        squares = matrix(rest.squared()).times(variances) - 2 * rest.times(means * variances)
+        return found + squares + (means**2 * variances).sum(axis=0)
+
+    def _inputs(self, block: Batch) -> Matrix:
+        (x,), _ = layer_inputs(self.layout, [self.layer], self.vector, block)
+        return matrix(matrix(x).minus(self.offsets) if self.offsets.any() else x)
+
+    def _dense_root(self) -> Array:
+        """R, with a row for every entry of the dense columns and the bias, free or not."""
+        root = np.zeros((len(self.hessian.dense), len(self.factor.dense)))
+        root[self.factor.kept] = self.factor.cholesky.inverse_root
+        return root
+
+    def _by_roots(self, x: Matrix) -> Array:
+        columns, factor, k = self.hessian.columns, self.factor, self.layer.weight.shape[1]
+        root = self._dense_root().reshape(len(self.hessian.dense) // k, -1)
         shared = matrix(x.columns(columns.dense)).times(root[: len(columns.dense)])
-        shared = (shared + root[len(columns.dense) :].sum(axis=0)).reshape(rows, k, -1)
-        own = np.zeros((rows, k, k))
-        if len(self.exclusive):
+        shared += root[len(columns.dense) :].sum(axis=0)
+        shared, own = shared.reshape(len(shared), k, -1), np.zeros((len(shared), k, k))
+        if len(factor.exclusive):
             levels = matrix(x.columns(columns.exclusive)).sparse()
-            inverses = (self.whitener.T @ self.whitener).tocsr()
+            inverses = (factor.whitener.T @ factor.whitener).tocsr()
             blocks = inverses @ np.tile(np.eye(k), (levels.shape[1], 1))
             for a in range(k):
-                shared[:, a] -= matrix(levels @ self.border[a::k]).times(self.root)
+                border = matrix(levels @ factor.border[a::k])
+                shared[:, a] -= border.times(factor.cholesky.inverse_root)
                 own[:, a] = matrix(levels).squared() @ blocks[a::k]
-        if len(self.rest):
-            rest = matrix(x.columns(columns.diagonal))
-            variances = self.rest_variances.reshape(-1, k)
-            means = self.centre[columns.diagonal] - self.offsets[columns.diagonal, None]
-            squares = matrix(rest.squared()).times(variances) - 2 * rest.times(means * variances)
-            own[:, range(k), range(k)] += squares + (means**2 * variances).sum(axis=0)
-        return shared @ shared.transpose(0, 2, 1) + own
+        return np.einsum("nap,nbp->nab", shared, shared) + own
+
+    @cached_property
+    def _covariances(self) -> Array:
+        """Those of the dense columns' weights, for each pair of outputs in `tril_indices`."""
+        root, k = self._dense_root(), self.layer.weight.shape[1]
+        a, b = np.tril_indices(k)
+        return (root @ root.T).reshape(len(root) // k, k, -1, k)[:, a, :, b]
+
+    def _forms(self, x: Matrix, covariances: Array) -> Array:
+        """With many outputs, these take a fraction of the products that the roots do."""
+        dense = matrix(x.columns(self.hessian.columns.dense)).dense()
+        ones = np.ones((len(dense), int(self.layer.bias is not None)))
+        return dense_forms(np.hstack([dense, ones]), covariances)

@@ -29,7 +29,6 @@ from minilearn.training.history import History
 from minilearn.training.trainer import WARNINGS
 
 SHORT = 0.5  # in log-likelihood: a fit that ends further from its optimum is a standard error off
-SEPARATING = 1e-3  # in log-odds for a standard deviation, of the direction in which nothing holds
 
 
 class Options(NamedTuple):
@@ -74,8 +73,10 @@ def fit(data: TrainingRows, survey: Survey, options: Options) -> Fit:
         curvature = search.finish()
         history = search.trainer.history
     has_moved = monotone.enforce(search.objective, encoding, directions)
-    separating = _separating(search.objective, priors, history)
-    if has_moved and history.stop_reason == "separable" and not separating.any():
+    is_separable, objective = history.stop_reason == "separable", search.objective
+    direction = separating_direction(objective, objective.vector()) if is_separable else None
+    separating = priors.moved_by(direction)
+    if has_moved and is_separable and not separating.any():
         history.stop_reason = "converged"  # only a turning effect could separate the classes
     found = Fit(
         encoding,
@@ -132,19 +133,6 @@ def _hold_unidentified(objective: Objective, encoding: Encoding, priors: Priors)
     if priors.outputs > 1:
         priors.hold(is_shared, 0)
     return redundant
-
-
-def _separating(objective: Objective, priors: Priors, history: History) -> Array:
-    direction = (
-        separating_direction(objective, objective.vector())
-        if history.stop_reason == "separable"
-        else None
-    )
-    if direction is None:
-        return np.zeros(len(priors.scales), bool)
-    return (
-        np.abs(direction.reshape(-1, priors.outputs)[:-1]).max(axis=1) * priors.scales > SEPARATING
-    )
 
 
 def _warn(fit: Fit) -> None:

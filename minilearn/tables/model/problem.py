@@ -14,6 +14,7 @@ from minilearn.data.rows import Batch, Rows
 from minilearn.data.sources import rows_of
 from minilearn.nn.layers import Linear, Sequential, Sigmoid, Softmax
 from minilearn.nn.losses import BCELoss, CrossEntropyLoss
+from minilearn.nn.primitives import sigmoid, softmax
 from minilearn.objective.cache import cached
 from minilearn.objective.objective import Objective
 from minilearn.tables.columns.counts import UNSEEN
@@ -28,6 +29,12 @@ def linear_model(coefficients: Array) -> Sequential:
     linear = Linear(len(coefficients) - 1, coefficients.shape[1], rng=0)
     linear.set_parameters({"weight": coefficients[:-1], "bias": coefficients[-1]})
     return Sequential(linear, Sigmoid() if coefficients.shape[1] == 1 else Softmax())
+
+
+def probabilities(x: Any, coefficients: Array) -> Array:
+    """That model's output, without the model."""
+    z = matrix(x).times(coefficients[:-1]) + coefficients[-1]
+    return sigmoid(z) if z.shape[1] == 1 else softmax(z)
 
 
 def base_rates(size: int, labels: Labels) -> Array:

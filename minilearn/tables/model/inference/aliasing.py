@@ -14,7 +14,6 @@ from minilearn.objective.objective import Objective
 from minilearn.objective.penalty import Penalty
 from minilearn.tables.encoding import Encoding
 from minilearn.tables.model.fitted import Fit
-from minilearn.tables.model.inference.firth import under
 from minilearn.tables.model.priors.prior import SHARED
 
 PART = 1e-5  # of a redundant term's spread: a smaller part in it is rounding
@@ -58,9 +57,9 @@ def too_many(fit: Fit) -> bool:
 def dependencies(fit: Fit) -> dict[int, dict[int, float]]:
     """Each redundant column of the design matrix as a sum of earlier ones and the intercept."""
     encoding, candidates, k = fit.encoding, unpenalised(fit), fit.priors.outputs
-    free = np.append(np.outer(candidates, np.arange(k) >= (k > 1)), [True] * k)
+    free = np.outer(np.append(candidates, True), np.arange(k) >= (k > 1)).ravel()
     bare = fit.curvature.objective.replace(own_penalty=Penalty(np.zeros(len(free))))
-    if not (fit.aliased.any() or under(bare, fit.curvature, free).is_singular):
+    if not (fit.aliased.any() or fit.curvature.under(bare, free).is_singular):
         return {}
     found, gram = _aliased(fit.objective, encoding, candidates)
     entries, kept = np.flatnonzero(found), gram.free & ~np.append(found, False)

@@ -12,10 +12,10 @@ from minilearn.checks import Array, NotFiniteError, listing
 from minilearn.data.rows import Batch
 from minilearn.tables.model.fitted import Fit
 from minilearn.tables.model.inference.aliasing import is_copy
-from minilearn.tables.model.inference.firth import NoEstimate
+from minilearn.tables.model.inference.likelihood import NOT_CONVERGED, NoEstimate
 from minilearn.tables.model.inference.sandwich import check_clusters
 from minilearn.tables.model.inference.uncertainty import Uncertainty
-from minilearn.tables.model.inference.unshrunk import NOT_CONVERGED, Unshrunk, unshrunk
+from minilearn.tables.model.inference.unshrunk import Unshrunk, unshrunk
 from minilearn.tables.model.priors.prior import SHARED
 
 FIRTH, LIKELIHOOD = "Firth", "maximum likelihood"

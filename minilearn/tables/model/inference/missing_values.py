@@ -25,7 +25,7 @@ from minilearn.data.rows import Batch, Rows
 from minilearn.objective.sampling import SAVING
 from minilearn.tables.columns.levels import MANY_LEVELS, MISSING
 from minilearn.tables.encoding import Encoding
-from minilearn.tables.model.inference.firth import NOT_COMPUTED, NoEstimate
+from minilearn.tables.model.inference.likelihood import NOT_COMPUTED, NoEstimate
 from minilearn.tables.terms import Indicator
 
 # Of the EM algorithm. What it has not reached by then is mostly a factor, which the slope takes up.

@@ -19,8 +19,9 @@ from scipy import sparse
 
 from minilearn.checks import Array
 from minilearn.data.matrix import matrix
-from minilearn.data.rows import Batch, Rows
-from minilearn.tables.model.inference.firth import Optimum, in_pieces, probabilities
+from minilearn.data.rows import Batch, Rows, in_pieces
+from minilearn.tables.model.inference.likelihood import Optimum
+from minilearn.tables.model.problem import probabilities
 
 
 @dataclass

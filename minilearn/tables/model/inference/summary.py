@@ -77,11 +77,11 @@ def _by_term(classifier: Any, alpha: float) -> pd.DataFrame:
     columns["note"] = _notes(encoding, inference, errors)
     shown = np.roll(np.delete(np.arange(len(names)), inference.hidden), 1)
     index = pd.Index(names[shown].tolist(), name="term")
-    tables = [
-        pd.DataFrame({name: own[shown, c] for name, own in columns.items()}, index)
-        for c in range(model.shape[1])
-    ]
-    return pd.concat(tables, keys=contrasts.classes, names=["class"]) if tables[1:] else tables[0]
+    if len(classes := contrasts.classes) > 1:
+        codes, terms = index.factorize()
+        places = np.arange(len(classes)).repeat(len(codes)), np.tile(codes, len(classes))
+        index = pd.MultiIndex([classes, terms], places, names=["class", "term"])
+    return pd.DataFrame({name: own[shown].ravel("F") for name, own in columns.items()}, index)
 
 
 def _notes(encoding: Encoding, inference: Inference, errors: Array) -> Array:

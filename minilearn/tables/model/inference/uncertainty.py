@@ -9,13 +9,13 @@ from scipy import sparse
 
 from minilearn.checks import Array
 from minilearn.tables.model.fitted import Fit
-from minilearn.tables.model.inference.firth import NOT_COMPUTED
 from minilearn.tables.model.inference.joint_tests import (
     Test,
     many_levels_test,
     penalised_test,
     wald_test,
 )
+from minilearn.tables.model.inference.likelihood import NOT_COMPUTED
 from minilearn.tables.model.inference.sandwich import Sandwich
 from minilearn.tables.model.inference.unshrunk import Unshrunk, needs_sandwich
 from minilearn.tables.model.priors.prior import SHARED

@@ -6,11 +6,12 @@ held where they are, which leaves the contrasts to the others.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from minilearn.checks import Array
+from minilearn.checks import Array, NotFiniteError
 from minilearn.data.matrix import matrix
 from minilearn.objective.cache import cached
 from minilearn.objective.objective import Objective
@@ -18,7 +19,13 @@ from minilearn.objective.penalty import Penalty
 from minilearn.objective.sampling import has_cheap_hessian, sampled
 from minilearn.tables.model.fitted import Fit
 from minilearn.tables.model.inference.aliasing import dependencies, moved, too_many, unpenalised
-from minilearn.tables.model.inference.firth import NOT_COMPUTED, Likelihood, NoEstimate, Optimum
+from minilearn.tables.model.inference.firth import Jeffreys
+from minilearn.tables.model.inference.likelihood import (
+    NOT_COMPUTED,
+    Likelihood,
+    NoEstimate,
+    Optimum,
+)
 from minilearn.tables.model.inference.missing_values import Imputation
 from minilearn.tables.model.priors.evidence import WEAKEST
 from minilearn.tables.model.priors.prior import SHARED
@@ -28,7 +35,6 @@ from minilearn.tables.model.problem import base_rates, linear_model, objective_o
 # the usual, and if each number's standard deviation is within this share of the whole column's.
 MOST_LEVERAGE, MOST_MISMATCH = 0.005, 0.03
 LONG_WORK = 2 * 10**8  # multiplications in a Hessian, of which a hundred take several seconds
-NOT_CONVERGED = "the unpenalised fit did not converge"
 
 
 class Unshrunk(NamedTuple):
@@ -64,16 +70,24 @@ def unshrunk(fit: Fit) -> Unshrunk:
         start = np.insert(start, [-1] * added, 0, axis=0)
         rows = objective.rows.map(imputation.extended).prepared()
         objective = cached(objective_of(linear_model(start), rows))
-    objective = objective.replace(own_penalty=Penalty(priors.per_entry(precisions) / priors.total))
-    scales = priors.per_entry(np.append(priors.scales * plain, np.zeros(added)))
-    likelihood = Likelihood(
-        objective, objective, np.append(free, [True] * k), fit.curvature, scales
-    )
-    optimum = _maximise(fit, likelihood, start)
+    is_free = np.append(free, [True] * k)
+    penalty = Penalty(priors.per_entry(precisions) / priors.total)
+    units = priors.per_entry(np.append(priors.scales, np.ones(added)), bias=1)
+
+    def maximum_from(vector: Array) -> tuple[Likelihood, Optimum]:
+        bounds = np.where(is_free, -np.inf, vector), np.where(is_free, np.inf, vector)
+        held = objective.replace(own_penalty=replace(penalty, bounds=bounds))
+        likelihood = _likelihood(fit, held, vector, units)
+        return likelihood, likelihood.maximise(vector)
+
+    try:
+        likelihood, optimum = maximum_from(start.ravel())
+    except NotFiniteError:  # the fit is too far out
+        likelihood, optimum = maximum_from(base_rates(len(start) - 1, fit.labels).ravel())
     if priors.is_likelihood:
         return Unshrunk(optimum, redundant, fit.separating, imputed)
-    separating = likelihood.separating(optimum).reshape(-1, k)[: encoding.size]
-    return Unshrunk(optimum, redundant, separating.sum(axis=1) > 0, imputed)
+    separating = priors.moved_by(likelihood.separating(optimum.curvature))
+    return Unshrunk(optimum, redundant, separating, imputed)
 
 
 def needs_sandwich(fit: Fit) -> bool:
@@ -95,21 +109,16 @@ def _is_hopeless(fit: Fit, terms: int) -> bool:
     return total * objective.mean_loss(objective, fit.curvature.vector, False)[0] < parameters
 
 
-def _maximise(fit: Fit, likelihood: Likelihood, start: Array) -> Optimum:
-    """From the fit, on its sample if that will do. If that is too far out, from the base rates."""
-    objective, is_firth = likelihood.objective, not fit.priors.is_likelihood
-    if is_firth and (sample := _fair_sample(fit, objective)):
-        likelihood.measured = sample
-        usual = min(2 * likelihood.free.sum() / sample.rows.shape[0], MOST_MISMATCH)
-        optimum = likelihood.maximise(start.ravel(), is_firth)
-        if optimum.is_converged and optimum.leverage < usual + MOST_LEVERAGE:
-            return optimum
-        likelihood.measured = objective
-        start = optimum.vector if optimum.is_converged else start
-    for vector in (start, base_rates(objective.rows.shape[1], fit.labels)):
-        if (optimum := likelihood.maximise(vector.ravel(), is_firth)).is_converged:
-            return optimum
-    raise NoEstimate(NOT_CONVERGED)
+def _likelihood(fit: Fit, objective: Objective, start: Array, units: Array) -> Likelihood:
+    """With the curvature of a sample, if that will do."""
+    if fit.priors.is_likelihood:
+        return Likelihood(objective, objective, None)
+    if sample := _fair_sample(fit, objective):
+        jeffreys = Jeffreys(sample, units)
+        usual = min(2 * objective.penalty.movable.sum() / sample.rows.shape[0], MOST_MISMATCH)
+        if jeffreys.at(start).slopes[1] < usual + MOST_LEVERAGE:
+            return Likelihood(objective, sample, jeffreys)
+    return Likelihood(objective, objective, Jeffreys(objective, units))
 
 
 def _fair_sample(fit: Fit, objective: Objective) -> Objective | None:

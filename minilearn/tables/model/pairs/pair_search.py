@@ -13,7 +13,6 @@ from minilearn.checks import Array
 from minilearn.data.budgets import DENSE_PARAMETERS
 from minilearn.objective.curvature.linear import LinearCurvature
 from minilearn.tables.encoding import Encoding
-from minilearn.tables.model.inference.firth import probabilities
 from minilearn.tables.model.pairs.case_control import CaseControl
 from minilearn.tables.model.pairs.screening import (
     MOST_COLUMNS,
@@ -25,7 +24,7 @@ from minilearn.tables.model.pairs.screening import (
 from minilearn.tables.model.pairs.selection import Selection
 from minilearn.tables.model.priors.prior import Priors
 from minilearn.tables.model.priors.strengths import Search
-from minilearn.tables.model.problem import training_objective
+from minilearn.tables.model.problem import probabilities, training_objective
 from minilearn.tables.model.reports.effects import spreads
 from minilearn.tables.survey import Survey
 from minilearn.tables.terms import Pair, Term

@@ -7,6 +7,8 @@ given the other rows.
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from minilearn.checks import Array
@@ -18,6 +20,7 @@ from minilearn.nn.losses import one_hot
 from minilearn.objective.curvature.linear import LinearCurvature
 from minilearn.objective.objective import Objective
 from minilearn.objective.sampling import sample_size
+from minilearn.tables.model.problem import probabilities
 
 NEGLIGIBLE = 1e-3  # of the mean squared slope: a row with less hardly moves when it is left out
 PROBE_ACCURACY = 0.05  # of conjugate gradients; the quadratic form that it gives has its square
@@ -31,8 +34,9 @@ def leave_one_out(objective: Objective, curvature: LinearCurvature, whole_rows: 
     sample = objective.rows.sample(sample_size(objective))
     rows = sample.batch.block(slice(0, sample.shape[0]))
     output = objective.batch_loss.output(rows, objective.layout.split(vector))
-    p = output.linked()
-    slopes = p - one_hot(rows.y, p.shape[1])
+    slopes = output.linked() - one_hot(rows.y, output.values.shape[1])
+    # Leverages stay below 1 only if h is from where Q is, which may be a step away.
+    p = probabilities(rows.x, curvature.vector.reshape(rows.x.shape[1] + 1, -1))
     weights = rows.weights * total / sample.total  # of all the rows that each one stands for
     left_out = rows.weights if whole_rows else np.minimum(rows.weights, 1)
 
@@ -46,7 +50,7 @@ def leave_one_out(objective: Objective, curvature: LinearCurvature, whole_rows: 
             moves[part] = move[:, :, 0]
     else:
         parts = map(rows.take, _parts(np.arange(len(p)), curvature))
-        q = np.vstack([curvature.logit_covariances(part).diagonal(0, 1, 2) for part in parts])
+        q = np.vstack([curvature.logit_variances(part) for part in parts])
         q *= left_out[:, None] / total
         repeats = np.divide(weights, left_out, out=np.zeros(len(p)), where=left_out > 0)
         moves = _correction(q, p, repeats, _degrees_of_freedom(objective, curvature)) * q * slopes
@@ -59,7 +63,7 @@ def leave_one_out(objective: Objective, curvature: LinearCurvature, whole_rows: 
 
 
 def _parts(rows: Array, curvature: LinearCurvature) -> list[Array]:
-    cells = len(rows) * curvature.layer.weight.shape[1] * len(curvature.root)
+    cells = len(rows) * curvature.layer.weight.shape[1] * len(curvature.factor.dense)
     return np.array_split(rows, cells // MOST_BLOCK_CELLS + 1) if len(rows) else []
 
 
@@ -85,13 +89,14 @@ def _correction(q: Array, p: Array, repeats: Array, degrees_of_freedom: float) -
 
 def _degrees_of_freedom(objective: Objective, curvature: LinearCurvature) -> float:
     """The effective ones, by Hutchinson's estimator with one random sign for each logit."""
-    probe = objective.sum_outputs(_probe) * curvature.free
+    coefficients = curvature.vector.reshape(objective.rows.shape[1] + 1, -1)
+    probe = objective.rows.sum(partial(_probe, coefficients)) * curvature.free
     return float(probe @ curvature.solve(probe, PROBE_ACCURACY)) / objective.rows.total
 
 
-def _probe(output: Output, block: Batch) -> Array:
+def _probe(coefficients: Array, block: Batch) -> Array:
     """`X^T M s` for random signs s, where `M M^T` is each row's weighted h."""
-    p = output.linked()
+    p = probabilities(block.x, coefficients)
     signs = np.random.default_rng([PROBE_SEED, block.first_row]).choice([-1.0, 1.0], p.shape)
     if p.shape[1] == 1:
         noise = np.sqrt(p * (1 - p)) * signs

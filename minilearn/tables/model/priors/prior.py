@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from minilearn.checks import Array
+from minilearn.objective.moves import VISIBLE
 from minilearn.objective.objective import Objective
 from minilearn.objective.penalty import Penalty
 from minilearn.tables.encoding import Encoding
@@ -72,6 +73,13 @@ class Priors:
     def per_entry(self, values: Array, bias: float = 0) -> Array:
         """A value for each coefficient as one for each entry of the parameter vector."""
         return np.repeat(np.append(values, bias), self.outputs)
+
+    def moved_by(self, direction: Array | None) -> Array:
+        """The coefficients that a direction moves visibly, for a standard deviation of a column."""
+        if direction is None:
+            return np.zeros(len(self.scales), bool)
+        sizes = np.abs(direction.reshape(-1, self.outputs)[: len(self.scales)]).max(axis=1)
+        return sizes * self.scales > VISIBLE
 
     def penalty(self) -> Penalty:
         l1 = self.per_entry(self.l1 * self.l1_scales * (self.groups == SHARED)) if self.l1 else None

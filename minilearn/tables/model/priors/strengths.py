@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from itertools import chain, islice, repeat
 
 import numpy as np
 
 from minilearn.checks import Array
-from minilearn.objective.curvature import place_near
+from minilearn.objective.cache import hessian_place
 from minilearn.objective.curvature.linear import LinearCurvature
 from minilearn.objective.objective import Objective
-from minilearn.objective.sampling import has_dear_passes, sampled
+from minilearn.objective.sampling import has_cheap_hessian, has_dear_passes, sampled
+from minilearn.optim.lbfgs import LBFGS
 from minilearn.optim.newton import Newton
 from minilearn.tables.model.priors.evidence import improved_strengths, peak
 from minilearn.tables.model.priors.leave_one_out import leave_one_out
 from minilearn.tables.model.priors.prior import SHARED, Priors
+from minilearn.tables.model.problem import probabilities
 from minilearn.training.trainer import Trainer
 
 MOST_EPOCHS, MOST_ROUNDS = 200, 30
@@ -30,10 +31,19 @@ LAST_STEP = 2  # in the same units: a sample's Hessian misses a thousandth of su
 ROUGH, QUADRATIC = 3e-4, 5e-3
 PROHIBITIVE = 1e75  # an L1 strength that keeps every coefficient at 0, and whose square is finite
 MATTERS = 0.1  # degrees of freedom over the summed loss, which bounds what a better strength gains
-# The factors between the strengths that are tried, of which the last is repeated.
-L2_STEPS, L1_STEPS = (4, 4, 8, 16), (1.4,)
+# The least and the greatest factor between the strengths that are tried. The least is multiplied by
+# this power of the factor by which the last step cut the loss, which is 1 near the optimum.
+L2_STEPS, L1_STEPS, HASTE = (4, 32), (1.4, 1.4), 4
 # In log-likelihood, for each factor of e. Leave-one-out must show more to outvote the evidence.
 RELUCTANCE = 0.2
+# A summed loss. Below it a weaker penalty only sharpens a fit that has every row right, and the
+# approximate leave-one-out loss goes on falling long after the true one has turned.
+FITTED = 3
+DRIFT = (
+    0.15  # of the rows' curvatures, by which an earlier Hessian that judges strengths may be off
+)
+# With more parameters, a Hessian of all rows costs more than that many steps of L-BFGS.
+MANY_PARAMETERS, MEMORY = 400, 8
 
 
 class Search:
@@ -41,7 +51,9 @@ class Search:
 
     def __init__(self, objective: Objective, priors: Priors, weight_kind: str = "counts") -> None:
         self.objective, self.priors = priors.applied_to(objective), priors
-        self.weight_kind, self.solver = weight_kind, Newton()
+        has_many = objective.layout.size > MANY_PARAMETERS and not sampled(objective)
+        self.solver = LBFGS(memory=MEMORY) if has_many and not priors.is_likelihood else Newton()
+        self.weight_kind = weight_kind
         self.trainer = Trainer(objective.model, objective.loss, self.solver)
 
     def converge(self, near: float = NEAR, share: float = 0) -> None:
@@ -56,28 +68,46 @@ class Search:
         if self.priors.is_likelihood or not has_dear_passes(self.objective):
             self._solve(EXACT if self.priors.is_likelihood else None)
             return None
-        self.objective = objective = self.priors.applied_to(self.objective)
-        if self.trainer.history and objective.penalty.is_smooth:
-            vector, curvature = objective.vector(), self.curvature()
-            gradient, optimum = objective.slope_at(vector)[1], self._optimum(curvature)
-            gain = self.priors.total * gradient @ (vector - optimum) / 2
-            if curvature.is_formed and gain < LAST_STEP:
-                objective.move_to(optimum)
+        self.objective = self.priors.applied_to(self.objective)
+        if self.trainer.history and self.objective.penalty.is_smooth and sampled(self.objective):
+            if self._gain(self.curvature(roughly=True)) > LAST_STEP:
+                self.converge(LAST_STEP)
+            if (curvature := self.curvature()).is_formed and self._gain(curvature) < LAST_STEP:
+                self.objective.move_to(self._optimum(curvature))
                 return curvature
         self.converge(THERE)
         return None
 
     def _solve(self, tol: float | None) -> None:
         self.objective, self.solver.tol = self.priors.applied_to(self.objective), tol
+        if (place := hessian_place(self._measured)) is not None:
+            self.solver.warm_start(self.objective, self._curvature_at(place))
         self.trainer.run(self.objective, epochs=MOST_EPOCHS)
 
+    @property
+    def _measured(self) -> Objective:
+        return sampled(self.objective) or self.objective
+
     def curvature(self, roughly: bool = False) -> LinearCurvature:
-        """At the model's parameters, over those off their bounds. Many rows are sampled for it."""
-        objective, vector = sampled(self.objective) or self.objective, self.objective.vector()
-        free = ~objective.penalty.is_at_edge(vector)
-        return LinearCurvature(
-            objective, place_near(objective, vector) if roughly else vector, free
-        )
+        """At the model's parameters, over those off their bounds. Many rows are sampled for it.
+
+        `roughly`, the latest Hessian will do if it is dear, and has not drifted.
+        """
+        place = hessian_place(self._measured)
+        if place is None or not roughly or has_cheap_hessian(self.objective) or self._drift(place):
+            place = self.objective.vector()
+        return self._curvature_at(place)
+
+    def _curvature_at(self, place: Array) -> LinearCurvature:
+        free = ~self.objective.penalty.is_at_edge(self.objective.vector())
+        return LinearCurvature(self._measured, place, free)
+
+    def _drift(self, place: Array) -> bool:
+        pilot, vectors = self.objective.rows.pilot, (place, self.objective.vector())
+        rows = pilot.batch.block(slice(0, pilot.shape[0]))
+        p = np.array([probabilities(rows.x, v.reshape(-1, self.priors.outputs)) for v in vectors])
+        before, now = p * (1 - p) * rows.weights[:, None]
+        return bool(np.abs(now - before).sum() > DRIFT * before.sum())
 
     def maximise_evidence(self) -> LinearCurvature:
         """Move the learned strengths towards their best until that gains little."""
@@ -107,6 +137,11 @@ class Search:
         """Where a Newton step would end. That takes no pass over the rows."""
         vector = self.objective.vector()
         return vector - curvature.precondition(self.objective.slope_at(vector)[1])
+
+    def _gain(self, curvature: LinearCurvature) -> float:
+        """Of that step, in log-likelihood."""
+        gradient = self.objective.slope_at(self.objective.vector())[1]
+        return self.priors.total * gradient @ curvature.precondition(gradient) / 2
 
     def _summed_loss(self) -> float:
         """Roughly, if that saves a pass."""
@@ -148,7 +183,7 @@ class Search:
         set_strength: Callable[[float], None],
         start: float,
         preferred: float,
-        factors: tuple[float, ...],
+        factors: tuple[float, float],
         directions: tuple[int, ...],
         patience: int = 1,
     ) -> None:
@@ -156,23 +191,37 @@ class Search:
         losses: dict[float, float] = {}
         vectors: dict[float, Array] = {}
 
-        def visit(at: float) -> None:
+        def move(at: float) -> None:
             set_strength(np.exp(at))
+            self.objective = objective = self.priors.applied_to(self.objective)
+            if len(vectors) > 1:  # the optimum is nearly a straight line in the log of the strength
+                near, far = sorted(vectors, key=lambda known: abs(known - at))[:2]
+                ahead = (vectors[near] - vectors[far]) * (at - near) / (near - far)
+                guess = objective.penalty.project(vectors[near], vectors[near] + ahead)
+                objective.move_to(min(vectors[near], guess, key=objective.value_at))
+
+        def visit(at: float) -> None:
+            move(at)
             self.converge(share=ROUGH)
-            loss = leave_one_out(self.objective, self.curvature(), self.weight_kind == "sampling")
+            curvature = self.curvature(roughly=True)
+            loss = leave_one_out(self.objective, curvature, self.weight_kind == "sampling")
             losses[at] = np.nan_to_num(loss, nan=np.inf) + RELUCTANCE * abs(at - np.log(preferred))
             vectors[at] = self.objective.vector()
 
         visit(best := (first := np.log(start)))
         for direction in directions:
-            at, failures = first, 0
-            for factor in islice(chain(factors, repeat(factors[-1])), MOST_ROUNDS):
-                visit(at := at + direction * np.log(factor))
+            at, failures, fall = first, 0, 1.0
+            for _ in range(MOST_ROUNDS):
+                at += direction * np.log(np.clip(factors[0] * fall**HASTE, *factors))
+                if at < best < first and self._summed_loss() < FITTED:
+                    losses[at] = losses[best] + RELUCTANCE
+                    break
+                visit(at)
+                fall = losses[best] / losses[at]
                 best, failures = (at, 0) if losses[at] < losses[best] else (best, failures + 1)
                 if failures == patience:
                     break
-            self.objective.move_to(vectors[best])
             if best != first:
                 break
         places = np.sort(list(losses))
-        set_strength(np.exp(peak(places, -np.array([losses[at] for at in places]))))
+        move(peak(places, -np.array([losses[at] for at in places])))
