@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import astuple
 from functools import partial
 from typing import Any
 
@@ -66,7 +67,17 @@ class Encoded(Matrix):
         return Encoded(numbers, self.basis[:, used], transform[used], (), self.tensors[used])
 
     def beside(self, added: Any) -> Encoded:
-        """With the columns of a sparse matrix after its own."""
+        """A large one is joined a block at a time, to save a copy."""
+        if self.cells > MEMORY_CELLS:
+            return Deferred(partial(_built_beside, self._rows, added), self.shape[0])
+        return self._joined(added)
+
+    def _rows(self, rows: slice | Array) -> Encoded:
+        if isinstance(rows, slice):
+            return self.block(slice(*rows.indices(self.shape[0])[:2]))
+        return self.take(rows)
+
+    def _joined(self, added: Any) -> Encoded:
         basis, count = sparse.hstack([self.basis, added], "csr"), added.shape[1]
         transform = sparse.block_diag([self.transform, sparse.eye_array(count)], "csr")
         return Encoded(
@@ -134,7 +145,9 @@ class Encoded(Matrix):
         return matrix(self.sparse()).squared()
 
     def moments(self, weights: Array) -> Moments:
-        return matrix(self.sparse()).moments(weights)
+        own = Dense(self.numbers).moments(weights)
+        built = Sparse(self.basis @ self.transform).moments(weights)
+        return Moments(*map(np.append, astuple(own), astuple(built)))
 
     def offsets(self) -> Array:
         return np.zeros(self.shape[1])
@@ -179,4 +192,4 @@ class Deferred(Encoded):
 
 
 def _built_beside(build: Callable[[Any], Encoded], added: Any, rows: slice | Array) -> Encoded:
-    return build(rows).beside(added[rows])
+    return build(rows)._joined(added[rows])

@@ -70,6 +70,10 @@ class Matrix:
         """The rows of several matrices of this kind."""
         raise NotImplementedError
 
+    def beside(self, added: Any) -> Any:
+        """With the columns of a sparse matrix after its own."""
+        raise NotImplementedError
+
     def dense(self) -> Array:
         raise NotImplementedError
 
@@ -149,6 +153,9 @@ class Dense(Matrix):
     def stack(self, parts: Sequence[Array]) -> Array:
         return np.concatenate(parts)
 
+    def beside(self, added: Any) -> Array:
+        return np.hstack([self.x, added.toarray()])
+
     def dense(self) -> Array:
         return self.x
 
@@ -218,6 +225,9 @@ class Sparse(Matrix):
 
     def stack(self, parts: Sequence[Any]) -> Any:
         return scipy_sparse().vstack(parts, format="csr")
+
+    def beside(self, added: Any) -> Any:
+        return scipy_sparse().hstack([self.x, added], "csr")
 
     def dense(self) -> Array:
         return self.x.toarray()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,11 +27,25 @@ class Moments:
         weight = np.full(x.shape[1], w.sum())
         if not weight.any():
             return Moments(weight, weight, weight)
-        if (w == 1).all():  # the quick way, good unless a column is far from 0 or has gaps
-            mean, raw = np.einsum("ij->j", x) / weight, np.einsum("ij,ij->j", x, x)
-            squares = raw - weight * mean**2
-            if (squares >= MOST_CANCELLED * raw).all():
-                return Moments(weight, mean, squares)
+        if not (w == 1).all():
+            return Moments._about_a_row(x, w)
+        mean, raw = np.einsum("ij->j", x) / weight, np.einsum("ij,ij->j", x, x)
+        return Moments._of_sums(weight, mean, raw, lambda columns: x[:, columns], w)
+
+    @staticmethod
+    def _of_sums(
+        weight: Array, mean: Array, raw: Array, dense: Callable[[Array], Array], w: Array
+    ) -> Moments:
+        """The quick way. Columns that have gaps, or lie far from 0, are measured again."""
+        squares = raw - weight * mean**2
+        if len(again := np.flatnonzero(~(squares >= MOST_CANCELLED * raw))):
+            exact = Moments._about_a_row(dense(again), w)
+            weight[again], mean[again], squares[again] = exact.weight, exact.mean, exact.squares
+        return Moments(weight, mean, squares)
+
+    @staticmethod
+    def _about_a_row(x: Array, w: Array) -> Moments:
+        weight = np.full(x.shape[1], w.sum())
         origin = x[np.argmax(w)]  # measuring from a real row keeps the digits of far-off columns
         deviation = x - origin
         total = w @ deviation
@@ -49,11 +64,7 @@ class Moments:
         """Digits cancel only in a column that is hardly ever 0, so that one is made dense."""
         weight = np.full(x.shape[1], w.sum())
         mean, raw = x.T @ w / (w.sum() or 1), x.multiply(x).T @ w
-        squares = raw - weight * mean**2
-        if len(far := np.flatnonzero(squares < MOST_CANCELLED * raw)):
-            exact = Moments.of_dense(x[:, far].toarray(), w)
-            mean[far], squares[far] = exact.mean, exact.squares
-        return Moments(weight, mean, squares)
+        return Moments._of_sums(weight, mean, raw, lambda columns: x[:, columns].toarray(), w)
 
     def __add__(self, other: Moments) -> Moments:
         weight = self.weight + other.weight

@@ -278,6 +278,7 @@ def count_gaps(values: Any, first_row: int, names: list[Any]) -> Array:
             inputs.check_finite(block, "The sparse X", first_row + rows.start, names)
         elif not np.isfinite(block).all():
             missing = np.isnan(block)
-            inputs.check_finite(np.where(missing, 0, block), "X", first_row + rows.start, names)
-            gaps += missing.sum(axis=0)
+            if np.isinf(block).any():
+                inputs.check_finite(np.where(missing, 0, block), "X", first_row + rows.start, names)
+            gaps += np.count_nonzero(missing, axis=0)
     return gaps

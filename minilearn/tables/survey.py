@@ -152,7 +152,7 @@ def _first_look(texts: list[int], count: int, size: int, batch: Batch) -> tuple[
 
 def _count(columns: list[int], batch: Batch) -> tuple[Counts, ...]:
     table = Table(batch.x, batch.first_row)
-    return tuple(Counts.of(table.column(i), batch.weights) for i in columns)
+    return tuple(table.map_columns(lambda _, column: Counts.of(column, batch.weights), columns))
 
 
 def _are_codes(reading: Reading | None, counts: Counts) -> bool:
@@ -202,9 +202,9 @@ def _read(
     columns: list[int], readings: dict[int, Reading], categories: dict[int, Category], batch: Batch
 ) -> Batch:
     table = Table(batch.x, batch.first_row)
-    codes = {i: category.levels.read(table.column(i)) for i, category in categories.items()}
+    codes = table.map_columns(lambda i, own: (i, categories[i].levels.read(own)), list(categories))
     places = dict(zip(columns, range(len(columns))))
-    return batch._replace(x=Cells(table.numbers(columns, readings), places, codes))
+    return batch._replace(x=Cells(table.numbers(columns, readings), places, dict(codes)))
 
 
 def _keep_numbers(places: dict[int, int], batch: Batch) -> Batch:

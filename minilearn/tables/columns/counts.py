@@ -37,8 +37,9 @@ class Counts:
     @staticmethod
     def of(values: Any, weights: Array | None = None) -> Counts:
         values = as_array(values)
-        weights = np.ones(len(values)) if weights is None else weights
-        blocks = (slice(i, i + BLOCK_ROWS) for i in range(0, max(1, len(values)), BLOCK_ROWS))
+        blocks = [slice(i, i + BLOCK_ROWS) for i in range(0, max(1, len(values)), BLOCK_ROWS)]
+        if weights is None:
+            return reduce(add, (_grouped(values[b], None, None) for b in blocks))
         return reduce(add, (_grouped(values[b], weights[b], weights[b] > 0) for b in blocks))
 
     def __add__(self, other: Counts) -> Counts:
@@ -51,10 +52,11 @@ class Counts:
         return Counts(both.values, both.weights, both.rows, self.total + other.total, is_truncated)
 
 
-def _grouped(values: Any, weights: Array, rows: Array) -> Counts:
+def _grouped(values: Any, weights: Array | None, rows: Array | None) -> Counts:
     codes, distinct = factorize(values)
     codes += 1  # the gaps come first
-    weights, rows = (np.bincount(codes, each, len(distinct) + 1) for each in (weights, rows))
+    rows = np.bincount(codes, rows, len(distinct) + 1)
+    weights = rows.astype(float) if weights is None else np.bincount(codes, weights, len(rows))
     present = np.count_nonzero(rows)
     kept = np.argsort(-weights, kind="stable")[: min(present, MOST_COUNTED)]
     cells = np.full(len(kept), None, object)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,8 +12,10 @@ from sklearn.utils import check_array
 
 from minilearn.checks import Array, listing
 from minilearn.data import inputs
+from minilearn.data.budgets import THREADED_WORK
 from minilearn.data.frames import to_pandas
 from minilearn.data.matrix import is_sparse
+from minilearn.data.threads import map_and_add
 from minilearn.tables.columns.cells import FEW_CELLS, as_array, as_text, map_cells
 from minilearn.tables.columns.readings import NUMBER, Reading, UnreadableCell
 
@@ -60,6 +62,12 @@ class Table:
         if self.names is None:
             return self.X[:, [i]].toarray()[:, 0] if is_sparse(self.X) else self.X[:, i]
         return as_array(self.X.iloc[:, i]) if self._objects is None else self._objects[:, i]
+
+    def map_columns(self, function: Callable[[int, Any], Any], columns: Sequence[int]) -> list[Any]:
+        """`function(i, column)` for each. Arrow hashes text without the GIL, so threads help."""
+        if self.rows * len(columns) < THREADED_WORK:
+            return [function(i, self.column(i)) for i in columns]
+        return map_and_add(lambda i: [function(i, self.column(i))], columns)
 
     @cached_property
     def _objects(self) -> Array | None:

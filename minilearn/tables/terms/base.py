@@ -100,7 +100,7 @@ def local_basis(terms: Sequence[Term], cells: Cells) -> Any:
     all_places: Array = np.hstack(places, dtype=index)
     all_places += np.array(offsets, index).repeat(entries)
     starts = np.arange(rows + 1, dtype=index) * sum(entries)
-    all_values = np.hstack(values, dtype=float)
-    basis = sparse.csr_array((all_values.ravel(), all_places.ravel(), starts), (rows, width))
+    basis = sparse.csr_array((np.hstack(values).ravel(), all_places.ravel(), starts), (rows, width))
     basis.eliminate_zeros()
+    basis.data = basis.data.astype(float, copy=False)  # last, since levels need only a byte each
     return basis

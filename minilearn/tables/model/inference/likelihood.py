@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import numpy as np
-
 from minilearn.checks import Array, NotFiniteError
 from minilearn.objective.curvature.linear import LinearCurvature
 from minilearn.objective.moves import largest_move

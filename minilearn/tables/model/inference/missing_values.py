@@ -19,9 +19,9 @@ from scipy import sparse
 
 from minilearn.checks import Array
 from minilearn.data.budgets import DENSE_PARAMETERS, MOST_BLOCK_CELLS, PILOT_ROWS
-from minilearn.data.encoded import Encoded
-from minilearn.data.matrix import is_sparse, matrix
+from minilearn.data.matrix import matrix
 from minilearn.data.rows import Batch, Rows
+from minilearn.data.threads import map_and_add
 from minilearn.objective.sampling import SAVING
 from minilearn.tables.columns.levels import MANY_LEVELS, MISSING
 from minilearn.tables.encoding import Encoding
@@ -47,8 +47,9 @@ class Imputation:
     """A multivariate normal model of some columns of the design matrix, once standardised."""
 
     columns: Array  # in order
+    own: Array  # the places among them of those that have gaps
     markers: Array
-    hides: Array  # whether each marker stands for a gap in each column
+    hides: Array  # whether each marker stands for a gap in each of those
     mean: Array
     scale: Array
     precision: Array
@@ -58,49 +59,49 @@ class Imputation:
     def learn(
         rows: Rows, encoding: Encoding, candidates: Array, shares: Array
     ) -> Imputation | None:
-        """By the EM algorithm. None if no candidate has gaps, or all are of one column."""
+        """None if no candidate has gaps, or all are of one column."""
         markers = gap_markers(encoding)
         is_small = np.bincount(encoding.sources)[encoding.sources] <= MANY_LEVELS
         columns = np.setdiff1d(np.flatnonzero(candidates & is_small), markers)
         hides = encoding.sources[markers, None] == encoding.sources[columns]
         if not hides.any() or len(set(encoding.sources[columns])) < 2:
             return None
-        if len(columns) + len(markers) + hides.any(axis=0).sum() > DENSE_PARAMETERS:
+        own = np.flatnonzero(hides.any(axis=0))
+        if len(columns) + len(markers) + len(own) > DENSE_PARAMETERS:
             raise NoEstimate(NOT_COMPUTED)
         size = min(max(4 * PILOT_ROWS, rows.shape[0] // SAVING), MOST_BLOCK_CELLS // len(columns))
         sample = rows.sample(size)
-        block, ridge = sample.batch.block(slice(0, sample.shape[0])), RIDGE * np.eye(len(columns))
-        x, missing = _read(block.x, columns, markers, hides)
+        block = sample.batch.block(slice(0, sample.shape[0]))
+        x, missing = _dense(block.x, columns), _dense(block.x, markers) @ hides[:, own] > 0
         weights = block.weights / block.weights.sum()
-        moments = matrix(np.where(missing, np.nan, x)).moments(weights)
-        scale = np.where(moments.std > 0, moments.std, 1)
-        z, mean, precision = (x - moments.mean) / scale, moments.mean, np.eye(len(columns))
-        for _ in range(ROUNDS):
-            spread = np.zeros(precision.size)
-            for cells, own, covariances in _fill(z, missing, precision):
-                weighted = covariances * weights[own, None, None]
-                spread += np.bincount(cells.ravel(), weighted.ravel(), len(spread))
-            z -= (shift := weights @ z)
-            mean, gram = mean + shift * scale, matrix(z).gram(weights[:, None])[0] + ridge
-            precision = np.linalg.inv(gram + spread.reshape(gram.shape))
+        moments, present = (
+            matrix(values).moments(weights) for values in (x, np.where(missing, np.nan, x[:, own]))
+        )
+        mean, std = moments.mean, moments.std
+        mean[own], std[own] = present.mean, present.std
+        z = x - mean
+        z /= (scale := np.where(std > 0, std, 1))
+        shift, covariance, precision = _expect_and_maximise(z, own, missing, weights)
         targets = (block.y == np.arange(1, len(shares))) / shares[1:] - (block.y == 0) / shares[0]
-        discriminants = np.linalg.solve(gram, z.T @ (weights[:, None] * targets))
-        return Imputation(columns, markers, hides, mean, scale, precision, discriminants)
+        targets *= weights[:, None]
+        slopes = np.linalg.solve(covariance, z.T @ targets - np.outer(shift, targets.sum(axis=0)))
+        model = mean + shift * scale, scale, precision, slopes
+        return Imputation(columns, own, markers, hides[:, own], *model)
 
     @property
     def imputed(self) -> Array:
-        return self.columns[self.hides.any(axis=0)]
+        return self.columns[self.own]
 
     @property
     def size(self) -> int:
         """The number of regressors."""
-        return len(self.imputed) + self.discriminants.shape[1]
+        return len(self.own) + self.discriminants.shape[1]
 
     def extended(self, batch: Batch) -> Batch:
         """With the regressors as its last columns. They are 0 in complete rows."""
         x = matrix(batch.x)
-        added = sparse.vstack([self._of_block(x.block(rows)) for rows in x.blocks()], "csr")
-        return batch._replace(x=_beside(batch.x, added))
+        parts = map_and_add(lambda rows: [self._of_block(x.block(rows))], x.blocks())
+        return batch._replace(x=x.beside(sparse.vstack(parts, "csr")))
 
     def _of_block(self, x: Any) -> Any:
         markers = np.isin(np.arange(x.shape[1]), self.markers)[:, None] * 1.0
@@ -109,41 +110,76 @@ class Imputation:
         return spread @ self._regressors(matrix(x).take(np.flatnonzero(has_gaps)))
 
     def _regressors(self, x: Any) -> Any:
-        values, missing = _read(x, self.columns, self.markers, self.hides)
-        z, unknown = (values - self.mean) / self.scale, np.zeros((len(values), 1))
-        products = self.discriminants @ self.discriminants.T / self.discriminants.shape[1]
-        for cells, own, covariances in _fill(z, missing, self.precision):
-            unknown[own, 0] = np.sum(covariances * products.take(cells), axis=(1, 2))
-        guesses = (z * missing)[:, self.hides.any(axis=0)]
-        return sparse.csr_array(np.hstack([guesses, unknown * (z @ self.discriminants)]))
+        own, missing = self.own, _dense(x, self.markers) @ self.hides > 0
+        # All that the other columns say is linear in them, so they need not be made dense.
+        slopes = np.hstack([self.precision[:, own], self.discriminants])
+        in_units = np.zeros((x.shape[1], slopes.shape[1]))
+        in_units[self.columns] = slopes / self.scale[:, None]
+        stand_ins = (_dense(x, self.imputed) - self.mean[own]) / self.scale[own] * missing
+        sums = (
+            matrix(x).times(in_units) - self.mean @ in_units[self.columns] - stand_ins @ slopes[own]
+        )
+        pulls, scores = np.hsplit(sums, [len(own)])
+        guesses, unknown, slopes = 0 * pulls, np.zeros((len(pulls), 1)), self.discriminants[own]
+        products, precision = slopes @ slopes.T / slopes.shape[1], self.precision[np.ix_(own, own)]
+        for cells, rows, covariances in _fill(guesses, missing, pulls, precision):
+            unknown[rows, 0] = np.sum(covariances * products.take(cells), axis=(1, 2))
+        return sparse.csr_array(np.hstack([guesses, unknown * (scores + guesses @ slopes)]))
 
 
-def _read(x: Any, columns: Array, markers: Array, hides: Array) -> tuple[Array, Array]:
-    values, marks = (matrix(matrix(x).columns(chosen)).dense() for chosen in (columns, markers))
-    return values, marks @ hides > 0
+def _dense(x: Any, columns: Array) -> Array:
+    return matrix(matrix(x).columns(columns)).dense()
 
 
-def _fill(z: Array, missing: Array, precision: Array) -> Iterator[tuple[Array, Array, Array]]:
-    """Set the gaps of centred rows to their conditional means.
+def _expect_and_maximise(
+    z: Array, own: Array, missing: Array, weights: Array
+) -> tuple[Array, Array, Array]:
+    """Fill the gaps in the columns `own` of z. Return its mean and covariance, and the precision
+    that it would have without gaps."""
+    partial = missing.any(axis=1)  # only these rows change from round to round
+    complete = matrix(z).gram((weights * ~partial)[:, None])[0] + RIDGE * np.eye(z.shape[1])
+    rest = (weights * ~partial) @ z
+    filled, missing, weights, among = (
+        z[partial],
+        missing[partial],
+        weights[partial],
+        np.ix_(own, own),
+    )
+    mean, precision = np.zeros(z.shape[1]), np.eye(z.shape[1])
+    for _ in range(ROUNDS):
+        filled[:, own] = known = np.where(missing, mean[own], filled[:, own])
+        pulls = filled @ precision[:, own] - mean @ precision[:, own]
+        guesses, spread = 0 * pulls, np.zeros(len(own) ** 2)
+        for cells, rows, covariances in _fill(guesses, missing, pulls, precision[among]):
+            weighted = covariances * weights[rows, None, None]
+            spread += np.bincount(cells.ravel(), weighted.ravel(), len(spread))
+        filled[:, own] = known + guesses
+        mean = rest + weights @ filled
+        covariance = complete + matrix(filled).gram(weights[:, None])[0] - np.outer(mean, mean)
+        whole = covariance.copy()
+        whole[among] += spread.reshape(len(own), -1)
+        precision = np.linalg.inv(whole)
+    z[partial] = filled
+    return mean, covariance, precision
+
+
+def _fill(
+    guesses: Array, missing: Array, pulls: Array, precision: Array
+) -> Iterator[tuple[Array, Array, Array]]:
+    """Set the gaps to their conditional means. `pulls` are the centred rows times the precision.
 
     For rows with equally many gaps, it yields the gaps' flat places in a matrix like `precision`,
     the rows' numbers, and the gaps' conditional covariances.
     """
-    z[missing], counts = 0, missing.sum(axis=1)
+    counts = missing.sum(axis=1)
     for count in np.unique(counts[counts > 0]):
         alike = np.flatnonzero(counts == count)
         for rows in np.array_split(alike, 1 + len(alike) * count**2 // MOST_BLOCK_CELLS):
             gaps = np.flatnonzero(missing[rows]).reshape(-1, count) % len(precision)
             cells = gaps[:, :, None] * len(precision) + gaps[:, None, :]
-            patterns = gaps.view(f"V{gaps.itemsize * count}")[:, 0]
+            patterns = gaps[:, 0] if count == 1 else gaps.view(f"V{gaps.itemsize * count}")[:, 0]
             _, first, repeats = np.unique(patterns, return_index=True, return_inverse=True)
             covariances = np.linalg.inv(precision.take(cells[first]))[repeats]
-            pulls = np.take_along_axis(z[rows] @ precision, gaps, axis=1)
-            z[rows[:, None], gaps] = -np.einsum("nij,nj->ni", covariances, pulls)
+            own = pulls[rows[:, None], gaps]
+            guesses[rows[:, None], gaps] = -np.einsum("nij,nj->ni", covariances, own)
             yield cells, rows, covariances
-
-
-def _beside(x: Any, added: Any) -> Any:
-    if isinstance(x, Encoded):
-        return x.beside(added)
-    return sparse.hstack([x, added], "csr") if is_sparse(x) else np.hstack([x, added.toarray()])
