@@ -142,5 +142,7 @@ def penalty_for(layout: Layout, l2: float, l1: float, function: Any) -> Penalty:
 
 def frozen_penalty(layout: Layout, l2: float, l1: float) -> float:
     """The frozen weights' part: a constant, with which freezing changes no value."""
+    if len(layout.all) == len(layout.trainable):
+        return 0.0
     frozen = [(penalty_factors(name, p), p.array) for name, p in layout.all.items() if p.frozen]
     return sum(float(np.sum(f * (l2 / 2 * a * a + l1 * np.abs(a)))) for f, a in frozen)

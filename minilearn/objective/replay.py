@@ -91,7 +91,6 @@ class _Recordings:
             and sum(array.size for array in self.snapshot.arrays) <= BLOCK_CELLS
         )
         self.constants = self.snapshot.contents() if self.is_static else []
-        self.passes: Counter[Any] = Counter()
         self.by_shape: dict[Any, Recording | None] = {}
 
     def hold_for(self, batch_loss: BatchLoss) -> bool:
@@ -108,23 +107,26 @@ class Replay:
 
     def __init__(self) -> None:
         self.recordings: _Recordings | None = None
+        self.passes: Counter[Any] = Counter()  # by shape, since the model last changed
 
     def __call__(
         self, batch_loss: BatchLoss, arrays: list[Array], with_gradient: bool, batch: Batch
     ) -> Sequence[Any]:
-        if not ((own := self.recordings) and own.hold_for(batch_loss)):
-            own = self.recordings = _Recordings(batch_loss)
+        if (own := self.recordings) and not own.hold_for(batch_loss):
+            own, self.recordings, self.passes = None, None, Counter()
         (x, y, weights, first_row, _), (training, seeds) = batch, batch_loss.mode
-        if not own.is_static or type(x) is not np.ndarray or x.size > BLOCK_CELLS:
+        if type(x) is not np.ndarray or x.size > BLOCK_CELLS:
             return evaluate(batch_loss, arrays, with_gradient, batch)
         key = x.shape, y.shape, with_gradient, training
         inputs = [x, y, weights, first_row, *arrays, *map(itemgetter(1), seeds)]
-        if recording := own.by_shape.get(key):
+        if own and (recording := own.by_shape.get(key)):
             return recording(inputs)
         traced = evaluate(batch_loss, arrays, with_gradient, batch)
-        own.passes[key] += 1
-        if own.passes[key] == TRACED_PASSES:
-            own.by_shape[key] = _record(batch_loss, with_gradient, inputs, traced)
+        self.passes[key] += 1
+        if self.passes[key] == TRACED_PASSES:
+            own = self.recordings = own or _Recordings(batch_loss)
+            if own.is_static:
+                own.by_shape[key] = _record(batch_loss, with_gradient, inputs, traced)
         return traced
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -24,7 +24,7 @@ class Newton(SecondOrder):
     On many rows it solves a sample first, and keeps the sample's Hessian for as long as that
     works. With many parameters it uses conjugate gradients and forms no matrix. It stops when the
     estimated distance of the loss from its minimum is below `tol` times the loss: by default
-    1e-12, but 2e-9 once rows times parameters pass 20 million.
+    1e-11, but 2e-9 once rows times parameters pass 20 million.
 
     >>> from minilearn import Linear, MSELoss, Objective
     >>> model = Linear(1, rng=0)

@@ -75,7 +75,7 @@ class SecondOrder(Optimizer):
 
     def step(self, objective: Objective) -> float:
         self._check(objective)
-        objective = cached(objective)
+        objective = cached(objective).replace(own_penalty=objective.penalty)  # look it up once
         is_serial = objective.layout.size**3 <= 2 * SERIAL_WORK
         with nullcontext() if is_serial else single_threaded_blas(), np.errstate(all="ignore"):
             end = self.iterate(objective, self._resume(objective))

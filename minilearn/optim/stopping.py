@@ -17,7 +17,7 @@ from minilearn.optim.line_search import Point
 
 # The default is the first where passes over the rows are cheap. Below the second, rounding may stop
 # any step, so a search that fails there has still converged.
-TIGHT_TOL, LOOSE_TOL = 1e-12, 2e-9
+TIGHT_TOL, LOOSE_TOL = 1e-11, 2e-9
 NO_LOSS = 1e-10  # a log loss below this has every row right
 LAST_STEP = 30  # a last step may move a score by this many times what counts as a move
 

@@ -35,6 +35,8 @@ class Columns(NamedTuple):
     def within(budget: int, x: Any, wanted: Array) -> Columns:
         """As much as fits `budget` dense columns: of all, or failing that, of the wanted ones."""
         nothing = np.zeros(0, int)
+        if len(wanted) <= min(budget, MOST_PRODUCTS):
+            return Columns(np.arange(len(wanted)), nothing, nothing)
         groups = sorted(matrix(x).exclusive, key=len)
         eliminable = [len(group) for group in groups if len(group) > MOST_PRODUCTS]
         left = wanted | (len(wanted) - max(eliminable, default=0) <= budget)
