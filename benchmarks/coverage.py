@@ -1,6 +1,7 @@
 """How often the summary's 95% interval holds the true log-odds, beside statsmodels' `Logit`.
 
 Each design is drawn 400 times, from the seeds 0 to 399. statsmodels gets the complete rows.
+A draw in which an interval is withheld, for too few clusters, does not count.
 """
 
 import warnings
@@ -61,6 +62,13 @@ def clustered(rng):
     return X, labels(rng, rng.normal(size=40)[clusters]), 0.0, clusters
 
 
+def few_clusters(rng):
+    """Of unequal sizes, and with four numbers that are constant within them."""
+    clusters = np.repeat(np.arange(10), np.geomspace(15, 120, 10).astype(int))
+    X = table(rng, 10, 4).rename(columns={"x0": "target"}).iloc[clusters].reset_index(drop=True)
+    return X, labels(rng, rng.normal(size=10)[clusters]), 0.0, clusters
+
+
 DESIGNS = [
     ("300 rows; a treatment of log-odds 1; 10 null columns", treatment, "auto"),
     ("300 rows; a null column correlated 0.8 with one of effect 0.8; 10 more", confounded, "auto"),
@@ -69,6 +77,7 @@ DESIGNS = [
     ("2,000 rows; a null column correlated 0.7 with a real one that has 30% gaps", gaps, "auto"),
     ("The same, with `l2=0`", gaps, 0),
     ("40 clusters of 10 rows; a null treatment of whole clusters", clustered, "auto"),
+    ("10 clusters of 15 to 120 rows; four null numbers of whole clusters", few_clusters, "auto"),
 ]
 
 
@@ -93,7 +102,8 @@ if __name__ == "__main__":
     print_header("design", "covers", "median width", "statsmodels covers", "median width")
     for name, design, l2 in DESIGNS:
         low, high = np.array([run(design, l2, seed) for seed in range(RUNS)]).T
-        covers, widths = np.mean((low <= 0) & (high >= 0), axis=1), np.median(high - low, axis=1)
+        widths, given = np.nanmedian(high - low, axis=1), np.sum(~np.isnan(low), axis=1)
+        covers = np.sum((low <= 0) & (high >= 0), axis=1) / given
         print_row(
             name, *(cell for c, w in zip(covers, widths) for cell in (f"{c:.1%}", f"{w:.2f}"))
         )

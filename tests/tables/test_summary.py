@@ -168,12 +168,35 @@ def test_few_clusters_get_students_t_and_a_contrast_of_two_gets_no_test():
     y = np.arange(120) % 20 < np.array([4, 8, 12, 16, 12, 8])[sites]
     # Both arms have the same p (1 - p), so the six sites count alike.
     row = fit(pd.DataFrame({"arm": sites // 3}), y, None, sites, l2=0).summary().loc["arm"]
-    assert row["p_value"] == pytest.approx(2 * stats.t.sf(abs(row["z"]), 5))
-    assert row["ci_high"] == pytest.approx(row["coef"] + stats.t.isf(0.025, 5) * row["std_err"])
-    assert "t with 5.0 degrees of freedom" in row["note"]
+    # The residuals of six sites about two means show 4/6 of their variance.
+    error = row["std_err"] * np.sqrt(6 / 4 / (6 / 5 * 119 / 118))
+    assert row["p_value"] == pytest.approx(2 * stats.t.sf(abs(row["coef"]) / error, 5))
+    assert row["ci_high"] == pytest.approx(row["coef"] + stats.t.isf(0.025, 5) * error)
+    assert "t with 5.0 degrees of freedom, interval and test widened by 11%" in row["note"]
     classifier = fit(pd.DataFrame({"site": pd.Categorical(sites)}), y, None, sites)
     for table in (classifier.summary(), classifier.summary(by="column")):
         assert table["p_value"].isna().all() and table["note"].str.contains("too few").all()
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_terms_of_whole_clusters_are_widened_by_their_leverage(classes):
+    rng, sites = np.random.default_rng(0), np.repeat(np.arange(12), 30)
+    of_sites, y = rng.normal(size=(12, 4)), np.tile(np.arange(30) % classes, 12)
+    X = pd.DataFrame(of_sites[sites]).add_prefix("site").assign(row=np.cos(np.arange(360) // 6))
+    classifier = fit(X, np.where(rng.random(360) < 0.02, y[::-1], y), None, sites, l2=0)
+    table = classifier.summary().reset_index().set_index("term").tail(6)
+    df = table["note"].str.extract(r"t with ([\d.]+)")[0].astype(float)
+    widening = (table["ci_high"] - table["coef"]) / table["std_err"] / stats.t.isf(0.025, df)
+    # As in a linear regression of the sites' means.
+    design = np.column_stack([of_sites, np.ones(12)])
+    weights = (solution := np.linalg.pinv(design))[:4] ** 2
+    kept = weights @ (1 - np.diag(design @ solution)) / weights.sum(axis=1)
+    correction = 12 / 11 * 359 / (360 - 6 * (classes - 1))
+    assert widening.iloc[1:5].to_numpy() == pytest.approx((kept * correction) ** -0.5, rel=0.03)
+    assert widening["row"] < 1.05
+    if classes == 2:
+        joint = classifier.summary(by="column")["p_value"]
+        assert joint.to_numpy() == pytest.approx(table["p_value"].iloc[1:].to_numpy())
 
 
 @pytest.mark.parametrize(

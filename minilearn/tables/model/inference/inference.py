@@ -35,6 +35,7 @@ class Inference:
     estimates: Array | None = None  # (places, classes - 1)
     errors: Array | None = None
     freedom: Array | None = None  # of Student's t, for clustered errors
+    widening: Array | None = None  # the factor for those in tests and intervals
     tests: dict[int, Array] = field(default_factory=dict)  # chi2, df and p-value, by effect
     notes: dict[int, str] = field(default_factory=dict)  # by place
     effect_notes: dict[int, str] = field(default_factory=dict)
@@ -74,7 +75,8 @@ class Inference:
             self.aic = 2 * (known.parameters - self.log_likelihood)
         if known.sandwich:
             self.clusters = known.sandwich.clusters
-            self.freedom = known.effective - 1 if self.clusters else None
+            if self.clusters:
+                self.freedom, self.widening = known.effective - 1, known.widening
             causes = [f"{self.clusters:,} clusters"] if self.clusters else []
             causes += ["sampling weights"] * (fit.weight_kind == "sampling")
             self.caveat = f"sandwich error for {' and '.join(causes)}"
@@ -112,11 +114,11 @@ class Inference:
             _add(self.notes, place, why)
 
     def to_saved(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in KEYS}
+        return {key: getattr(self, key) for key in KEYS} | {"widening": self.widening}
 
     @staticmethod
     def from_saved(saved: dict[str, Any]) -> Inference:
-        return Inference(**{key: saved[key] for key in KEYS})
+        return Inference(**{key: saved[key] for key in KEYS}, widening=saved.get("widening"))
 
 
 KEYS = (

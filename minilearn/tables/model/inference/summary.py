@@ -63,11 +63,11 @@ def _by_term(classifier: Any, alpha: float) -> pd.DataFrame:
         coef[place] = errors[place] = model[place] = np.nan
         names[place] = _label(encoding, encoding.sources[reported[place]])
 
-    df = inference.freedom
-    margin = -(ndtri(alpha / 2) if df is None else stdtrit(df, alpha / 2)) * errors
+    df, widening = inference.freedom, 1 if inference.widening is None else inference.widening
+    margin = -(ndtri(alpha / 2) if df is None else stdtrit(df, alpha / 2)) * errors * widening
     with np.errstate(all="ignore"):
         z, low, high = coef / errors, coef - margin, coef + margin
-        p_values = 2 * (ndtr(-np.abs(z)) if df is None else stdtr(df, -np.abs(z)))
+        p_values = 2 * (ndtr(-np.abs(z)) if df is None else stdtr(df, -np.abs(z / widening)))
         columns = {"coef": coef, "std_err": errors, "z": z, "p_value": p_values}
         columns |= {"ci_low": low, "ci_high": high, "odds_ratio": np.exp(coef)}
         columns |= {"odds_low": np.exp(low), "odds_high": np.exp(high), "model_coef": model}
@@ -92,6 +92,8 @@ def _notes(encoding: Encoding, inference: Inference, errors: Array) -> Array:
     if inference.freedom is not None:
         for cell in zip(*np.nonzero(np.isfinite(errors))):
             notes[cell] += f", t with {inference.freedom[cell]:,.1f} degrees of freedom"
+            if inference.widening is not None and (more := round(inference.widening[cell] - 1, 2)):
+                notes[cell] += f", interval and test widened by {more:.0%}"
     return notes
 
 

@@ -24,6 +24,7 @@ from minilearn.tables.terms import Category, Curve
 MOST_JOINT = 200  # coefficients of one effect whose covariance is formed; of more, only variances
 # A contrast of two clusters fits both exactly, and leaves no residual to measure its error by.
 FEWEST_CLUSTERS = 2.5
+MOST_WIDENING = 5  # nor do terms that all but fit every cluster's mean
 SEARCHED = "no test: this pair was found by searching these rows"
 AT_BOUND = "no test: held at its monotone bound"
 NO_SANDWICH = "no test: too few clusters or rows inform it for a sandwich error"
@@ -32,8 +33,10 @@ TOO_LARGE = f"no test: {NOT_COMPUTED}"
 
 
 class Uncertainty:
-    """`estimates`, `errors` and `effective` have a row for each place of `Inference`, and a column
-    for each class but the first. The last is the effective number of clusters, or infinity."""
+    """Arrays have a row for each place of `Inference`, and a column for each class but the first.
+
+    `effective` and `widening` are the `Sandwich`'s, or else infinity and 1.
+    """
 
     def __init__(self, fit: Fit, model: Unshrunk, rows: float) -> None:
         encoding, k = fit.encoding, fit.priors.outputs
@@ -58,6 +61,7 @@ class Uncertainty:
         self.places = sparse.csr_array(cells, (own.shape[0], len(self.coefficients)))
         self.estimates = self.places @ self.coefficients @ self.contrasts
         self.effective, self.sandwich = np.full(self.estimates.shape, np.inf), None
+        self.widening = np.ones(self.estimates.shape)
         if needs_sandwich(fit):
             is_kept = np.concatenate([~self.is_large, np.zeros(added, bool), [True]])
             entries = np.flatnonzero(np.repeat(is_kept, k) & self.curvature.free)
@@ -65,6 +69,7 @@ class Uncertainty:
             given = entries, self._contrasts_at(chosen), rows, self.parameters
             self.sandwich = Sandwich.of(model.optimum, *given)
             self.effective[chosen] = self.sandwich.effective.reshape(chosen.sum(), -1)
+            self.widening[chosen] = self.sandwich.widening.reshape(chosen.sum(), -1)
         self.untestable = self._untestable()
         self._measure_errors(self._by_place(model.separating, False))
 
@@ -99,6 +104,7 @@ class Uncertainty:
         self.untested = dict[int, str]()
         if self.sandwich:  # separated rows leave no residuals either
             is_unmeasured = is_separating | ~(self.effective.min(axis=1) >= FEWEST_CLUSTERS)
+            is_unmeasured |= self.widening.max(axis=1) > MOST_WIDENING
             places = np.flatnonzero(is_plain & is_unmeasured).tolist()
             self.untested = dict.fromkeys(places, NO_SANDWICH)
         for effect, why in self.untestable.items():
@@ -132,7 +138,8 @@ class Uncertainty:
                 return Test(), NO_SANDWICH * bool(self.sandwich)
             chosen = np.repeat(self.sources[self.is_listed] == effect, self.contrasts.shape[1])
             covariance = self.covariance[np.ix_(chosen, chosen)]
-            test = wald_test(self.estimates[places].ravel(), covariance, self._clusters(effect))
+            estimates = self.estimates[places] / self.widening[places]
+            test = wald_test(estimates.ravel(), covariance, self._clusters(effect))
         return test, self.why_untested(effect) * bool(np.isnan(test.p_value))
 
     def why_untested(self, effect: int) -> str:
@@ -163,7 +170,8 @@ class Uncertainty:
         """`outputs` are orthonormal, so that each has the prior of one coefficient."""
         if (key := (own.tobytes(), outputs.tobytes())) in self._tests:
             return self._tests[key]
-        priors, clusters = self.fit.priors, self._clusters(self.fit.encoding.sources[own[0]])
+        effect = self.fit.encoding.sources[own[0]]
+        priors, clusters = self.fit.priors, self._clusters(effect)
         rows = _for_outputs(sparse.eye_array(len(self.coefficients), format="csr")[own], outputs)
         estimates = rows @ self.coefficients.ravel()
         precisions = np.repeat((priors.precisions * self.is_penalised)[own], outputs.shape[1])
@@ -174,7 +182,8 @@ class Uncertainty:
             variances = self.inverse_diagonal[own] if is_known else self.curvature.variances(rows)
             test = many_levels_test(estimates, variances / priors.total, precisions)
         else:
-            sandwich = self.sandwich.covariance(rows) if self.sandwich else None
+            widening = self.widening[self.sources == effect].mean()
+            sandwich = self.sandwich.covariance(rows) * widening**2 if self.sandwich else None
             test = penalised_test(estimates, self._posterior(rows), precisions, sandwich, clusters)
         return self._tests.setdefault(key, test)
 
