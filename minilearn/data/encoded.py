@@ -12,7 +12,7 @@ from scipy import sparse
 
 from minilearn.checks import Array
 from minilearn.data.budgets import DENSE_PARAMETERS, MEMORY_CELLS, PILOT_ROWS
-from minilearn.data.matrix import Dense, Matrix, Sparse, matrix
+from minilearn.data.matrix import Dense, Matrix, Sparse
 from minilearn.data.moments import Moments
 
 
@@ -131,18 +131,25 @@ class Encoded(Matrix):
         return built, np.append(np.arange(count), count + np.concatenate([*moved, left]).argsort())
 
     def _gram(self, h: Array) -> Array:
-        count, transposed = self.numbers.shape[1], self.transform.T.tocsr()
+        count, numbers = self.numbers.shape[1], np.ascontiguousarray(self.numbers)
+        basis, transposed = Sparse(self.basis), self.transform.T.tocsr()
+        if np.diff(transposed.indptr).max(initial=0) <= 2:  # levels, which it merely picks
+            own = Sparse(self.basis @ self.transform).gram(h)
+        else:
+            own = np.array([transposed @ (transposed @ gram).T for gram in basis.gram(h)])
+        if not count:
+            return own
         grams = np.empty((h.shape[1], self.shape[1], self.shape[1]))
-        numbers = np.ascontiguousarray(self.numbers)
-        grams[:, :count, :count] = Dense(numbers).gram(h)
-        for gram, of_basis, weights in zip(grams, Sparse(self.basis).gram(h), h.T):
-            gram[count:, count:] = transposed @ (transposed @ of_basis).T
-            gram[count:, :count] = transposed @ (Sparse(self.basis).weighted(weights).T @ numbers)
+        grams[:, :count, :count], grams[:, count:, count:] = Dense(numbers).gram(h), own
+        for gram, weights in zip(grams, h.T):
+            gram[count:, :count] = transposed @ (basis.weighted(weights).T @ numbers)
             gram[:count, count:] = gram[count:, :count].T
         return grams
 
     def squared(self) -> Any:
-        return matrix(self.sparse()).squared()
+        built = self.sparse()  # a new matrix, with one entry in each cell
+        built.data **= 2
+        return built
 
     def moments(self, weights: Array) -> Moments:
         own = Dense(self.numbers).moments(weights)

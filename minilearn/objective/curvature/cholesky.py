@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from minilearn.checks import Array
+from minilearn.data.matrix import matrix
 from minilearn.objective.curvature.base import DAMPING, check_overflow
 
 SINGULAR = 100 * DAMPING  # a pivot below this owes over 1% to the damping
 ALIASED = 1e-13  # and one below this is rounding
+PANEL = 192  # columns of a root that stay in the cache while sparse rows pick from them
 
 
 @cache
@@ -47,6 +49,15 @@ class Cholesky:
         """R such that `R R^T` is the inverse."""
         inverse = _lapack().dtrtri(self.upper)[0] if len(self.upper) else self.upper
         return np.divide(inverse, self.scales[:, None], order="C")
+
+    def variances(self, combinations: Any) -> Array:
+        """The diagonal of `C R R^T C^T` for a sparse C. Half of R is 0, which panels pass over."""
+        by_column, found = combinations.tocsc(), np.zeros(combinations.shape[0])
+        for start in range(0, len(self.upper), PANEL):
+            panel = self.inverse_root[: start + PANEL, start : start + PANEL]
+            part = matrix(by_column[:, : start + PANEL].tocsr()).times(np.ascontiguousarray(panel))
+            found += np.einsum("ij,ij->i", part, part)
+        return found
 
 
 def empty_pivots(gram: Array) -> Array:

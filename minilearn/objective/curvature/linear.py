@@ -19,6 +19,7 @@ from minilearn.data.rows import Batch
 from minilearn.nn.primitives import softmax
 from minilearn.objective.cache import cached_hessian
 from minilearn.objective.curvature.base import DAMPING, MOST_PRODUCTS, Curvature, unit_scales
+from minilearn.objective.curvature.cholesky import PANEL
 from minilearn.objective.curvature.hessian import Columns, Hessian, Products
 from minilearn.objective.curvature.schur import Schur
 from minilearn.objective.objective import Objective
@@ -119,10 +120,10 @@ class LinearCurvature(Curvature):
 
     def variances(self, combinations: Any) -> Array:
         """The diagonal of that."""
-        parts, size = [np.zeros(0)], max(1, MOST_BLOCK_CELLS // max(1, len(self.factor.dense)))
+        parts, size = [np.zeros(0)], MOST_BLOCK_CELLS // PANEL
         for start in range(0, combinations.shape[0], size):
-            shared, own = self._roots(combinations[start : start + size])
-            parts.append(np.einsum("ij,ij->i", shared, shared) + own.multiply(own).sum(axis=1))
+            shared, own = self._reduced(combinations[start : start + size])
+            parts.append(self.factor.cholesky.variances(shared) + own.multiply(own).sum(axis=1))
         return np.concatenate(parts)
 
     def inverse_diagonal(self, entries: Array) -> Array:
@@ -145,16 +146,21 @@ class LinearCurvature(Curvature):
 
     def _roots(self, combinations: Any) -> tuple[Array, Any]:
         """A root of the covariance, as a dense part and a sparse one."""
+        shared, own = self._reduced(combinations)
+        return matrix(shared).times(self.factor.cholesky.inverse_root), own
+
+    def _reduced(self, combinations: Any) -> tuple[Any, Any]:
+        """The same, before the first is multiplied by the root of the dense part."""
         sparse = scipy_sparse()
         c = sparse.csr_array(combinations)
         for layer, centre in self.centring.centres:
             assert layer.bias is not None
             places = np.broadcast_to(layer.bias, centre.shape).ravel(), layer.weight.ravel()
             c = c - c @ sparse.csr_array((centre.ravel(), places), (c.shape[1],) * 2)
-        shared, own = self.factor.roots(c)
+        shared, own = self.factor.reduced(c)
         if len(self.rest):
             own.append(c @ sparse.diags_array(np.sqrt(self.rest_variances)))
-        return shared, sparse.hstack(own, "csr") if own else sparse.csr_array((len(shared), 0))
+        return shared, sparse.hstack(own, "csr") if own else sparse.csr_array((c.shape[0], 0))
 
     def logit_covariances(self, block: Batch) -> Array:
         """`x H^-1 x^T` for each of these rows, of shape (rows, outputs, outputs), if formed."""

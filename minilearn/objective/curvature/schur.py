@@ -64,13 +64,13 @@ class Schur:
         step[self.dense] = dense = self.cholesky.solve(gradient[self.dense] - self.border.T @ own)
         step[self.exclusive] = self.whitener.T @ (self.whitener @ own) - self.border @ dense
 
-    def roots(self, combinations: Any) -> tuple[Array, list[Any]]:
-        """`C L` for a sparse matrix C, and `C W^T` if there is any."""
+    def reduced(self, combinations: Any) -> tuple[Any, list[Any]]:
+        """For a sparse matrix C, the one that R multiplies in `C L`, and any `C W^T`."""
         dense, own = combinations[:, self.dense], []
         if len(self.exclusive):
             exclusive = combinations[:, self.exclusive]
             dense, own = dense - exclusive @ self.border, [exclusive @ self.whitener.T]
-        return matrix(dense).times(self.cholesky.inverse_root), own
+        return dense, own
 
     def spanned(self, order: Array) -> Array:
         """Those of these entries that the ones before them, and the eliminated ones, span."""

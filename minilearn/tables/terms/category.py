@@ -15,6 +15,8 @@ from minilearn.tables.columns.counts import UNSEEN
 from minilearn.tables.columns.levels import MANY_LEVELS, Levels
 from minilearn.tables.terms.base import INDICATOR_SCALE, Cells, Prior, Term
 
+LEVEL_SCALE = INDICATOR_SCALE * 2**0.5  # the difference of two levels has an indicator's prior
+
 
 class Category(Term):
     """A coefficient for every level, the reference too, so that the prior treats all alike.
@@ -40,10 +42,7 @@ class Category(Term):
         return sparse.csr_array((values, places, np.append(0, np.arange(count, 2 * count + 1))))
 
     def prior(self) -> Prior:
-        """The difference of two levels then has the prior of one indicator."""
-        return Prior(
-            np.full(len(self.means), INDICATOR_SCALE * 2**0.5), len(self.means) > MANY_LEVELS
-        )
+        return Prior(np.full(len(self.means), LEVEL_SCALE), len(self.means) > MANY_LEVELS)
 
     def names(self, columns: Sequence[Any]) -> list[str]:
         return [f"{columns[self.columns[0]]}={level}" for level in self.levels.names]

@@ -73,10 +73,18 @@ class Information:
 
 
 def _of_rows(curvature: LinearCurvature, total: float, block: Batch) -> tuple[Array, list[float]]:
-    """With Q the covariance of a row's logits and h their curvature, the slopes of tr(Q h)."""
     coefficients = curvature.vector.reshape(block.x.shape[1] + 1, -1)
+    gradient, leverage = curvature_slopes(coefficients, curvature.logit_covariances(block), block)
+    return gradient / total, [leverage / total]
+
+
+def curvature_slopes(coefficients: Array, q: Array, block: Batch) -> tuple[Array, float]:
+    """The gradient of the sum of tr(Q h) over the rows, and its greatest term.
+
+    Q is a covariance of the row's logits, and h their weighted curvature.
+    """
     z = matrix(block.x).times(coefficients[:-1]) + coefficients[-1]
-    q, weights = curvature.logit_covariances(block), block.weights[:, None] / total
+    weights = block.weights[:, None]
     if z.shape[1] == 1:
         p, other = sigmoid(z), sigmoid(-z)  # 1 - p would lose a far row, which may count most
         leverages = weights * q[:, 0] * p * other
@@ -87,4 +95,4 @@ def _of_rows(curvature: LinearCurvature, total: float, block: Batch) -> tuple[Ar
         leverages = np.sum(weights * p * variances, axis=1, keepdims=True)
         slopes = p * (weights * variances - leverages)
     gradient = np.vstack([matrix(block.x).transposed_times(slopes), slopes.sum(axis=0)])
-    return gradient, [float(leverages.max())]
+    return gradient, float(leverages.max())

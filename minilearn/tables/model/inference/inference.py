@@ -96,8 +96,9 @@ class Inference:
 
     def _note_terms(self, fit: Fit, model: Unshrunk, known: Uncertainty) -> None:
         encoding, names = fit.encoding, fit.encoding.coefficient_names
-        for place, entry in enumerate(encoding.reported.tolist()):
-            effect = int(encoding.sources[entry])
+        noted = [*model.redundant, *np.flatnonzero(model.separating), *model.imputed]
+        for place in np.flatnonzero(np.isin(encoding.reported, noted)).tolist():
+            effect = int(encoding.sources[entry := int(encoding.reported[place])])
             if (parts := model.redundant.get(entry)) is not None:
                 others = listing(names[part] for part in parts if part < encoding.size)
                 kind = "a copy" if is_copy(parts) else "a combination"

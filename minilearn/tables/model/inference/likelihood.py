@@ -1,24 +1,30 @@
-"""The maximum of a likelihood, with Firth's penalty or without, by `Newton` from a fit nearby."""
+"""The maximum of a likelihood, with Firth's and Laplace's terms or without, by `Newton`."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from minilearn.checks import Array, NotFiniteError
 from minilearn.objective.curvature.linear import LinearCurvature
 from minilearn.objective.moves import largest_move
 from minilearn.objective.objective import Objective
+from minilearn.objective.penalty import Differentiable
 from minilearn.objective.sampling import has_cheap_hessian
 from minilearn.objective.separation import separating_direction
 from minilearn.optim.newton import Newton
 from minilearn.tables.model.inference.firth import Jeffreys
+from minilearn.tables.model.inference.laplace import Laplace
 from minilearn.tables.model.priors.strengths import THERE
 
 MOST_STEPS = 100
 # In log-odds. A Newton step that moves no row's further is right to a few percent of its length.
 SHORT = 0.1
+# In standard errors. Steps understate the way to a random effect's variance, by up to a few times.
+AT_REST = 0.1
 # Maximum likelihood is finite if that move is below 1/2, and so below 1 between any two classes:
 # the linearised residuals then keep their signs and solve the score equations.
 FINITE = 0.45
@@ -36,26 +42,45 @@ class Optimum(NamedTuple):
     log_likelihood: float
 
 
+class Sum:
+    """Several functions as that of one `Penalty`. A gradient is dear, so the last is kept."""
+
+    def __init__(self, parts: list[Differentiable]) -> None:
+        self.parts, self._latest = parts, (np.zeros(0), np.zeros(0))
+
+    def value(self, vector: Array) -> float:
+        return sum(part.value(vector) for part in self.parts)
+
+    def gradient(self, vector: Array) -> Array:
+        if not np.array_equal(self._latest[0], vector):
+            self._latest = vector, np.sum([part.gradient(vector) for part in self.parts], axis=0)
+        return self._latest[1]
+
+    def product(self, vector: Array, directions: Array) -> Any:
+        return sum(part.product(vector, directions) for part in self.parts)
+
+
 @dataclass
 class Likelihood:
     """A linear objective, whose penalty holds some entries in place and gives others a prior."""
 
     objective: Objective
     measured: Objective  # the same, perhaps on a sample, for the curvature
-    jeffreys: Jeffreys | None
+    jeffreys: Jeffreys | None = None
+    laplace: Laplace | None = None
 
     def maximise(self, start: Array) -> Optimum:
         """Where Hessians are dear, it ends on the first short step, which then takes no pass."""
         objective, total = self.objective, self.objective.rows.total
-        own_penalty = replace(objective.penalty, function=self.jeffreys)
-        penalised, curvature = objective.replace(own_penalty=own_penalty), self._curvature(start)
-        is_dear = not has_cheap_hessian(objective)
+        parts: list[Differentiable] = [part for part in (self.jeffreys, self.laplace) if part]
+        penalised = _with(objective, function=Sum(parts) if parts else None)
+        curvature, is_dear = _formed(self.measured, start), not has_cheap_hessian(objective)
         for vector, reason in _path(penalised, curvature):
             gradient = penalised.slope_at(vector)[1]
-            is_short = is_dear and not reason and self._is_short(curvature, gradient)
+            is_short = is_dear and not reason and self._is_last(curvature, gradient)
             if (is_short or reason) and curvature.vector is not vector:
                 curvature = self._curvature(vector)
-                is_short = is_short and self._is_short(curvature, gradient)
+                is_short = is_short and self._is_last(curvature, gradient)
             step = -curvature.precondition(gradient)
             has_failed = reason == "stalled" and not -total * gradient @ step / 2 < THERE
             if is_short or (reason and not has_failed):
@@ -64,22 +89,39 @@ class Likelihood:
                 return Optimum(vector + step, curvature, -total * loss)
         raise NotFiniteError(NOT_CONVERGED)
 
-    def _is_short(self, curvature: LinearCurvature, gradient: Array, most: float = SHORT) -> bool:
+    def _is_last(self, curvature: LinearCurvature, gradient: Array) -> bool:
         step = -curvature.precondition(gradient)
-        return largest_move(self.measured, curvature.vector, step) < most
+        if not largest_move(self.measured, curvature.vector, step) < SHORT:
+            return False
+        if not self.laplace:
+            return True
+        reported = np.flatnonzero(~self.objective.penalty.is_held)
+        errors = np.sqrt(curvature.inverse_diagonal(reported) / self.objective.rows.total)
+        return bool(np.all(np.abs(step[reported]) < AT_REST * errors))
 
     def _curvature(self, vector: Array) -> LinearCurvature:
-        curvature = LinearCurvature(self.measured, vector, self.objective.penalty.movable)
-        if not curvature.is_formed:
-            raise NoEstimate(NOT_COMPUTED)
-        return curvature
+        if self.laplace:
+            return _formed(_with(self.measured, diagonal=self.laplace.diagonal(vector)), vector)
+        return _formed(self.measured, vector)
 
     def separating(self, curvature: LinearCurvature) -> Array | None:
         """The direction in which maximum likelihood runs off from there, if it does."""
-        if self._is_short(curvature, self.objective.slope_at(curvature.vector)[1], FINITE):
+        objective = self.objective.replace(own_penalty=curvature.penalty)
+        step = -curvature.precondition(objective.slope_at(curvature.vector)[1])
+        if largest_move(self.measured, curvature.vector, step) < FINITE:
             return None
-        *_, (vector, reason) = _path(self.objective, curvature)
-        return separating_direction(self.objective, vector) if reason == "separable" else None
+        *_, (vector, reason) = _path(objective, curvature)
+        return separating_direction(objective, vector) if reason == "separable" else None
+
+
+def _with(objective: Objective, **of_penalty: Any) -> Objective:
+    return objective.replace(own_penalty=replace(objective.penalty, **of_penalty))
+
+
+def _formed(objective: Objective, vector: Array) -> LinearCurvature:
+    if not (curvature := LinearCurvature(objective, vector, objective.penalty.movable)).is_formed:
+        raise NoEstimate(NOT_COMPUTED)
+    return curvature
 
 
 def _path(objective: Objective, curvature: LinearCurvature) -> Iterator[tuple[Array, str | None]]:

@@ -174,7 +174,8 @@ class Uncertainty:
         priors, clusters = self.fit.priors, self._clusters(effect)
         rows = _for_outputs(sparse.eye_array(len(self.coefficients), format="csr")[own], outputs)
         estimates = rows @ self.coefficients.ravel()
-        precisions = np.repeat((priors.precisions * self.is_penalised)[own], outputs.shape[1])
+        precisions = self.curvature.penalty.diagonal[own * priors.outputs] * priors.total
+        precisions = np.repeat(precisions, outputs.shape[1])
         if clusters < FEWEST_CLUSTERS:
             test = Test()
         elif self.is_large[own].any():

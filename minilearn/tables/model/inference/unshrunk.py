@@ -20,6 +20,7 @@ from minilearn.objective.sampling import has_cheap_hessian, sampled
 from minilearn.tables.model.fitted import Fit
 from minilearn.tables.model.inference.aliasing import dependencies, moved, too_many, unpenalised
 from minilearn.tables.model.inference.firth import Jeffreys
+from minilearn.tables.model.inference.laplace import Laplace
 from minilearn.tables.model.inference.likelihood import (
     NOT_COMPUTED,
     Likelihood,
@@ -112,13 +113,17 @@ def _is_hopeless(fit: Fit, terms: int) -> bool:
 def _likelihood(fit: Fit, objective: Objective, start: Array, units: Array) -> Likelihood:
     """With the curvature of a sample, if that will do."""
     if fit.priors.is_likelihood:
-        return Likelihood(objective, objective, None)
-    if sample := _fair_sample(fit, objective):
-        jeffreys = Jeffreys(sample, units)
-        usual = min(2 * objective.penalty.movable.sum() / sample.rows.shape[0], MOST_MISMATCH)
-        if jeffreys.at(start).slopes[1] < usual + MOST_LEVERAGE:
-            return Likelihood(objective, sample, jeffreys)
-    return Likelihood(objective, objective, Jeffreys(objective, units))
+        return Likelihood(objective, objective)
+    measured = _fair_sample(fit, objective) or objective
+    jeffreys = Jeffreys(measured, units)
+    if measured is not objective:
+        usual = min(2 * objective.penalty.movable.sum() / measured.rows.shape[0], MOST_MISMATCH)
+        if not jeffreys.at(start).slopes[1] < usual + MOST_LEVERAGE:
+            measured, jeffreys = objective, Jeffreys(objective, units)
+    spans = (fit.encoding.spans[category] for category in fit.encoding.categories.values())
+    random = [span for span in spans if fit.priors.groups[span.start] != SHARED]
+    laplace = Laplace(measured, fit.priors.total, random).that_matter(start)
+    return Likelihood(objective, measured, jeffreys, laplace)
 
 
 def _fair_sample(fit: Fit, objective: Objective) -> Objective | None:

@@ -9,6 +9,7 @@ from minilearn.objective.moves import VISIBLE
 from minilearn.objective.objective import Objective
 from minilearn.objective.penalty import Penalty
 from minilearn.tables.encoding import Encoding
+from minilearn.tables.terms.base import INDICATOR_SCALE
 
 SHARED = 0  # the group of the terms that have no strength of their own
 FIRST_OWN_STRENGTH = 10.0
@@ -35,7 +36,7 @@ class Priors:
             if prior.has_own_strength and not (self.is_likelihood and term.is_exclusive):
                 self.groups[span] = self.groups.max() + 1
             if term.reference is not None:  # a level costs what an indicator does
-                self.l1_scales[span] /= 2**0.5
+                self.l1_scales[span] = INDICATOR_SCALE
         # The search for the shared strength starts where the logits have a variance of about 1.
         numbers, starts = encoding.numbers, [span.start for span in encoding.spans.values()]
         spreads = numbers.std * numbers.factor / self.scales[: len(numbers.std)]

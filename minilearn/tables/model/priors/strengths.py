@@ -54,6 +54,7 @@ class Search:
         has_many = objective.layout.size > MANY_PARAMETERS and not sampled(objective)
         self.solver = LBFGS(memory=MEMORY) if has_many and not priors.is_likelihood else Newton()
         self.weight_kind = weight_kind
+        self._latest: LinearCurvature | None = None
         self.trainer = Trainer(objective.model, objective.loss, self.solver)
 
     def converge(self, near: float = NEAR, share: float = 0) -> None:
@@ -81,8 +82,17 @@ class Search:
     def _solve(self, tol: float | None) -> None:
         self.objective, self.solver.tol = self.priors.applied_to(self.objective), tol
         if (place := hessian_place(self._measured)) is not None:
-            self.solver.warm_start(self.objective, self._curvature_at(place))
+            self.solver.warm_start(self.objective, self._preconditioner(place))
         self.trainer.run(self.objective, epochs=MOST_EPOCHS)
+
+    def _preconditioner(self, place: Array) -> LinearCurvature:
+        """The latest factor serves a penalty that has changed little."""
+        if (latest := self._latest) and latest.vector is place and self.objective.penalty.is_smooth:
+            ridges = latest.penalty.diagonal, self.objective.penalty.diagonal
+            is_same = np.array_equal(latest.free, self.objective.penalty.movable)
+            if is_same and np.allclose(*ridges, rtol=DRIFT, atol=0):
+                return latest
+        return self._curvature_at(place)
 
     @property
     def _measured(self) -> Objective:
@@ -100,7 +110,8 @@ class Search:
 
     def _curvature_at(self, place: Array) -> LinearCurvature:
         free = ~self.objective.penalty.is_at_edge(self.objective.vector())
-        return LinearCurvature(self._measured, place, free)
+        self._latest = LinearCurvature(self._measured, place, free)
+        return self._latest
 
     def _drift(self, place: Array) -> bool:
         pilot, vectors = self.objective.rows.pilot, (place, self.objective.vector())
