@@ -115,12 +115,13 @@ def test_fifty_thousand_levels_form_no_large_matrix(monkeypatch):
     monkeypatch.setattr(
         Cholesky, "__init__", lambda s, h, u: sizes.append(len(h)) or factorise(s, h, u)
     )
-    X, y = stores(500_000, 50_000)
-    X["x"] = y + np.random.default_rng(3).normal(size=len(y))
+    rng, store = np.random.default_rng(0), np.arange(500_000) % 50_000
+    X = pd.DataFrame({"store": store, "x": rng.normal(size=len(store))})
+    y = X["x"] + rng.normal(size=50_000)[store] + rng.logistic(size=len(store)) > 0
     classifier = fit(X, y, categorical="store")
-    assert classifier.columns_["terms"]["store"] > 48_000 and max(sizes) == 2
+    assert classifier.columns_["terms"]["store"] == 49_999 and max(sizes) == 2
     row = classifier.summary().loc["x"]
-    assert 0.002 < row["std_err"] < 0.005 and row["coef"] == pytest.approx(1, abs=0.06)
+    assert 0.002 < row["std_err"] < 0.005 and row["coef"] == pytest.approx(1, abs=0.02)
 
 
 def test_thousands_of_levels_on_dask():

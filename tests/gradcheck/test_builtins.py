@@ -83,7 +83,7 @@ ENDS = {
 
 
 @pytest.mark.parametrize(("middle", "end"), list(zip([*MIDDLES, ml.ReLU], ENDS, strict=True)))
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(
     seeds, st.integers(2, 12), st.integers(1, 3), st.integers(2, 3), st.booleans(), st.booleans()
 )

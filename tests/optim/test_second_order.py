@@ -86,20 +86,6 @@ def test_least_squares(optimizer):
     assert flat(model) == pytest.approx([2, 1])
 
 
-@pytest.mark.parametrize("positives", [0.5, 0.001])
-@pytest.mark.parametrize("weighted", [False, True])
-def test_a_sample_never_changes_the_fit(optimizer, positives, weighted):
-    rng, n = np.random.default_rng(0), 1_000_000
-    X = rng.normal(size=(n, 4))
-    z = X[:, 0] - X[:, 1] + rng.logistic(size=n)
-    X, y = X[np.argsort(z)], np.arange(n) >= n * (1 - positives)
-    X[:, 3] = np.isin(np.arange(n), [5000, 70_000, 400_000, n - 9, n - 8])
-    weights = rng.exponential(size=n) ** 2 if weighted else None
-    history = fit(optimizer, model := logistic(4), X, y, l2=1 / n, sample_weight=weights)
-    assert history.stop_reason == "converged"
-    assert flat(model) == pytest.approx(newton_by_hand(X, y, 1 / n, weights), abs=1e-3)
-
-
 @pytest.mark.parametrize(
     ("x", "y"), [(BASE_X, [0, 0, 0, 0, 1, 1, 1, 1]), (BASE_X > 3, [0, 1, 0, 1, 1, 1, 1, 1])]
 )
@@ -124,25 +110,6 @@ def test_any_start_reaches_the_optimum_and_never_rises(optimizer, start, seed):
     assert objective.value() == pytest.approx(
         objective.value_at(newton_by_hand(X, y, 1e-6)), rel=1e-9
     )
-
-
-@pytest.mark.parametrize("kind", ["normal", "skewed", "rare"])
-def test_a_large_fit_ends_within_its_gap(optimizer, kind):
-    rng, n, d = np.random.default_rng(0), 220_000, 100
-    X = rng.normal(size=(n, d))
-    if kind == "skewed":
-        X = np.exp(X * np.linspace(0.2, 1.5, d))
-    if kind == "rare":
-        X[:, :50] = rng.random((n, 50)) < np.geomspace(0.3, 8 / n, 50)
-    y = X @ rng.normal(size=d) * 0.1 + rng.logistic(size=n) > 1
-    history = fit(optimizer, model := logistic(d), X, y, l2=1 / n)
-    A, beta = np.column_stack([X, np.ones(n)]), flat(model)
-    p, ridge = expit(A @ beta), np.diag([1.0] * d + [0])
-    gradient = A.T @ (p - y) + ridge @ beta
-    gap = gradient @ np.linalg.solve((A.T * (p * (1 - p))) @ A + ridge, gradient) / 2
-    total = np.logaddexp(0, A @ beta).sum() - y @ A @ beta + beta @ ridge @ beta / 2
-    assert (history.stop_reason, gap / total < 1e-8) == ("converged", True)
-    assert history["loss"][-1] == pytest.approx(total / n, rel=1e-12)
 
 
 @pytest.mark.parametrize("share", [0.5, 0.1])

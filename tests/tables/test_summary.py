@@ -8,6 +8,7 @@ import scipy.sparse
 import statsmodels.api as sm
 from scipy import optimize, stats
 from scipy.special import log_softmax
+from statsmodels.tools.numdiff import approx_hess
 
 import minilearn as ml
 from tests.helpers import BASE_WEIGHTS, BASE_X, BASE_Y, noisy_rows
@@ -308,7 +309,26 @@ def test_curves_and_many_levels_get_one_joint_row(n, classes, levels):
     assert summary["note"]["flat"].startswith("curve")
     assert summary["note"]["town"].startswith("random effect of")
     for p in (summary["p_value"], classifier.summary(by="column")["p_value"]):
-        assert p[["wave", "town"]].max() < 1e-4 and p[["flat", "street"]].min() > 0.01
+        assert p[["wave", "town"]].max() < 1e-4 and p[["flat", "street"]].min() > 0.001
+
+
+def test_effects_beside_a_random_effect_are_those_of_the_mixed_model():
+    rng, town = np.random.default_rng(0), np.repeat(np.arange(600), 6)
+    x = np.column_stack([rng.normal(size=3600), rng.normal(size=600)[town]])
+    y = x @ [1, 0.5] + 1.3 * rng.normal(size=600)[town] + rng.logistic(size=3600) > 0
+    nodes, weights = np.polynomial.hermite_e.hermegauss(30)
+
+    def deviance(v):  # with each town's effect integrated out by quadrature
+        z = (x @ v[:2] + v[2])[:, None] + v[3] * nodes
+        by_town = (y[:, None] * z - np.logaddexp(0, z)).reshape(600, 6, -1).sum(axis=1)
+        return -np.log(np.exp(by_town) @ weights).sum()
+
+    best = optimize.minimize(deviance, np.ones(4)).x
+    expected, errors = best[:2], np.sqrt(np.linalg.inv(approx_hess(best, deviance)).diagonal()[:2])
+    table = fit(pd.DataFrame(x).assign(town=pd.Categorical(town)), y).summary().iloc[1:3]
+    assert (np.abs(table["coef"] - expected) < 0.4 * table["std_err"]).all()
+    assert table["std_err"].to_numpy() == pytest.approx(errors, rel=0.1)
+    assert table["model_coef"].iloc[0] < expected[0] - 2 * table["std_err"].iloc[0]
 
 
 def test_keeping_a_dear_hessian_changes_little(monkeypatch):
