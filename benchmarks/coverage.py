@@ -9,6 +9,7 @@ import warnings
 import numpy as np
 import pandas as pd
 import statsmodels.api as sm
+from statsmodels.discrete.conditional_models import ConditionalLogit
 
 import minilearn as ml
 from benchmarks.common import print_header, print_row
@@ -69,6 +70,13 @@ def few_clusters(rng):
     return X, labels(rng, rng.normal(size=10)[clusters]), 0.0, clusters
 
 
+def random_effect(rng):
+    """The truth is the effect within a town."""
+    towns = np.repeat(np.arange(200), 5)
+    X = table(rng, 1000, 0).assign(target=rng.normal(size=1000), town=pd.Categorical(towns))
+    return X, labels(rng, X["target"] + 1.5 * rng.normal(size=200)[towns]), 1.0
+
+
 DESIGNS = [
     ("300 rows; a treatment of log-odds 1; 10 null columns", treatment, "auto"),
     ("300 rows; a null column correlated 0.8 with one of effect 0.8; 10 more", confounded, "auto"),
@@ -78,6 +86,7 @@ DESIGNS = [
     ("The same, with `l2=0`", gaps, 0),
     ("40 clusters of 10 rows; a null treatment of whole clusters", clustered, "auto"),
     ("10 clusters of 15 to 120 rows; four null numbers of whole clusters", few_clusters, "auto"),
+    ("200 towns of 5 rows as a random effect; a number of effect 1", random_effect, "auto"),
 ]
 
 
@@ -87,6 +96,9 @@ def ours(X, y, clusters, l2):
 
 
 def theirs(X, y, clusters):
+    if "town" in X:  # its conditional likelihood, which is exact
+        with warnings.catch_warnings(action="ignore"):  # it drops towns that are of one class
+            return ConditionalLogit(y, X[["target"]], groups=X["town"]).fit().conf_int().iloc[0]
     errors = {} if clusters is None else {"cov_type": "cluster", "cov_kwds": {"groups": clusters}}
     with warnings.catch_warnings(action="ignore"):  # it warns where the rows are separated
         found = sm.Logit(y, sm.add_constant(X), missing="drop").fit(disp=0, **errors)

@@ -34,6 +34,7 @@ from minilearn.data.rows import (
 from minilearn.data.threads import add
 
 FAN_IN = 32  # the most results that one task, or the client, adds up
+PIN_CELLS, PINS = 15_000, 40  # under malloc's 128 KB for a mapping, and enough to reach the top
 
 
 class OnDask(Rows):
@@ -230,7 +231,7 @@ def _run(packed: bytes, part: Any) -> Any:
     # Dask tells its workers' malloc to give back all that it can. Each block of rows would then get
     # its scratch arrays as new pages, which costs more than the arithmetic on them. While this
     # array lives, the memory freed below it stays. Each is too small for a mapping of its own.
-    _pin = [np.empty(15_000) for _ in range(40)][-1]
+    _pin = [np.empty(PIN_CELLS) for _ in range(PINS)][-1]
     for function in pickle.loads(packed):
         part = function(part)
     return part

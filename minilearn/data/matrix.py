@@ -25,6 +25,8 @@ FEWEST_ROWS, WIDE_ROWS = 256, 1024  # of a block, for a wide layer or wide data,
 FEW_OUTPUTS = 50  # these are kept in column order, in which NumPy reduces over classes much faster
 GIL_CELLS = 500  # NumPy's limit for a small result
 FAR_OFF = 10  # a column is centred if it lies this many median deviations from 0
+CELLS_PER_COLUMN = 8  # of a sparse block at least, or adding its dense gradient would cost more
+DENSE_ROWS = SAMPLE_ROWS // 3  # of a dense block at most, so that threads can share a sample
 
 
 def is_sparse(x: Any) -> bool:
@@ -121,9 +123,8 @@ class Matrix:
         return [slice(rows * i // count, rows * (i + 1) // count) for i in range(count)]
 
     def _block_rows(self, most: int) -> int:
-        """Each block returns a dense gradient, so it must hold far more cells than columns."""
         rows, width = self.x.shape
-        cells = max(MOST_BLOCK_CELLS // 2, 8 * width)
+        cells = max(MOST_BLOCK_CELLS // 2, CELLS_PER_COLUMN * width)
         return min(cells * rows // max(1, self.cells), SAMPLE_ROWS, max(most, width))
 
 
@@ -143,7 +144,7 @@ class Dense(Matrix):
         """Enough blocks to share among threads, within the budget."""
         width = max(1, math.prod(self.x.shape[1:]))
         cells = min(max(self.cells // BLOCKS, BLOCK_CELLS, WIDE_ROWS * width), MOST_BLOCK_CELLS)
-        return min(cells // width, SAMPLE_ROWS // 3, most)
+        return min(cells // width, DENSE_ROWS, most)
 
     def take(self, rows: slice | Array) -> Array:
         """NumPy's `take` is twice as fast, but copies all of x unless it lies by rows."""

@@ -19,6 +19,9 @@ from minilearn.objective.layout import Layout
 from minilearn.objective.objective import Objective
 from minilearn.objective.structure import InputLayer, structure_of
 
+ELSEWHERE = 0.1, 0.1  # a move for `jitter`, to the second point
+ROUNDING = 1e-14  # of a row's loss, beside its logit
+
 
 def logistic_reference(objective: Objective) -> Callable[[Array], dict[str, Array]] | None:
     """None, unless every row's loss is the textbook's, both here and at a second point."""
@@ -30,7 +33,7 @@ def logistic_reference(objective: Objective) -> Callable[[Array], dict[str, Arra
     if not is_linear or objective.penalty_function or link is not sigmoid:
         return None
     (layer,), here = layers, objective.vector()
-    for v in here, here + jitter(here, 0.1, 0.1):
+    for v in here, here + jitter(here, *ELSEWHERE):
         if rows.sum(partial(_departures, layout, objective.loss, layer, v)):
             return None
 
@@ -60,7 +63,7 @@ def _departures(layout: Layout, loss: Loss, layer: InputLayer, v: Array, block: 
     textbook = y * np.logaddexp(0, -z) + (1 - y) * np.logaddexp(0, z)
     if losses.size != textbook.size:
         return 1
-    return int(np.sum(~(np.abs(losses.reshape(z.shape) - textbook) <= 1e-14 * (1 + np.abs(z)))))
+    return int(np.sum(~(np.abs(losses.reshape(z.shape) - textbook) <= ROUNDING * (1 + np.abs(z)))))
 
 
 def _gradient(layout: Layout, layer: InputLayer, v: Array, block: Batch) -> Array:

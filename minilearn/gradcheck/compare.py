@@ -8,7 +8,7 @@ import numpy as np
 
 from minilearn.checks import Array
 from minilearn.gradcheck.diagnosis import diagnose
-from minilearn.gradcheck.differences import jitter
+from minilearn.gradcheck.differences import SMALL_MOVE, jitter
 from minilearn.gradcheck.estimates import (
     Estimate,
     FiniteDifferences,
@@ -23,6 +23,8 @@ from minilearn.gradcheck.report import Row
 
 COARSEST = 0.03  # a check that would miss a mistake of this share has not told us anything
 NEGLIGIBLE = 1e-3  # of the largest gradient that was measured
+OFF_ZERO = 0.01, 0.01  # a move for `jitter`, after which a term of a bias of 0 shows
+GUARD_SHARE = COARSEST / 3  # the most that a guard is allowed, so that coarser mistakes still fail
 
 
 def compare(tested: FunctionUnderTest, largest: float = 0.0) -> list[Row]:
@@ -34,7 +36,7 @@ def compare(tested: FunctionUnderTest, largest: float = 0.0) -> list[Row]:
     if kinked or wanting:
         # At a kink any slope is a convention, and a sum of conventions need not even lie between
         # the slopes on its two sides. So all that counts there is that the gradient is finite.
-        move = jitter(x, 0.01, 0.001)
+        move = jitter(x, *SMALL_MOVE)
         sides = [v for v in (x + move, x - move) if np.isfinite(or_nan(tested.value)(v))]
         for i, (row, *beside) in enumerate(zip(rows, *(_compare_at(tested, v) for v in sides))):
             if not row.malformed:
@@ -48,7 +50,7 @@ def compare(tested: FunctionUnderTest, largest: float = 0.0) -> list[Row]:
                 rows[i] = min(order, key=lambda r: ("FAILED", "ok", "unclear").index(r.verdict))
     elif any(np.isin(piece, (0, 1)).all() for piece in tested.named(x).values()):
         # A fresh bias of 0 or gain of 1 hides every mistake that leaves it out.
-        beside = x + jitter(x, 0.01, 0.01)
+        beside = x + jitter(x, *OFF_ZERO)
         if np.isfinite(or_nan(tested.value)(beside)):
             for i, other in enumerate(_compare_at(tested, beside)):
                 if other.verdict == "FAILED" != rows[i].verdict and not other.kinks:
@@ -82,7 +84,7 @@ def _with_guard(own: dict[str, Estimate], effect: dict[str, Array]) -> dict[str,
     usual = USUAL_EFFECT * max(np.abs(e.values).max(initial=0) for e in own.values())
 
     def widened(estimate: Estimate, effect: Array) -> Estimate:
-        allowed = np.minimum(usual + effect.ravel(), COARSEST * np.abs(estimate.values) / 3)
+        allowed = np.minimum(usual + effect.ravel(), GUARD_SHARE * np.abs(estimate.values))
         return estimate._replace(error=estimate.error + allowed)
 
     return {name: e if e.defect else widened(e, effect[name]) for name, e in own.items()}

@@ -12,6 +12,11 @@ from minilearn.gradcheck.differences import jitter
 from minilearn.gradcheck.estimates import Estimate, Probe, discrepancy, estimates
 from minilearn.gradcheck.function import FunctionUnderTest
 
+OFF_A_TIE = 1e-9, 1e-9  # a move for `jitter` that changes nothing else
+DIGITS = 2, 4, 7  # to which a wrong factor is tried, so that no more are told than were measured
+FEWEST_ROWS, WHOLE = 5, 1e-5  # a factor from the first up, and this near to whole, may count rows
+LEAST_TOLERANCE = 1e-150  # its inverse can be squared
+
 
 def diagnose(
     tested: FunctionUnderTest,
@@ -49,7 +54,7 @@ def _repairs(
     penalty = tested.named(tested.penalty_gradient(x))[name].ravel()
     probes = [probe for probe in probes if np.isfinite(probe.slope.error)]
     measured = np.array([probe.slope.value for probe in probes])
-    trust = 1 / np.array([probe.tolerance(estimate) + 1e-150 for probe in probes])
+    trust = 1 / np.array([probe.tolerance(estimate) + LEAST_TOLERANCE for probe in probes])
 
     def fit(term: Array, rest: Array) -> float:
         """The `c` that brings `rest + c * term` nearest to the measurements."""
@@ -58,7 +63,7 @@ def _repairs(
             np.nan_to_num((a * trust) @ ((measured - b) * trust) / np.sum((a * trust) ** 2))
         )
 
-    beside = estimates(tested, source, x + jitter(x, 1e-9, 1e-9))[name]
+    beside = estimates(tested, source, x + jitter(x, *OFF_A_TIE))[name]
     if not beside.defect and discrepancy(beside, estimate, rtol=tested.rtol).max() > 1:
         tie = "is wrong only exactly here: look for a tie in where, maximum, abs or sign"
         yield tie, beside.values, beside.error
@@ -87,13 +92,13 @@ def _repairs(
         patched, wider = g.copy(), error.copy()
         patched[worst.entries], wider[worst.entries] = worst.slope.value, worst.tolerance(estimate)
         yield "is wrong in a single entry", patched, wider
-    for (kept, part), digits in product(parts, (2, 4, 7)):  # no more digits than were measured
+    for (kept, part), digits in product(parts, DIGITS):
         if c := fit(g - kept, kept):
             ratio = float(f"{1 / c:.{digits}g}")
             mistake = f"is {ratio:.7g} times the right value{part}"
             mistake = f"is off by a constant factor: it {mistake}" if len(g) > 1 else mistake
             n = max(abs(c), 1 / abs(c))
-            if not tested.rows and n > 4.5 and abs(n - round(n)) < 1e-5 * n:
+            if not tested.rows and n > FEWEST_ROWS - 0.5 and abs(n - round(n)) < WHOLE * n:
                 mistake += f". If there are {round(n)} rows, a sum and a mean are mixed up"
             yield mistake, kept + (g - kept) / ratio, error * abs(c)
     if len(g) > 2:

@@ -18,6 +18,23 @@ RATIO = 3.3  # of each step to the one before: not a power of 2, whose rounding 
 _PLACES = np.cumsum(1 + np.sin(np.arange(12.0) ** 2) / 2)
 _SMOOTH = np.linalg.qr(np.vander(_PLACES - _PLACES.mean(), 5))[0]
 _ROUGH = np.eye(len(_PLACES)) - _SMOOTH @ _SMOOTH.T
+# Moves for `jitter`: each a share of an entry, and what an entry of 0 gets.
+NOISE_MOVE = 1e-6, 1e-10  # so short that a smooth function is a quartic along it
+SMALL_MOVE = 0.01, 0.001  # it leaves a kink, or a step of a coarse function, behind
+LARGEST_UNIT = 100  # a larger entry moves as this one does, since it is likely an offset
+SMOOTH = 1e-7  # of a move's change: noise below this cannot be a bend
+BEND_FALL = 100  # by more than this, a bend's false noise falls when the move is quartered
+FURTHER = 100  # times a move, or an entry's unit, is as far as anything is looked for
+# As shares of the value, the highest jumps that are rounding: where it is seen to change, and else.
+ROUNDING_JUMP, COARSE_JUMP = 1e-6, 1e-2
+CUT, NARROWEST = 0.382, 1e-11  # the search for a jump is off centre, or even steps look straight
+# In units of an entry: the first step, and the longest that is unlikely to pass over a feature.
+FIRST_STEP, CAUTIOUS_STEP, SHORTEST_STEP = 1e-8, 1e-3, 1e-30
+# Times the noise: the most that a first step may show, and what is clearly more than noise.
+FIRST_SIGNAL, CLEAR = 1e7, 1e3
+ENOUGH = 1e-8  # a relative error at which the steps stop growing
+# Margins: on the two parts of a slope's error, and for the slope to stand out from that.
+TRUNCATION, NOISE, SEEN = 3, 8, 10
 
 
 class Slope(NamedTuple):
@@ -29,7 +46,7 @@ class Slope(NamedTuple):
 def jitter(x: Array, share: float, at_zero: float) -> Array:
     """A seeded move of about `share` of each entry. Zeros all move up: a domain may end there."""
     rng = np.random.default_rng(0)
-    move = share * np.minimum(np.abs(x), 100) * rng.choice([-1, 1], x.size)
+    move = share * np.minimum(np.abs(x), LARGEST_UNIT) * rng.choice([-1, 1], x.size)
     return np.where(x == 0, at_zero, move) * rng.uniform(0.5, 1, x.size)
 
 
@@ -38,10 +55,10 @@ def noise_and_change(
 ) -> tuple[Array, Array]:
     """The rounding noise of a function near `x`, and how much one `move` changes it."""
     noise, change = _sample(function, x, move)
-    while np.any((noise > 1e-7 * change) & (change > 0)):
+    while np.any((noise > SMOOTH * change) & (change > 0)):
         move = move / 4  # sharp bends would fall with the fifth power of this, and noise not at all
         finer = _sample(function, x, move)
-        if not 0 < finer[0].max() < noise.max() / 100:
+        if not 0 < finer[0].max() < noise.max() / BEND_FALL:
             break
         noise, change = finer
     return noise, change
@@ -59,25 +76,25 @@ def _sample(function: Callable[[Array], Any], x: Array, move: Array) -> tuple[Ar
 
 def value_noise(function: Callable[[Array], float], x: Array) -> float:
     """The noise of a function's value, even if it is too coarse to notice a small move."""
-    noise, change = noise_and_change(function, x, jitter(x, 1e-6, 1e-10))
-    move = jitter(x, 0.01, 0.001)
+    noise, change = noise_and_change(function, x, jitter(x, *NOISE_MOVE))
+    move = jitter(x, *SMALL_MOVE)
     jump = _jump_height(lambda t: function(x + t * move))
     if change == jump == 0:
-        jump = _jump_height(lambda t: function(x + 100 * t * move))
-    highest = (1e-6 if change else 1e-2) * abs(function(x))  # above this it is a true jump
+        jump = _jump_height(lambda t: function(x + FURTHER * t * move))
+    highest = (ROUNDING_JUMP if change else COARSE_JUMP) * abs(function(x))
     return max(float(noise), jump if jump < highest else 0)
 
 
 def _jump_height(line: Callable[[float], float]) -> float:
     """The height of a jump between 0 and 1, found by closing in on the less straight part."""
-    line, part, cut = cache(line), (0.0, 1.0), 0.382  # off centre, or even steps look straight
+    line, part = cache(line), (0.0, 1.0)
 
     def bend(part: tuple[float, float]) -> float:
         a, b = part
-        return abs(line(a + cut * (b - a)) - line(a) - cut * (line(b) - line(a)))
+        return abs(line(a + CUT * (b - a)) - line(a) - CUT * (line(b) - line(a)))
 
-    while part[1] - part[0] > 1e-11:
-        middle = part[0] + cut * (part[1] - part[0])
+    while part[1] - part[0] > NARROWEST:
+        middle = part[0] + CUT * (part[1] - part[0])
         part = max((part[0], middle), (middle, part[1]), key=bend)
     return float(np.nan_to_num(2 * bend(part), posinf=0))
 
@@ -97,32 +114,30 @@ def slope(line: Callable[[float], float], centre: float, noise: float, size: flo
         up, down = line(h) - centre, line(-h) - centre
         return (up - down) / (2 * h), (up + down) / h, abs(up) + abs(down)
 
-    step, shortest = 1e-8 * unit, max(1e3 * EPS * size, 1e-30)
+    step, shortest = FIRST_STEP * unit, max(CLEAR * EPS * size, SHORTEST_STEP)
     stencils = [stencil(step)]
-    while not stencils[0][2] <= 1e7 * noise and step > shortest:
-        step = max(step / 1000, shortest)
+    while not stencils[0][2] <= FIRST_SIGNAL * noise and step > shortest:
+        step = max(step / CLEAR, shortest)
         stencils = [stencil(step)]
     stencils.append(stencil(step * RATIO))
-    if (
-        not stencils[0][2] <= 0.5 * stencils[1][2] + 1e3 * noise
-    ):  # a jump, a cusp, or the domain's edge
-        return Slope(0, math.inf, kink=True)
+    if not stencils[0][2] <= stencils[1][2] / 2 + CLEAR * noise:
+        return Slope(0, math.inf, kink=True)  # a jump, a cusp, or the domain's edge
 
     best, gap, cautious = Slope(0, math.inf), 0.0, math.inf
-    while step < 100 * unit and not best.error <= 1e-8 * max(abs(best.value), gap):
+    while step < FURTHER * unit and not best.error <= ENOUGH * max(abs(best.value), gap):
         stencils = [*stencils[-2:], stencil(step * RATIO**2)]
         odd, even, change = zip(*stencils)
         slopes = [a + (a - b) / (RATIO**2 - 1) for a, b in (odd[:2], odd[1:])]
         gaps = [a + (a - b) / (RATIO - 1) for a, b in (even[:2], even[1:])]
-        error = 3 * (abs(slopes[0] - slopes[1]) + abs(gaps[0] - gaps[1]))
-        error += 8 * (noise + EPS * change[0]) / step
+        error = TRUNCATION * (abs(slopes[0] - slopes[1]) + abs(gaps[0] - gaps[1]))
+        error += NOISE * (noise + EPS * change[0]) / step
         if not error < best.error:
             break
         best, gap = Slope(slopes[0], error), abs(gaps[0])
-        cautious = error if step < 1e-3 * unit else cautious
+        cautious = error if step < CAUTIOUS_STEP * unit else cautious
         step *= RATIO
     if gap > 2 * best.error:
         return Slope(best.value, best.error + gap, kink=True)
-    if abs(best.value) < 10 * best.error:  # long steps that saw nothing may have stepped over it
+    if abs(best.value) < SEEN * best.error:  # long steps that saw nothing may have stepped over it
         return Slope(best.value, cautious)
     return best

@@ -10,10 +10,20 @@ import numpy as np
 
 from minilearn.checks import Array, listing
 from minilearn.data.inputs import as_numbers
-from minilearn.gradcheck.differences import Slope, jitter, noise_and_change, slope, value_noise
+from minilearn.gradcheck.differences import (
+    NOISE_MOVE,
+    Slope,
+    jitter,
+    noise_and_change,
+    slope,
+    value_noise,
+)
 from minilearn.gradcheck.function import AUTOGRAD, FunctionUnderTest
 
 MOST_ENTRIES = 64  # of a parameter that is measured entry by entry
+RANDOM_ENTRIES = 3  # of a larger one are measured by themselves, besides the suspects
+NOISE_MARGIN, FLOAT32_SHARE = 10, 1 / 4  # the second of `NOISE_MOVE` covers rounding to float32
+TINY = 1e-300  # keeps a tolerance of 0 from dividing
 
 
 class Estimate(NamedTuple):
@@ -39,8 +49,8 @@ def estimates(tested: FunctionUnderTest, source: str, x: Array) -> dict[str, Est
         defect = f"raised {type(error).__name__}: {str(error).rstrip('.')}"
         return dict.fromkeys(tested.shapes, Estimate(np.zeros(0), np.zeros(0), defect))
     read = {name: _read(given, name, shape) for name, shape in tested.shapes.items()}
-    noise, change = noise_and_change(or_nan(flat, x * np.nan), x, jitter(x, 1e-6, 1e-10))
-    errors = tested.named(10 * noise + change / 4)
+    noise, change = noise_and_change(or_nan(flat, x * np.nan), x, jitter(x, *NOISE_MOVE))
+    errors = tested.named(NOISE_MARGIN * noise + FLOAT32_SHARE * change)
     return {name: Estimate(read[name][0], errors[name].ravel(), read[name][1]) for name in read}
 
 
@@ -92,7 +102,7 @@ class Probe(NamedTuple):
     def excess(self, estimate: Estimate) -> float:
         """The estimate's distance from the measurement, in tolerances: above 1 it is wrong."""
         return abs(self.along(estimate.values) - self.slope.value) / (
-            self.tolerance(estimate) + 1e-300
+            self.tolerance(estimate) + TINY
         )
 
 
@@ -126,7 +136,7 @@ class FiniteDifferences:
             self.probe(places, np.arange(n), rng.uniform(0.5, 1, n) * rng.choice([-1, 1], n) * unit)
             for unit in (1, 1, 1, own / own.max())
         ]
-        chosen = set(rng.choice(n, 3))
+        chosen = set(rng.choice(n, RANDOM_ENTRIES))
         for estimate in by_source:
             chosen |= {np.abs(estimate.values).argmax(), np.abs(estimate.values).argmin()}
             chosen.add(discrepancy(estimate, by_source[0], rtol=self.rtol).argmax())
@@ -143,4 +153,4 @@ def discrepancy(*pair: Estimate, rtol: float) -> Array:
     """The distance between two estimates for each entry, in tolerances."""
     a, b = pair
     tolerance = a.error + b.error + rtol * np.maximum(np.abs(a.values), np.abs(b.values))
-    return np.abs(a.values - b.values) / (tolerance + 1e-300)
+    return np.abs(a.values - b.values) / (tolerance + TINY)

@@ -19,6 +19,7 @@ from minilearn.objective.layout import Layout
 from minilearn.objective.objective import Objective
 
 ROWS = 128
+MOST_CALLS = 3  # of a layer that is used again and again, which are checked
 
 
 def faulty_parts(objective: Objective, order: int) -> Iterator[str]:
@@ -35,7 +36,7 @@ def faulty_parts(objective: Objective, order: int) -> Iterator[str]:
     for name, layer in sorted(layers.items(), key=lambda pair: len(list(tree.walk(pair[1])))):
         if any(inner in faulty for _, inner in tree.walk(layer)):  # those inside it came first
             continue
-        for given in inputs.get(id(layer), [])[:3]:
+        for given in inputs.get(id(layer), [])[:MOST_CALLS]:
             if fault := _layer_fault(layer, given, objective.mode, order):
                 faulty.append(layer)
                 part = f"layer {name}" if name else "the model's own forward"

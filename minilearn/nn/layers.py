@@ -28,6 +28,8 @@ from minilearn.nn.primitives import (
     tanh,
 )
 
+ONE_OUTPUT = 0.25  # the share of the usual range in which such a layer's weights start
+
 
 def check_width(layer: Module, x: Any) -> None:
     if (shape := getval(x).shape)[-1:] != (layer.input_width,):
@@ -59,7 +61,7 @@ class Linear(Module):
     ) -> None:
         rows = check_count("in_features", in_features, least=0)
         shape = rows, check_count("out_features", out_features)
-        limit = (0.25 if out_features == 1 else 1) / max(rows, 1) ** 0.5
+        limit = (ONE_OUTPUT if out_features == 1 else 1) / max(rows, 1) ** 0.5
         self.weight = Parameter(np.random.default_rng(rng).uniform(-limit, limit, shape))
         self.bias = Parameter(np.zeros(out_features)) if bias else None
 

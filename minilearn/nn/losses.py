@@ -25,6 +25,8 @@ READS_PARAMETERS = (
     "fit(X, y, penalty=lambda p: anp.sum(p['0.weight'] ** 4))."
 )
 
+LABEL_SUM, OUTPUT_SUM = 1e-6, 1e-4  # how far from 1 rounding, to float32 too, takes a row's shares
+
 
 class Loss:
     """Subclass this and define `forward`, with `autograd.numpy`. Calling it gives the mean.
@@ -167,7 +169,7 @@ def _check_classes(loss: Loss, y: Array, width: int) -> None:
     if y.shape[1] > 1:
         if y.shape[1] != width:
             raise _mismatch(loss, y, width)
-        if (y < 0).any() or not np.allclose(y.sum(axis=1), 1, rtol=0, atol=1e-6):
+        if (y < 0).any() or not np.allclose(y.sum(axis=1), 1, rtol=0, atol=LABEL_SUM):
             raise ValueError(f"{loss!r} needs each row of a 2-D y to hold shares that sum to 1.")
     elif ((y < 0) | (y >= max(width, 2)) | (y != np.floor(y))).any():
         raise ValueError(
@@ -254,7 +256,7 @@ class CrossEntropyLoss(Loss):
     def forward(self, output: Any, y: Array) -> Any:
         if (found := logits_of(output)).link is primitives.softmax:  # as when a subclass calls this
             return CrossEntropyLoss.from_logits(self, found.values, y)
-        if (np.abs(getval(output).sum(axis=1) - 1) > 1e-4).any():
+        if (np.abs(getval(output).sum(axis=1) - 1) > OUTPUT_SUM).any():
             raise ValueError("The model's rows do not sum to 1. End the model with Softmax().")
         return -_log_where_needed(output, one_hot(y, output.shape[1]), NEAR_0, "Softmax").sum(1)
 

@@ -12,7 +12,8 @@ import numpy as np
 from minilearn.checks import Array, is_built_in
 from minilearn.data import inputs, sources
 from minilearn.data.matrix import matrix
-from minilearn.data.rows import Batch, Rows, Stream
+from minilearn.data.rows import Batch, Rows
+from minilearn.data.stream import Stream
 from minilearn.nn.forward import Mode
 from minilearn.nn.gradient import fixed_training_mode
 from minilearn.nn.losses import READS_PARAMETERS, Loss, as_columns

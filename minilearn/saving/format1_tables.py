@@ -13,6 +13,7 @@ import numpy as np
 from minilearn.checks import Array
 
 INDICATOR_SCALE = 0.5
+FREEDOM_SLACK = 0.05  # over a whole number, that version 0.1.0 did not count as another direction
 
 
 def migrate_classifier(old: dict[str, Any]) -> dict[str, Any]:
@@ -175,7 +176,7 @@ def _curve_tests(knots: Array, weight: Array, covariances: Array, freedom: float
     count = len(knots)
     rows = np.column_stack([knots, np.tri(count, count - 1, -1)])
     rows -= rows.mean(axis=0)
-    rank = int(np.clip(np.ceil(freedom - 0.05), 1, count - 1))
+    rank = int(np.clip(np.ceil(freedom - FREEDOM_SLACK), 1, count - 1))
     variances, directions = np.linalg.eigh(rows @ covariances[:, :count, :count] @ rows.T)
     along = np.einsum("kc,ckd->cd", rows @ weight[:count], directions)
     return chdtrc(rank, np.sum((along**2)[:, -rank:] / variances[:, -rank:], axis=1))

@@ -18,6 +18,7 @@ FINAL = ("converged", "early_stopping")  # any other stop is a pause, which resu
 # A file holds the whole history, so writing each of very many quick epochs would take quadratic
 # time. A write is left out if the last one is younger than both of these.
 SHARE_OF_EPOCHS, SECONDS = 0.01, 1.0
+SAME_PENALTY, SAME_LOSS = 1e-6, 1e-9  # relative differences that are only rounding
 
 
 class Checkpoint(Callback):
@@ -120,7 +121,9 @@ class Resumption:
             pairs["optimizer settings"] = saved["settings"][0], settings
         found = modules.differences(run.model, saved["model"])
         own, stored = modules.describe(run.model)["penalties"], saved["model"]["penalties"]
-        if not found and not all(np.allclose(own[n], stored.get(n, np.nan), 1e-6, 0) for n in own):
+        if not found and not all(
+            np.allclose(own[n], stored.get(n, np.nan), SAME_PENALTY, 0) for n in own
+        ):
             found.append("penalties: other ones in the file")
         found += [
             f"{name}: not in the file, which an earlier version or another kind of fit wrote"
@@ -149,6 +152,6 @@ class Resumption:
         run.first_epoch = saved["first_epoch"]
         run.epoch, run.last_epoch = len(run.history), run.epochs
         if saved["stop_reason"] and not np.isclose(
-            run.objective.value(), run.history[-1]["loss"], 1e-9, 0
+            run.objective.value(), run.history[-1]["loss"], SAME_LOSS, 0
         ):
             run.history.stop_reason = None  # these are other rows, on which it has not converged

@@ -344,6 +344,17 @@ def test_keeping_a_dear_hessian_changes_little(monkeypatch):
     assert kept["note"]["rare"] == exact["note"]["rare"] == "separating"
 
 
+def test_a_far_row_that_has_an_indicator_to_itself_gets_firths_estimate():
+    rng = np.random.default_rng(0)
+    x = np.append(rng.normal(size=199), 12)
+    X = pd.DataFrame({"x": x, "last": np.arange(200) == 199})
+    y = 4 * x + rng.logistic(size=200) > 0
+    table = fit(X, y).summary()
+    # Half a row is added to each class, so that row has the log-odds log(3).
+    assert table["coef"] @ [1, 12, 1] == pytest.approx(np.log(3), abs=1e-4)
+    assert table["std_err"]["last"] < 20 and table["note"]["last"] == "separating"
+
+
 def test_joint_tests_of_nothing_are_uniform():
     tables = [fit(shaped(seed)[0], np.arange(400) % 2, curves=True).summary() for seed in range(15)]
     p_values = np.ravel([table["p_value"].iloc[1:] for table in tables])

@@ -5,7 +5,8 @@ Columns beyond that have only their diagonal. They are centred, which makes it a
 
 from __future__ import annotations
 
-from functools import cached_property, partial
+import copy
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, Self
 
@@ -13,9 +14,7 @@ import numpy as np
 
 from minilearn.checks import Array
 from minilearn.data.budgets import DENSE_PARAMETERS, MOST_BLOCK_CELLS
-from minilearn.data.grams import dense_forms, pair_numbers
-from minilearn.data.matrix import Matrix, matrix, scipy_sparse
-from minilearn.data.rows import Batch
+from minilearn.data.matrix import matrix, scipy_sparse
 from minilearn.nn.primitives import softmax
 from minilearn.objective.cache import cached_hessian
 from minilearn.objective.curvature.base import DAMPING, MOST_PRODUCTS, Curvature, unit_scales
@@ -23,7 +22,7 @@ from minilearn.objective.curvature.cholesky import PANEL
 from minilearn.objective.curvature.hessian import Columns, Hessian, Products
 from minilearn.objective.curvature.schur import Schur
 from minilearn.objective.objective import Objective
-from minilearn.objective.structure import Centring, layer_inputs, structure_of
+from minilearn.objective.structure import Centring, structure_of
 
 MOST_FACTORS = 2  # that are kept of one Hessian: a fit's, and one of a part of it
 
@@ -36,7 +35,7 @@ class LinearCurvature(Curvature):
     ) -> None:
         super().__init__(objective, vector, free, most_formed)
         (self.layer,), _, self.link = structure_of(objective)
-        self.layout, layer, bias = objective.layout, self.layer, self.layer.bias
+        layer, bias = self.layer, self.layer.bias
         self.has_intercept = bias is not None and not self.penalty.diagonal[bias].any()
         self.offsets = layer.offsets * self.has_intercept
         if most_formed is None:  # with fewer rows than columns, products are the quicker way
@@ -52,7 +51,7 @@ class LinearCurvature(Curvature):
         )
         dense, exclusive, self.rest = (layer.weight[own].ravel() for own in columns)
         self._places = dense if bias is None else np.append(dense, bias), exclusive
-        self._products = Products(self.layout, objective.loss, layer, vector)
+        self._products = Products(objective.layout, objective.loss, layer, vector)
         self._factorise()
 
     def _factorise(self) -> None:
@@ -85,15 +84,10 @@ class LinearCurvature(Curvature):
         """The same Hessian of the loss, with that objective's penalty and over these entries."""
         if np.count_nonzero(free[np.concatenate([*self._places, self.rest])]) < free.sum():
             return type(self)(objective, self.vector, free, self.most_formed)
-        other = object.__new__(type(self))
-        vars(other).update(vars(self), objective=objective, penalty=objective.penalty, free=free)
-        vars(other).pop("_covariances", None)
+        other = copy.copy(self)
+        other.objective, other.penalty, other.free = objective, objective.penalty, free
         other._factorise()
         return other
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Where the rows are, it serves for `logit_covariances`."""
-        return vars(self) | {"objective": None, "penalty": None}
 
     def _loss_product(self, directions: Array) -> Array:
         return self.objective.rows.sum(partial(self._products, directions))
@@ -161,62 +155,3 @@ class LinearCurvature(Curvature):
         if len(self.rest):
             own.append(c @ sparse.diags_array(np.sqrt(self.rest_variances)))
         return shared, sparse.hstack(own, "csr") if own else sparse.csr_array((c.shape[0], 0))
-
-    def logit_covariances(self, block: Batch) -> Array:
-        """`x H^-1 x^T` for each of these rows, of shape (rows, outputs, outputs), if formed."""
-        x, k = self._inputs(block), self.layer.weight.shape[1]
-        if k == 1 or len(self.factor.exclusive):
-            return self._by_roots(x)
-        return self._forms(x, self._covariances).take(pair_numbers(k), axis=1)
-
-    def logit_variances(self, block: Batch) -> Array:
-        """Their diagonals, in which the columns that have only their diagonal count too."""
-        x, columns, k = self._inputs(block), self.hessian.columns, self.layer.weight.shape[1]
-        if k == 1 or len(self.factor.exclusive):
-            found = self._by_roots(x).diagonal(0, 1, 2)
-        else:
-            found = self._forms(x, self._covariances[pair_numbers(k).diagonal()])
-        rest = matrix(x.columns(columns.diagonal))
-        variances = self.rest_variances[self.rest].reshape(-1, k)
-        means = self.centre[columns.diagonal] - self.offsets[columns.diagonal, None]
-        squares = matrix(rest.squared()).times(variances) - 2 * rest.times(means * variances)
-        return found + squares + (means**2 * variances).sum(axis=0)
-
-    def _inputs(self, block: Batch) -> Matrix:
-        (x,), _ = layer_inputs(self.layout, [self.layer], self.vector, block)
-        return matrix(matrix(x).minus(self.offsets) if self.offsets.any() else x)
-
-    def _dense_root(self) -> Array:
-        """R, with a row for every entry of the dense columns and the bias, free or not."""
-        root = np.zeros((len(self.hessian.dense), len(self.factor.dense)))
-        root[self.factor.kept] = self.factor.cholesky.inverse_root
-        return root
-
-    def _by_roots(self, x: Matrix) -> Array:
-        columns, factor, k = self.hessian.columns, self.factor, self.layer.weight.shape[1]
-        root = self._dense_root().reshape(len(self.hessian.dense) // k, -1)
-        shared = matrix(x.columns(columns.dense)).times(root[: len(columns.dense)])
-        shared += root[len(columns.dense) :].sum(axis=0)
-        shared, own = shared.reshape(len(shared), k, -1), np.zeros((len(shared), k, k))
-        if len(factor.exclusive):
-            levels = matrix(x.columns(columns.exclusive)).sparse()
-            inverses = (factor.whitener.T @ factor.whitener).tocsr()
-            blocks = inverses @ np.tile(np.eye(k), (levels.shape[1], 1))
-            for a in range(k):
-                border = matrix(levels @ factor.border[a::k])
-                shared[:, a] -= border.times(factor.cholesky.inverse_root)
-                own[:, a] = matrix(levels).squared() @ blocks[a::k]
-        return np.einsum("nap,nbp->nab", shared, shared) + own
-
-    @cached_property
-    def _covariances(self) -> Array:
-        """Those of the dense columns' weights, for each pair of outputs in `tril_indices`."""
-        root, k = self._dense_root(), self.layer.weight.shape[1]
-        a, b = np.tril_indices(k)
-        return (root @ root.T).reshape(len(root) // k, k, -1, k)[:, a, :, b]
-
-    def _forms(self, x: Matrix, covariances: Array) -> Array:
-        """With many outputs, these take a fraction of the products that the roots do."""
-        dense = matrix(x.columns(self.hessian.columns.dense)).dense()
-        ones = np.ones((len(dense), int(self.layer.bias is not None)))
-        return dense_forms(np.hstack([dense, ones]), covariances)

@@ -18,6 +18,7 @@ BLOCK_ROWS = 2**20  # counted at a time, which bounds the hash table for a colum
 UNSEEN = -1
 SHORT_WORDS = {"no", "y", "n", "ok", "on", "0", "1"}
 USUAL_SHARE = 0.95  # beside a spelling this common, the others are slips
+LONGEST_CODE = 4  # letters. A longer word may have one spelling of its own, such as McCoy
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +106,7 @@ def _case_is_accidental(spellings: dict[str, float]) -> bool:
     usual = {word, word.upper(), word.title(), word.capitalize()}
     is_word = len(letters) > 2 and len(set(letters)) > 1 and not genes
     return is_word and (
-        len({text.removesuffix(".") for text in spellings} - usual) <= (len(letters) > 4)
+        len({text.removesuffix(".") for text in spellings} - usual) <= (len(letters) > LONGEST_CODE)
     )
 
 

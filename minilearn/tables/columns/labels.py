@@ -24,6 +24,8 @@ PROPORTIONS = (
     "sample_weight=np.concatenate([n * y, n * (1 - y)]))."
 )
 
+USUAL_SHARE = 0.9  # of a class's rows, that its usual spelling has
+
 
 class NotClasses(ValueError):
     """y is not one class for each row."""
@@ -103,7 +105,7 @@ class Labels:
         # scikit-learn's metrics count on the classes being in plain sorted order. Where there is no
         # usual spelling, lower case makes that the order of the alphabet too.
         usual = [next(iter(cells)) for cells in groups]
-        if any(cells[own] < 0.9 * sum(cells.values()) for own, cells in zip(usual, groups)):
+        if any(cells[own] < USUAL_SHARE * sum(cells.values()) for own, cells in zip(usual, groups)):
             usual = [as_text(own) if isinstance(own, str) else own for own in usual]
             if sorted(map(str, usual)) != sorted(map(str, usual), key=str.lower):
                 lower = [own.lower() if isinstance(own, str) else own for own in usual]

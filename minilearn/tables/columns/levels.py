@@ -22,6 +22,7 @@ SMALL_SHARE = 0.01  # of the weight; in a small table, a level that has it needs
 IDENTIFIER_SHARE = 1 / 3
 MISSING, OTHER = "(missing)", "(other)"
 IDENTIFIER = "an identifier or free text: no value is frequent enough to learn from"
+ROUNDING = 1e-9  # of a sum of weights, which must not take a level below its limit
 
 
 @dataclass(eq=False)
@@ -125,7 +126,7 @@ def _least_weight(counts: Counts, min_count: float) -> float:
             np.nextafter(counts.weights[singles].max(), np.inf),
         )
     # Rounding in scaled weights must not decide.
-    return min(min_count, max(2, SMALL_SHARE * counts.total)) * (1 - 1e-9)
+    return min(min_count, max(2, SMALL_SHARE * counts.total)) * (1 - ROUNDING)
 
 
 def _check_count(name: Any, count: int, max_levels: int | None) -> None:

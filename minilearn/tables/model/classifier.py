@@ -33,7 +33,7 @@ from minilearn.tables.model import saved
 from minilearn.tables.model.fit import Options, fit
 from minilearn.tables.model.inference.inference import Inference
 from minilearn.tables.model.inference.summary import summary_table
-from minilearn.tables.model.priors.strengths import MOST_EPOCHS
+from minilearn.tables.model.priors.search import MOST_EPOCHS
 from minilearn.tables.model.problem import held_out_objective, linear_model
 from minilearn.tables.model.reports import effects, explanation, query
 from minilearn.tables.model.reports.evaluation import (

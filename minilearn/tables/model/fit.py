@@ -21,7 +21,8 @@ from minilearn.tables.model.pairs.case_control import CaseControl
 from minilearn.tables.model.pairs.named_pairs import named_columns, product, smooth_pairs
 from minilearn.tables.model.pairs.pair_search import Estimate, PairSearch
 from minilearn.tables.model.priors.prior import SHARED, Priors
-from minilearn.tables.model.priors.strengths import Search
+from minilearn.tables.model.priors.search import Search
+from minilearn.tables.model.priors.strengths import choose_l1, choose_l2, maximise_evidence
 from minilearn.tables.model.problem import training_objective
 from minilearn.tables.survey import Survey
 from minilearn.tables.training_rows import TrainingRows
@@ -59,11 +60,11 @@ def fit(data: TrainingRows, survey: Survey, options: Options) -> Fit:
     if estimate:
         estimate.start(encoding, search)
     if options.l1 is None:
-        search.choose_l1()
+        choose_l1(search)
     if priors.is_learned.any():
-        latest = search.maximise_evidence()
+        latest = maximise_evidence(search)
         if priors.is_learned[SHARED]:
-            search.choose_l2(latest)
+            choose_l2(search, latest)
     if options.train:
         priors.soften()
         search.objective = priors.applied_to(objective)

@@ -15,6 +15,8 @@ from minilearn.tables import sql
 from minilearn.tables.columns.readings import Reading
 from minilearn.tables.terms.base import Prior
 
+ROUNDING = 1e-6  # of a variance, for numbers that came as float32
+
 
 @dataclass(eq=False)
 class Numbers:
@@ -42,7 +44,7 @@ class Numbers:
     def is_two_valued(self) -> Array:
         """Only a column that is always at one end of its range or the other has this variance."""
         low, high = self.ranges
-        return np.isclose(self.std**2, (self.mean - low) * (high - self.mean), rtol=1e-6, atol=0)
+        return np.isclose(self.std**2, (self.mean - low) * (high - self.mean), ROUNDING, atol=0)
 
     @cached_property
     def _clipped(self) -> Array:

@@ -16,9 +16,10 @@ from minilearn.data.matrix import matrix
 from minilearn.data.rows import Batch, in_pieces
 from minilearn.nn.primitives import sigmoid, softmax
 from minilearn.objective.curvature.linear import LinearCurvature
+from minilearn.objective.curvature.logits import LogitCovariance
 from minilearn.objective.objective import Objective, mean_loss
 
-MOST_POINTS = 3  # a line search's start, its best point and its latest
+MOST_POINTS = 2  # a line search's best point and its latest
 
 
 class Jeffreys:
@@ -66,16 +67,18 @@ class Information:
     def slopes(self) -> tuple[Array, float]:
         """The gradient of its log-determinant, and the greatest leverage of a row."""
         curvature, rows = self.curvature, self.curvature.objective.rows
-        of_piece = partial(_of_rows, curvature, rows.total)
-        cells = len(curvature.factor.dense) + curvature.layer.weight.shape[1] ** 2
+        coefficients = curvature.vector.reshape(rows.shape[1] + 1, -1)
+        of_piece = partial(_of_rows, coefficients, LogitCovariance(curvature))
+        cells = len(curvature.factor.dense) + coefficients.shape[1] ** 2
         gradient, leverages = rows.sum(partial(in_pieces, of_piece, cells))
-        return gradient.ravel(), max(leverages)
+        return gradient.ravel() / rows.total, max(leverages) / rows.total
 
 
-def _of_rows(curvature: LinearCurvature, total: float, block: Batch) -> tuple[Array, list[float]]:
-    coefficients = curvature.vector.reshape(block.x.shape[1] + 1, -1)
-    gradient, leverage = curvature_slopes(coefficients, curvature.logit_covariances(block), block)
-    return gradient / total, [leverage / total]
+def _of_rows(
+    coefficients: Array, covariance: LogitCovariance, block: Batch
+) -> tuple[Array, list[float]]:
+    gradient, leverage = curvature_slopes(coefficients, covariance.matrices(block.x), block)
+    return gradient, [leverage]
 
 
 def curvature_slopes(coefficients: Array, q: Array, block: Batch) -> tuple[Array, float]:

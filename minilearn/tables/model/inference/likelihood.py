@@ -18,7 +18,7 @@ from minilearn.objective.separation import separating_direction
 from minilearn.optim.newton import Newton
 from minilearn.tables.model.inference.firth import Jeffreys
 from minilearn.tables.model.inference.laplace import Laplace
-from minilearn.tables.model.priors.strengths import THERE
+from minilearn.tables.model.priors.search import THERE
 
 MOST_STEPS = 100
 # In log-odds. A Newton step that moves no row's further is right to a few percent of its length.

@@ -31,6 +31,7 @@ from minilearn.tables.terms import Indicator
 # Of the EM algorithm. What it has not reached by then is mostly a factor, which the slope takes up.
 ROUNDS = 6
 RIDGE = 1e-3  # added to the diagonal of the correlations, which lets collinear columns through
+FEWEST_ROWS = 4 * PILOT_ROWS  # to learn correlations from, if there are as many
 
 
 def gap_markers(encoding: Encoding) -> Array:
@@ -69,7 +70,7 @@ class Imputation:
         own = np.flatnonzero(hides.any(axis=0))
         if len(columns) + len(markers) + len(own) > DENSE_PARAMETERS:
             raise NoEstimate(NOT_COMPUTED)
-        size = min(max(4 * PILOT_ROWS, rows.shape[0] // SAVING), MOST_BLOCK_CELLS // len(columns))
+        size = min(max(FEWEST_ROWS, rows.shape[0] // SAVING), MOST_BLOCK_CELLS // len(columns))
         sample = rows.sample(size)
         block = sample.batch.block(slice(0, sample.shape[0]))
         x, missing = _dense(block.x, columns), _dense(block.x, markers) @ hides[:, own] > 0

@@ -23,7 +23,8 @@ from minilearn.tables.model.pairs.screening import (
 )
 from minilearn.tables.model.pairs.selection import Selection
 from minilearn.tables.model.priors.prior import Priors
-from minilearn.tables.model.priors.strengths import Search
+from minilearn.tables.model.priors.search import Search
+from minilearn.tables.model.priors.strengths import maximise_evidence
 from minilearn.tables.model.problem import probabilities, training_objective
 from minilearn.tables.model.reports.effects import spreads
 from minilearn.tables.survey import Survey
@@ -36,6 +37,7 @@ OVERBOOKING = 3  # of the room by the candidates, since many will be rejected or
 FEWEST_TERMS = 50  # for which there is always room
 LEAST_EVIDENCE = 2.0  # the log of a Bayes factor, for any term
 HOPEFUL = 0.5  # of the evidence that a pair needs: screening misses some where columns correlate
+FINER_SHARE = 1 / 3  # of the room, that curves with more knots may take before any pair
 
 
 class Estimate(NamedTuple):
@@ -75,8 +77,8 @@ class PairSearch:
         levels = (c for c in encoding.categories.values() if c.prior().has_own_strength)
         left = DENSE_PARAMETERS // outputs - 1 - encoding.size + sum(len(c.means) for c in levels)
         self.search.converge()
-        left -= self._refine_curves(left // 3)
-        self.search.maximise_evidence()
+        left -= self._refine_curves(int(left * FINER_SHARE))
+        maximise_evidence(self.search)
         self.search.converge()
         room = max(min(left, MOST_TERMS // outputs), FEWEST_TERMS // outputs)
         screen = Screen(self.encoding, self.sample, self._most_important_columns())

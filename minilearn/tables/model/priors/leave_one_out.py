@@ -18,6 +18,7 @@ from minilearn.data.rows import Batch
 from minilearn.nn.forward import Output
 from minilearn.nn.losses import one_hot
 from minilearn.objective.curvature.linear import LinearCurvature
+from minilearn.objective.curvature.logits import LogitCovariance
 from minilearn.objective.objective import Objective
 from minilearn.objective.sampling import sample_size
 from minilearn.tables.model.problem import probabilities
@@ -26,6 +27,7 @@ NEGLIGIBLE = 1e-3  # of the mean squared slope: a row with less hardly moves whe
 PROBE_ACCURACY = 0.05  # of conjugate gradients; the quadratic form that it gives has its square
 PROBE_SEED = 0x9E3779B9  # no usual one: labels drawn from the same seed would equal the probe
 LARGEST_CORRECTION = 30  # in the logarithm, of the factor by which a preconditioner may be off
+CORRECTION_ACCURACY = 1e-3  # of that logarithm, well within the probe's own noise
 
 
 def leave_one_out(objective: Objective, curvature: LinearCurvature, whole_rows: bool) -> float:
@@ -40,17 +42,18 @@ def leave_one_out(objective: Objective, curvature: LinearCurvature, whole_rows: 
     weights = rows.weights * total / sample.total  # of all the rows that each one stands for
     left_out = rows.weights if whole_rows else np.minimum(rows.weights, 1)
 
+    covariance = LogitCovariance(curvature)
     if curvature.is_formed:
         moves, sizes = np.zeros_like(p), np.sum(slopes**2, axis=1)
         moving = np.flatnonzero(sizes > NEGLIGIBLE * np.average(sizes, weights=weights))
         for part in _parts(moving, curvature):
-            q = curvature.logit_covariances(rows.take(part)) * (left_out[part, None, None] / total)
+            q = covariance.matrices(rows.take(part).x) * (left_out[part, None, None] / total)
             h = p[part, :, None] * (np.eye(p.shape[1]) - p[part, None, :])
             move = np.linalg.solve(np.eye(p.shape[1]) - q @ h, q @ slopes[part, :, None])
             moves[part] = move[:, :, 0]
     else:
         parts = map(rows.take, _parts(np.arange(len(p)), curvature))
-        q = np.vstack([curvature.logit_variances(part) for part in parts])
+        q = np.vstack([covariance.diagonals(part.x) for part in parts])
         q *= left_out[:, None] / total
         repeats = np.divide(weights, left_out, out=np.zeros(len(p)), where=left_out > 0)
         moves = _correction(q, p, repeats, _degrees_of_freedom(objective, curvature)) * q * slopes
@@ -84,7 +87,9 @@ def _correction(q: Array, p: Array, repeats: Array, degrees_of_freedom: float) -
         return float(repeats @ (np.sum(1 - kept, axis=1) - coupling)) - degrees_of_freedom
 
     low, high = -LARGEST_CORRECTION, LARGEST_CORRECTION
-    return np.exp(brentq(excess, low, high, xtol=1e-3)) if excess(low) < 0 < excess(high) else 1
+    if not excess(low) < 0 < excess(high):
+        return 1
+    return np.exp(brentq(excess, low, high, xtol=CORRECTION_ACCURACY))
 
 
 def _degrees_of_freedom(objective: Objective, curvature: LinearCurvature) -> float:

@@ -29,6 +29,7 @@ Z_95 = float(ndtri(0.975))
 GRID_POINTS, PAIR_POINTS = 50, 11  # along a number, for its own effect and for a pair's
 MOST_GRID_CELLS = 2**24  # values times coefficients: 128 MB
 MOST_JOINT = 200  # coefficients of one effect whose covariance is kept; of more, only variances
+SPREAD_ROWS = SAMPLE_ROWS // 4  # they give a standard deviation to about 1%
 
 
 @dataclass
@@ -104,7 +105,7 @@ def spreads(encoding: Encoding, weight: Array, rows: Rows) -> Array:
         own = weight[encoding.spans[category]]
         squares[i] = category.means @ ((own - category.means @ own) ** 2).sum(axis=1)
     if others := sorted(set(encoding.sources[count:].tolist()) - set(encoding.categories)):
-        rows = rows.sample(SAMPLE_ROWS // 4)
+        rows = rows.sample(SPREAD_ROWS)
         block = rows.batch.block(slice(0, rows.shape[0]))
         for effect in others:
             values = matrix(block.x).times(weight * (encoding.sources == effect)[:, None])

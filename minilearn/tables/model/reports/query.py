@@ -18,6 +18,7 @@ LARGEST_EXPONENT = 700  # PostgreSQL raises an error where exp overflows or unde
 ALL_ROWS = f"LIMIT {2**62 - 1} OFFSET 0"
 
 Step = dict[str, str]  # the expressions of one subquery, by the names that it gives them
+ROUNDING = 1e-9  # of a variance
 
 
 def to_sql(encoding: Encoding, coefficients: Array, classes: Array, table: Any, keep: Any) -> str:
@@ -45,7 +46,7 @@ def to_sql(encoding: Encoding, coefficients: Array, classes: Array, table: Any, 
 def _reading(encoding: Encoding) -> tuple[Step, Step]:
     """Each column as text, and then as a number or a level's code."""
     numbers, texts, read, problems = encoding.numbers, Step(), Step(), []
-    is_boolean = np.isclose(numbers.std**2, numbers.mean * (1 - numbers.mean), rtol=1e-9, atol=0)
+    is_boolean = np.isclose(numbers.std**2, numbers.mean * (1 - numbers.mean), ROUNDING, atol=0)
     for i in sorted([*numbers.places, *encoding.categories]):
         cell, text = _cell(encoding.given_names[i]), f"text{i}"
         try:

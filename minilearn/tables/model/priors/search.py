@@ -1,0 +1,118 @@
+"""A model that is kept at the optimum of priors whose strengths are being searched for."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from minilearn.checks import Array
+from minilearn.objective.cache import hessian_place
+from minilearn.objective.curvature.linear import LinearCurvature
+from minilearn.objective.objective import Objective
+from minilearn.objective.sampling import has_cheap_hessian, has_dear_passes, sampled
+from minilearn.optim.lbfgs import LBFGS
+from minilearn.optim.newton import Newton
+from minilearn.tables.model.priors.prior import Priors
+from minilearn.tables.model.problem import probabilities
+from minilearn.training.trainer import Trainer
+
+MOST_EPOCHS = 200
+EXACT = 1e-14  # the tolerance of plain maximum likelihood, whose digits are compared with others'
+# In units of log-likelihood: how near its optimum a fit must be to judge strengths by, and to end.
+# The second is a twentieth of a standard error.
+NEAR, THERE = 0.05, 1e-3
+LAST_STEP = 2  # in the same units: a sample's Hessian misses a thousandth of such a step's gain
+DRIFT = 0.15  # the share by which curvatures may have changed, for an earlier Hessian to serve
+# With more parameters, a Hessian of all rows costs more than that many steps of L-BFGS.
+MANY_PARAMETERS, MEMORY = 400, 8
+
+
+class Search:
+    """A model, its priors, and the solver that keeps the one at the optimum of the other."""
+
+    def __init__(self, objective: Objective, priors: Priors, weight_kind: str = "counts") -> None:
+        self.objective, self.priors = priors.applied_to(objective), priors
+        has_many = objective.layout.size > MANY_PARAMETERS and not sampled(objective)
+        self.solver = LBFGS(memory=MEMORY) if has_many and not priors.is_likelihood else Newton()
+        self.weight_kind = weight_kind
+        self._latest: LinearCurvature | None = None
+        self.trainer = Trainer(objective.model, objective.loss, self.solver)
+
+    def converge(self, near: float = NEAR, share: float = 0) -> None:
+        """Fit under the priors as they are: to within `near`, or that share of the summed loss."""
+        self._solve(max(share, near / max(near, self.summed_loss())))
+
+    def finish(self) -> LinearCurvature | None:
+        """To the last digits, unless each costs a pass over many rows.
+
+        If the last step is so short that it needs no pass, the curvature before it is returned.
+        """
+        if self.priors.is_likelihood or not has_dear_passes(self.objective):
+            self._solve(EXACT if self.priors.is_likelihood else None)
+            return None
+        self.objective = self.priors.applied_to(self.objective)
+        if self.trainer.history and self.objective.penalty.is_smooth and sampled(self.objective):
+            if self._gain(self.curvature(roughly=True)) > LAST_STEP:
+                self.converge(LAST_STEP)
+            if (curvature := self.curvature()).is_formed and self._gain(curvature) < LAST_STEP:
+                self.objective.move_to(self.optimum(curvature))
+                return curvature
+        self.converge(THERE)
+        return None
+
+    def _solve(self, tol: float | None) -> None:
+        self.objective, self.solver.tol = self.priors.applied_to(self.objective), tol
+        if (place := hessian_place(self._measured)) is not None:
+            self.solver.warm_start(self.objective, self._preconditioner(place))
+        self.trainer.run(self.objective, epochs=MOST_EPOCHS)
+
+    def _preconditioner(self, place: Array) -> LinearCurvature:
+        """The latest factor serves a penalty that has changed little."""
+        if (latest := self._latest) and latest.vector is place and self.objective.penalty.is_smooth:
+            ridges = latest.penalty.diagonal, self.objective.penalty.diagonal
+            is_same = np.array_equal(latest.free, self.objective.penalty.movable)
+            if is_same and np.allclose(*ridges, rtol=DRIFT, atol=0):
+                return latest
+        return self._curvature_at(place)
+
+    @property
+    def _measured(self) -> Objective:
+        return sampled(self.objective) or self.objective
+
+    def curvature(self, roughly: bool = False) -> LinearCurvature:
+        """At the model's parameters, over those off their bounds. Many rows are sampled for it.
+
+        `roughly`, the latest Hessian will do if it is dear, and has not drifted.
+        """
+        place, may_keep = hessian_place(self._measured), not has_cheap_hessian(self.objective)
+        if place is None or not (roughly and may_keep) or self._has_drifted(place):
+            place = self.objective.vector()
+        return self._curvature_at(place)
+
+    def _curvature_at(self, place: Array) -> LinearCurvature:
+        free = ~self.objective.penalty.is_at_edge(self.objective.vector())
+        self._latest = LinearCurvature(self._measured, place, free)
+        return self._latest
+
+    def _has_drifted(self, place: Array) -> bool:
+        pilot, vectors = self.objective.rows.pilot, (place, self.objective.vector())
+        rows = pilot.batch.block(slice(0, pilot.shape[0]))
+        p = np.array([probabilities(rows.x, v.reshape(-1, self.priors.outputs)) for v in vectors])
+        before, now = p * (1 - p) * rows.weights[:, None]
+        return bool(np.abs(now - before).sum() > DRIFT * before.sum())
+
+    def optimum(self, curvature: LinearCurvature) -> Array:
+        """Where a Newton step would end. That takes no pass over the rows."""
+        vector = self.objective.vector()
+        return vector - curvature.precondition(self.objective.slope_at(vector)[1])
+
+    def _gain(self, curvature: LinearCurvature) -> float:
+        """Of that step, in log-likelihood."""
+        gradient = self.objective.slope_at(self.objective.vector())[1]
+        return self.priors.total * gradient @ curvature.precondition(gradient) / 2
+
+    def summed_loss(self) -> float:
+        """Roughly, if that saves a pass."""
+        objective = self.objective
+        if sampled(objective):
+            objective = objective.replace(rows=objective.rows.pilot)
+        return self.priors.total * objective.mean_loss(objective, objective.vector(), False)[0]
