@@ -83,6 +83,10 @@ def separating_direction(objective: Objective, vector: Array) -> Array | None:
     return direction if saturated and not others else None
 
 
+def moves_unsaturated(objective: Objective, vector: Array, step: Array) -> bool:
+    return objective.rows.sum(partial(_moved, objective.batch_loss, vector, step))[1] > 0
+
+
 def _moved(batch_loss: BatchLoss, vector: Array, step: Array, block: Batch) -> tuple[int, int]:
     """How many saturated scores a step moves, and how many others."""
     before, sizes = moves(batch_loss, vector, step, block)

@@ -15,6 +15,7 @@ from minilearn.objective.cache import cached
 from minilearn.objective.curvature.base import Curvature
 from minilearn.objective.objective import Objective
 from minilearn.objective.sampling import has_dear_passes, sampled
+from minilearn.objective.separation import moves_unsaturated
 from minilearn.objective.structure import is_linear
 from minilearn.optim import stopping
 from minilearn.optim.base import Optimizer
@@ -180,6 +181,8 @@ class SecondOrder(Optimizer):
         if self._trusts_estimate(objective, end) and not is_stuck:
             is_near = progress.decrements[-1] <= tol
             is_done = is_near and (tol > LOOSE_TOL or stopping.is_still(sample, end.vector, ahead))
+            # Scores that separate do so at their own pace, and all should be known at the end.
+            is_near = is_done or (is_near and not moves_unsaturated(sample, end.vector, ahead))
         else:
             is_near = before[-1] <= max(tol, LOOSE_TOL * is_stuck)
             is_near = is_done = is_near and step.is_newton and not was_damped

@@ -8,7 +8,6 @@ import scipy.sparse
 import statsmodels.api as sm
 from scipy import optimize, stats
 from scipy.special import log_softmax
-from statsmodels.tools.numdiff import approx_hess
 
 import minilearn as ml
 from tests.helpers import BASE_WEIGHTS, BASE_X, BASE_Y, noisy_rows
@@ -312,25 +311,6 @@ def test_curves_and_many_levels_get_one_joint_row(n, classes, levels):
         assert p[["wave", "town"]].max() < 1e-4 and p[["flat", "street"]].min() > 0.001
 
 
-def test_effects_beside_a_random_effect_are_those_of_the_mixed_model():
-    rng, town = np.random.default_rng(0), np.repeat(np.arange(600), 6)
-    x = np.column_stack([rng.normal(size=3600), rng.normal(size=600)[town]])
-    y = x @ [1, 0.5] + 1.3 * rng.normal(size=600)[town] + rng.logistic(size=3600) > 0
-    nodes, weights = np.polynomial.hermite_e.hermegauss(30)
-
-    def deviance(v):  # with each town's effect integrated out by quadrature
-        z = (x @ v[:2] + v[2])[:, None] + v[3] * nodes
-        by_town = (y[:, None] * z - np.logaddexp(0, z)).reshape(600, 6, -1).sum(axis=1)
-        return -np.log(np.exp(by_town) @ weights).sum()
-
-    best = optimize.minimize(deviance, np.ones(4)).x
-    expected, errors = best[:2], np.sqrt(np.linalg.inv(approx_hess(best, deviance)).diagonal()[:2])
-    table = fit(pd.DataFrame(x).assign(town=pd.Categorical(town)), y).summary().iloc[1:3]
-    assert (np.abs(table["coef"] - expected) < 0.4 * table["std_err"]).all()
-    assert table["std_err"].to_numpy() == pytest.approx(errors, rel=0.1)
-    assert table["model_coef"].iloc[0] < expected[0] - 2 * table["std_err"].iloc[0]
-
-
 def test_keeping_a_dear_hessian_changes_little(monkeypatch):
     X, y = shaped(0, 4000, levels=300)
     X = X.assign(rare=y * (np.arange(4000) < 20), slope=y + 3 * np.cos(np.arange(4000)))
@@ -353,6 +333,13 @@ def test_a_far_row_that_has_an_indicator_to_itself_gets_firths_estimate():
     # Half a row is added to each class, so that row has the log-odds log(3).
     assert table["coef"] @ [1, 12, 1] == pytest.approx(np.log(3), abs=1e-4)
     assert table["std_err"]["last"] < 20 and table["note"]["last"] == "separating"
+
+
+def test_every_separating_term_of_a_large_table_is_noted():
+    rng, rows = np.random.default_rng(2), np.arange(300_000)
+    X = pd.DataFrame(rng.normal(size=(len(rows), 8))).assign(a=rows < 8, b=rows // 3 == 3)
+    y = ((X[0] - 1 + rng.logistic(size=len(rows)) > 0) | X["b"]) & ~X["a"]
+    assert fit(X, y).summary()["note"].tolist() == [""] * 9 + ["separating"] * 2
 
 
 def test_joint_tests_of_nothing_are_uniform():

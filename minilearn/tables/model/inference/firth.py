@@ -77,15 +77,8 @@ class Information:
 def _of_rows(
     coefficients: Array, covariance: LogitCovariance, block: Batch
 ) -> tuple[Array, list[float]]:
-    gradient, leverage = curvature_slopes(coefficients, covariance.matrices(block.x), block)
-    return gradient, [leverage]
-
-
-def curvature_slopes(coefficients: Array, q: Array, block: Batch) -> tuple[Array, float]:
-    """The gradient of the sum of tr(Q h) over the rows, and its greatest term.
-
-    Q is a covariance of the row's logits, and h their weighted curvature.
-    """
+    """With Q the covariance of a row's logits and h their curvature, the slopes of tr(Q h)."""
+    q = covariance.matrices(block.x)
     z = matrix(block.x).times(coefficients[:-1]) + coefficients[-1]
     weights = block.weights[:, None]
     if z.shape[1] == 1:
@@ -98,4 +91,4 @@ def curvature_slopes(coefficients: Array, q: Array, block: Batch) -> tuple[Array
         leverages = np.sum(weights * p * variances, axis=1, keepdims=True)
         slopes = p * (weights * variances - leverages)
     gradient = np.vstack([matrix(block.x).transposed_times(slopes), slopes.sum(axis=0)])
-    return gradient, float(leverages.max())
+    return gradient, [float(leverages.max())]

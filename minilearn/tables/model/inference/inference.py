@@ -12,13 +12,14 @@ from minilearn.checks import Array, NotFiniteError, listing
 from minilearn.data.rows import Batch
 from minilearn.tables.model.fitted import Fit
 from minilearn.tables.model.inference.aliasing import is_copy
+from minilearn.tables.model.inference.clusters import check_clusters
 from minilearn.tables.model.inference.likelihood import NOT_CONVERGED, NoEstimate
-from minilearn.tables.model.inference.sandwich import check_clusters
 from minilearn.tables.model.inference.uncertainty import Uncertainty
 from minilearn.tables.model.inference.unshrunk import Unshrunk, unshrunk
 from minilearn.tables.model.priors.prior import SHARED
 
 FIRTH, LIKELIHOOD = "Firth", "maximum likelihood"
+AVERAGE_LEVEL = "at a random effect of 0, where model_coef is at its reference level"
 GAPS = "gaps predicted from the other columns"
 
 
@@ -111,6 +112,8 @@ class Inference:
             if entry in model.imputed:
                 _add(self.notes, place, GAPS)
                 _add(self.effect_notes, effect, GAPS)
+        if known.is_level.any():
+            _add(self.notes, len(encoding.reported), AVERAGE_LEVEL)
         for place, why in known.untested.items():
             _add(self.notes, place, why)
 

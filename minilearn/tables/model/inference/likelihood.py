@@ -1,4 +1,4 @@
-"""The maximum of a likelihood, with Firth's and Laplace's terms or without, by `Newton`."""
+"""The maximum of a likelihood, with Firth's penalty and random effects or without, by `Newton`."""
 
 from __future__ import annotations
 
@@ -15,16 +15,18 @@ from minilearn.objective.objective import Objective
 from minilearn.objective.penalty import Differentiable
 from minilearn.objective.sampling import has_cheap_hessian
 from minilearn.objective.separation import separating_direction
+from minilearn.optim.lbfgs import LBFGS
 from minilearn.optim.newton import Newton
 from minilearn.tables.model.inference.firth import Jeffreys
-from minilearn.tables.model.inference.laplace import Laplace
+from minilearn.tables.model.inference.variational import RandomEffects
 from minilearn.tables.model.priors.search import THERE
 
 MOST_STEPS = 100
 # In log-odds. A Newton step that moves no row's further is right to a few percent of its length.
 SHORT = 0.1
-# In standard errors. Steps understate the way to a random effect's variance, by up to a few times.
-AT_REST = 0.1
+# A last step in standard errors. Steps understate the way to a random effect's variance about
+# threefold, which counts as far as that variance moves the estimates.
+AT_REST, SLOW = 0.1, 3
 # Maximum likelihood is finite if that move is below 1/2, and so below 1 between any two classes:
 # the linearised residuals then keep their signs and solve the score equations.
 FINITE = 0.45
@@ -67,15 +69,17 @@ class Likelihood:
     objective: Objective
     measured: Objective  # the same, perhaps on a sample, for the curvature
     jeffreys: Jeffreys | None = None
-    laplace: Laplace | None = None
+    random: RandomEffects | None = None
 
     def maximise(self, start: Array) -> Optimum:
         """Where Hessians are dear, it ends on the first short step, which then takes no pass."""
         objective, total = self.objective, self.objective.rows.total
-        parts: list[Differentiable] = [part for part in (self.jeffreys, self.laplace) if part]
+        parts: list[Differentiable] = [part for part in (self.jeffreys, self.random) if part]
         penalised = _with(objective, function=Sum(parts) if parts else None)
-        curvature, is_dear = _formed(self.measured, start), not has_cheap_hessian(objective)
-        for vector, reason in _path(penalised, curvature):
+        curvature = _formed(self.measured, start)
+        is_dear = self.random is not None or not has_cheap_hessian(objective)
+        solver = LBFGS() if self.random else Newton()  # a new Hessian would not show the variances
+        for vector, reason in _path(solver, penalised, curvature):
             gradient = penalised.slope_at(vector)[1]
             is_short = is_dear and not reason and self._is_last(curvature, gradient)
             if (is_short or reason) and curvature.vector is not vector:
@@ -93,15 +97,16 @@ class Likelihood:
         step = -curvature.precondition(gradient)
         if not largest_move(self.measured, curvature.vector, step) < SHORT:
             return False
-        if not self.laplace:
+        if not self.random:
             return True
         reported = np.flatnonzero(~self.objective.penalty.is_held)
         errors = np.sqrt(curvature.inverse_diagonal(reported) / self.objective.rows.total)
-        return bool(np.all(np.abs(step[reported]) < AT_REST * errors))
+        at_stake = self.random.shrinkage * np.abs(curvature.vector[reported] / errors).max()
+        return bool(np.all(np.abs(step[reported]) < AT_REST / (1 + SLOW * at_stake) * errors))
 
     def _curvature(self, vector: Array) -> LinearCurvature:
-        if self.laplace:
-            return _formed(_with(self.measured, diagonal=self.laplace.diagonal(vector)), vector)
+        if self.random:
+            return _formed(_with(self.measured, diagonal=self.random.at(vector).diagonal), vector)
         return _formed(self.measured, vector)
 
     def separating(self, curvature: LinearCurvature) -> Array | None:
@@ -110,7 +115,7 @@ class Likelihood:
         step = -curvature.precondition(objective.slope_at(curvature.vector)[1])
         if largest_move(self.measured, curvature.vector, step) < FINITE:
             return None
-        *_, (vector, reason) = _path(objective, curvature)
+        *_, (vector, reason) = _path(Newton(), objective, curvature)
         return separating_direction(objective, vector) if reason == "separable" else None
 
 
@@ -124,9 +129,11 @@ def _formed(objective: Objective, vector: Array) -> LinearCurvature:
     return curvature
 
 
-def _path(objective: Objective, curvature: LinearCurvature) -> Iterator[tuple[Array, str | None]]:
+def _path(
+    solver: Newton | LBFGS, objective: Objective, curvature: LinearCurvature
+) -> Iterator[tuple[Array, str | None]]:
     """The solver's points from the curvature's place, and why it ends. The model stays as it is."""
-    solver, fitted, vector = Newton(), objective.vector(), curvature.vector
+    fitted, vector = objective.vector(), curvature.vector
     yield vector, None
     for count in range(MOST_STEPS):
         objective.move_to(vector)

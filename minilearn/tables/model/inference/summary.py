@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtr, ndtri, stdtr, stdtrit
 
-from minilearn.checks import Array
+from minilearn.checks import Array, listing
 from minilearn.tables.encoding import Encoding
 from minilearn.tables.model.inference.inference import FIRTH, LIKELIHOOD, Inference
 from minilearn.tables.terms import Curve, Indicator
@@ -160,7 +160,11 @@ def _attributes(classifier: Any, alpha: float, by: str) -> dict[str, Any]:
         "log_likelihood": inference.log_likelihood,
         "aic": inference.aic,
     }
-    return attributes | {"heading": _heading(inference, attributes, by)}
+    heading, encoding = _heading(inference, attributes, by), classifier.encoding_
+    if encoding.by_name and (unused := set(range(len(encoding.names))) - set(encoding.used)):
+        names = listing(encoding.names[i] for i in sorted(unused))
+        heading += f"\nNot in the model, for the reasons in columns_: {names}."
+    return attributes | {"heading": heading}
 
 
 def _plain(count: float) -> float:

@@ -57,7 +57,12 @@ class Uncertainty:
         self._tests: dict[tuple[bytes, bytes], Test] = {}
 
         own, added = encoding.to_own_units.tocoo(), len(self.coefficients) - 1 - encoding.size
-        cells = own.data, (own.row, own.col + added * (own.col == encoding.size))
+        self.is_level = np.zeros(len(self.coefficients) - 1, bool)  # of a random effect
+        for span in (encoding.spans[category] for category in encoding.categories.values()):
+            self.is_level[span] = self.is_penalised[span]
+        # The intercept is measured at a random effect of 0, and not at one of its levels.
+        is_reference = (own.row == own.shape[0] - 1) & np.append(self.is_level, False)[own.col]
+        cells = own.data * ~is_reference, (own.row, own.col + added * (own.col == encoding.size))
         self.places = sparse.csr_array(cells, (own.shape[0], len(self.coefficients)))
         self.estimates = self.places @ self.coefficients @ self.contrasts
         self.effective, self.sandwich = np.full(self.estimates.shape, np.inf), None
@@ -66,7 +71,7 @@ class Uncertainty:
             is_kept = np.concatenate([~self.is_large, np.zeros(added, bool), [True]])
             entries = np.flatnonzero(np.repeat(is_kept, k) & self.curvature.free)
             chosen = self._by_place(self.is_free & ~self.is_large, True)
-            given = entries, self._contrasts_at(chosen), rows, self.parameters
+            given = entries, self._contrasts_at(chosen), self.is_level, rows, self.parameters
             self.sandwich = Sandwich.of(model.optimum, *given)
             self.effective[chosen] = self.sandwich.effective.reshape(chosen.sum(), -1)
             self.widening[chosen] = self.sandwich.widening.reshape(chosen.sum(), -1)
@@ -159,7 +164,9 @@ class Uncertainty:
         term, span = next(item for item in encoding.spans.items() if item[1].start == first)
         kind = term.kind
         if isinstance(term, Category):
-            kind = f"random effect of {len(term.means):,} levels"
+            ridge = self.curvature.penalty.diagonal[span.start * len(self.contrasts)]
+            sd = np.sqrt(np.sum(self.contrasts[:, 0] ** 2) / ridge / self.fit.priors.total)
+            kind = f"random effect of {len(term.means):,} levels, standard deviation {sd:.2f}"
         elif isinstance(term, Curve):
             line = np.outer(term.knots, self.places[[place]] @ self.coefficients)
             values = (line + term.transform @ self.coefficients[span]) @ self.contrasts

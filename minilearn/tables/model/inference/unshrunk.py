@@ -20,7 +20,6 @@ from minilearn.objective.sampling import has_cheap_hessian, sampled
 from minilearn.tables.model.fitted import Fit
 from minilearn.tables.model.inference.aliasing import dependencies, moved, too_many, unpenalised
 from minilearn.tables.model.inference.firth import Jeffreys
-from minilearn.tables.model.inference.laplace import Laplace
 from minilearn.tables.model.inference.likelihood import (
     NOT_COMPUTED,
     Likelihood,
@@ -28,6 +27,7 @@ from minilearn.tables.model.inference.likelihood import (
     Optimum,
 )
 from minilearn.tables.model.inference.missing_values import Imputation
+from minilearn.tables.model.inference.variational import RandomEffects
 from minilearn.tables.model.priors.evidence import WEAKEST
 from minilearn.tables.model.priors.prior import SHARED
 from minilearn.tables.model.problem import base_rates, linear_model, objective_of
@@ -122,8 +122,10 @@ def _likelihood(fit: Fit, objective: Objective, start: Array, units: Array) -> L
             measured, jeffreys = objective, Jeffreys(objective, units)
     spans = (fit.encoding.spans[category] for category in fit.encoding.categories.values())
     random = [span for span in spans if fit.priors.groups[span.start] != SHARED]
-    laplace = Laplace(measured, fit.priors.total, random).that_matter(start)
-    return Likelihood(objective, measured, jeffreys, laplace)
+    if not random:
+        return Likelihood(objective, measured, jeffreys)
+    effects = RandomEffects(measured, fit.priors.total, random, start, fit.labels.shares)
+    return Likelihood(objective, measured, jeffreys, effects if effects.spans else None)
 
 
 def _fair_sample(fit: Fit, objective: Objective) -> Objective | None:
