@@ -81,10 +81,11 @@ class Likelihood:
         solver = LBFGS() if self.random else Newton()  # a new Hessian would not show the variances
         for vector, reason in _path(solver, penalised, curvature):
             gradient = penalised.slope_at(vector)[1]
-            is_short = is_dear and not reason and self._is_last(curvature, gradient)
+            is_short = is_dear and not reason and self._is_short(curvature, gradient)
+            is_short = is_short and self._is_at_rest(curvature, gradient)
             if (is_short or reason) and curvature.vector is not vector:
                 curvature = self._curvature(vector)
-                is_short = is_short and self._is_last(curvature, gradient)
+                is_short = is_short and self._is_short(curvature, gradient)
             step = -curvature.precondition(gradient)
             has_failed = reason == "stalled" and not -total * gradient @ step / 2 < THERE
             if is_short or (reason and not has_failed):
@@ -93,12 +94,14 @@ class Likelihood:
                 return Optimum(vector + step, curvature, -total * loss)
         raise NotFiniteError(NOT_CONVERGED)
 
-    def _is_last(self, curvature: LinearCurvature, gradient: Array) -> bool:
+    def _is_short(self, curvature: LinearCurvature, gradient: Array, most: float = SHORT) -> bool:
         step = -curvature.precondition(gradient)
-        if not largest_move(self.measured, curvature.vector, step) < SHORT:
-            return False
+        return largest_move(self.measured, curvature.vector, step) < most
+
+    def _is_at_rest(self, curvature: LinearCurvature, gradient: Array) -> bool:
         if not self.random:
             return True
+        step = curvature.precondition(gradient)
         reported = np.flatnonzero(~self.objective.penalty.is_held)
         errors = np.sqrt(curvature.inverse_diagonal(reported) / self.objective.rows.total)
         at_stake = self.random.shrinkage * np.abs(curvature.vector[reported] / errors).max()
@@ -112,8 +115,7 @@ class Likelihood:
     def separating(self, curvature: LinearCurvature) -> Array | None:
         """The direction in which maximum likelihood runs off from there, if it does."""
         objective = self.objective.replace(own_penalty=curvature.penalty)
-        step = -curvature.precondition(objective.slope_at(curvature.vector)[1])
-        if largest_move(self.measured, curvature.vector, step) < FINITE:
+        if self._is_short(curvature, objective.slope_at(curvature.vector)[1], FINITE):
             return None
         *_, (vector, reason) = _path(Newton(), objective, curvature)
         return separating_direction(objective, vector) if reason == "separable" else None
