@@ -11,7 +11,7 @@ import time
 import warnings
 from functools import partial
 
-ROUNDS, LEAST_SECONDS = 5, 1
+ROUNDS, LEAST_SECONDS = 9, 1
 
 
 def jobs():

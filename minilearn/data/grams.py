@@ -13,7 +13,7 @@ from minilearn.data.budgets import THREADED_WORK
 GRAM_ROWS = 512  # weighted at a time, so that they stay in the cache for their product
 CALL_CELLS = 2**15  # of a sparse matrix that one call of NumPy takes, for the same reason
 # With a weighting for every so many columns, it is quicker to multiply each pair of columns once.
-COLUMNS_PER_WEIGHTING = 5
+COLUMNS_PER_WEIGHTING = 3
 
 
 def pair_numbers(size: int) -> Array:

@@ -243,8 +243,9 @@ def _of_block(
 def in_pieces(function: BatchFunction, cells: int, block: Batch) -> Any:
     """The sum over a block of a function that needs this many cells for each row."""
     size, count = max(GRAM_ROWS, BLOCK_CELLS // cells), len(block.y)
-    pieces = (block.block(slice(i, min(i + size, count))) for i in range(0, count, size))
-    return functools.reduce(threads.add, map(function, pieces))
+    pieces = [slice(start, min(start + size, count)) for start in range(0, count, size)]
+    of_piece = partial(_of_block, function, None, block)
+    return threads.map_and_add(of_piece, pieces) if pieces[1:] else function(block)
 
 
 @functools.lru_cache(maxsize=2)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import cache, reduce
 from typing import Any
 
-_lock = threading.Lock()
+_lock, _this_thread = threading.Lock(), threading.local()
 _found: dict[int, list[int]] = {}  # for each thread that holds BLAS, the limits to put back
 
 
@@ -73,6 +73,7 @@ def _release(me: int) -> None:
 
 
 def _hold_in_pool_thread() -> None:
+    _this_thread.is_in_pool = True
     for library in filter(_is_per_thread, _libraries()):
         library.set_num_threads(1)
 
@@ -86,6 +87,8 @@ def add(a: Any, b: Any) -> Any:
 
 def map_and_add(function: Callable[[Any], Any], items: Sequence[Any], threaded: bool = True) -> Any:
     """The results added in the order of the items, so the number of threads never shows."""
+    if hasattr(_this_thread, "is_in_pool"):  # all threads are at work already
+        return reduce(add, map(function, items))
     with single_threaded_blas() as threads:
         if not threaded or min(threads, len(items)) <= 1:
             return reduce(add, map(function, items))

@@ -15,6 +15,7 @@ from minilearn.checks import Array
 from minilearn.data.budgets import MOST_BLOCK_CELLS
 from minilearn.data.matrix import matrix
 from minilearn.data.rows import Batch
+from minilearn.data.threads import map_and_add
 from minilearn.nn.forward import Output
 from minilearn.nn.losses import one_hot
 from minilearn.objective.curvature.linear import LinearCurvature
@@ -46,11 +47,14 @@ def leave_one_out(objective: Objective, curvature: LinearCurvature, whole_rows: 
     if curvature.is_formed:
         moves, sizes = np.zeros_like(p), np.sum(slopes**2, axis=1)
         moving = np.flatnonzero(sizes > NEGLIGIBLE * np.average(sizes, weights=weights))
-        for part in _parts(moving, curvature):
+
+        def of_part(part: Array) -> list[Array]:
             q = covariance.matrices(rows.take(part).x) * (left_out[part, None, None] / total)
             h = p[part, :, None] * (np.eye(p.shape[1]) - p[part, None, :])
-            move = np.linalg.solve(np.eye(p.shape[1]) - q @ h, q @ slopes[part, :, None])
-            moves[part] = move[:, :, 0]
+            return [np.linalg.solve(np.eye(p.shape[1]) - q @ h, q @ slopes[part, :, None])[:, :, 0]]
+
+        if len(moving):
+            moves[moving] = np.vstack(map_and_add(of_part, _parts(moving, curvature)))
     else:
         parts = map(rows.take, _parts(np.arange(len(p)), curvature))
         q = np.vstack([covariance.diagonals(part.x) for part in parts])
@@ -67,7 +71,7 @@ def leave_one_out(objective: Objective, curvature: LinearCurvature, whole_rows: 
 
 def _parts(rows: Array, curvature: LinearCurvature) -> list[Array]:
     cells = len(rows) * curvature.layer.weight.shape[1] * len(curvature.factor.dense)
-    return np.array_split(rows, cells // MOST_BLOCK_CELLS + 1) if len(rows) else []
+    return np.array_split(rows, cells // MOST_BLOCK_CELLS + 1)
 
 
 def _correction(q: Array, p: Array, repeats: Array, degrees_of_freedom: float) -> float:

@@ -7,7 +7,9 @@ import numpy as np
 from minilearn.checks import Array
 from minilearn.objective.cache import hessian_place
 from minilearn.objective.curvature.linear import LinearCurvature
+from minilearn.objective.moves import VISIBLE, largest_move
 from minilearn.objective.objective import Objective
+from minilearn.objective.penalty import Penalty
 from minilearn.objective.sampling import has_cheap_hessian, has_dear_passes, sampled
 from minilearn.optim.lbfgs import LBFGS
 from minilearn.optim.newton import Newton
@@ -24,6 +26,7 @@ LAST_STEP = 2  # in the same units: a sample's Hessian misses a thousandth of su
 DRIFT = 0.15  # the share by which curvatures may have changed, for an earlier Hessian to serve
 # With more parameters, a Hessian of all rows costs more than that many steps of L-BFGS.
 MANY_PARAMETERS, MEMORY = 400, 8
+ROUNDING = 1e-12  # of a strength that has been through its logarithm
 
 
 class Search:
@@ -35,6 +38,7 @@ class Search:
         self.solver = LBFGS(memory=MEMORY) if has_many and not priors.is_likelihood else Newton()
         self.weight_kind = weight_kind
         self._latest: LinearCurvature | None = None
+        self._solved: tuple[Array, Penalty, float] | None = None  # the last optimum, and its `tol`
         self.trainer = Trainer(objective.model, objective.loss, self.solver)
 
     def converge(self, near: float = NEAR, share: float = 0) -> None:
@@ -61,17 +65,24 @@ class Search:
 
     def _solve(self, tol: float | None) -> None:
         self.objective, self.solver.tol = self.priors.applied_to(self.objective), tol
+        if self._is_solved(tol):
+            return
         if (place := hessian_place(self._measured)) is not None:
             self.solver.warm_start(self.objective, self._preconditioner(place))
         self.trainer.run(self.objective, epochs=MOST_EPOCHS)
+        self._solved = self.objective.vector(), self.objective.penalty, tol or 0
+
+    def _is_solved(self, tol: float | None) -> bool:
+        if not (self._solved and tol and tol >= self._solved[2]):
+            return False
+        is_here = np.array_equal(self._solved[0], self.objective.vector())
+        return is_here and _are_alike(self._solved[1], self.objective.penalty, ROUNDING)
 
     def _preconditioner(self, place: Array) -> LinearCurvature:
         """The latest factor serves a penalty that has changed little."""
-        if (latest := self._latest) and latest.vector is place and self.objective.penalty.is_smooth:
-            ridges = latest.penalty.diagonal, self.objective.penalty.diagonal
-            is_same = np.array_equal(latest.free, self.objective.penalty.movable)
-            if is_same and np.allclose(*ridges, rtol=DRIFT, atol=0):
-                return latest
+        latest, penalty = self._latest, self.objective.penalty
+        if latest and latest.vector is place and _are_alike(latest.penalty, penalty, DRIFT):
+            return latest
         return self._curvature_at(place)
 
     @property
@@ -84,7 +95,7 @@ class Search:
         `roughly`, the latest Hessian will do if it is dear, and has not drifted.
         """
         place, may_keep = hessian_place(self._measured), not has_cheap_hessian(self.objective)
-        if place is None or not (roughly and may_keep) or self._has_drifted(place):
+        if place is None or not may_keep or not self._serves(place, roughly):
             place = self.objective.vector()
         return self._curvature_at(place)
 
@@ -92,6 +103,14 @@ class Search:
         free = ~self.objective.penalty.is_at_edge(self.objective.vector())
         self._latest = LinearCurvature(self._measured, place, free)
         return self._latest
+
+    def _serves(self, place: Array, roughly: bool) -> bool:
+        """Whether a Hessian from there does. One that is not formed is rough in any case."""
+        if roughly or (self._latest and not self._latest.is_formed):
+            return not self._has_drifted(place)
+        if self.priors.is_likelihood or sampled(self.objective):
+            return False
+        return largest_move(self.objective, place, self.objective.vector() - place) < VISIBLE
 
     def _has_drifted(self, place: Array) -> bool:
         pilot, vectors = self.objective.rows.pilot, (place, self.objective.vector())
@@ -116,3 +135,8 @@ class Search:
         if sampled(objective):
             objective = objective.replace(rows=objective.rows.pilot)
         return self.priors.total * objective.mean_loss(objective, objective.vector(), False)[0]
+
+
+def _are_alike(a: Penalty, b: Penalty, rtol: float) -> bool:
+    is_same_shape = a.is_smooth and b.is_smooth and np.array_equal(a.movable, b.movable)
+    return is_same_shape and np.allclose(a.diagonal, b.diagonal, rtol, 0)

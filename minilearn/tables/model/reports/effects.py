@@ -62,10 +62,9 @@ class Posterior:
             )
         alone = np.flatnonzero(~np.isin(encoding.sources, list(joint)))
         chosen = sparse.eye_array(encoding.size + 1, format="csr")[alone]
+        of_alone = curvature.variances(sparse.kron(chosen, contrasts, "csr")) / total
+        variances[:, alone] = of_alone.reshape(len(alone), len(contrasts)).T
         for c, contrast in enumerate(contrasts):
-            variances[c, alone] = (
-                curvature.variances(sparse.kron(chosen, contrast[None], "csr")) / total
-            )
             for effect in np.flatnonzero(sizes > MOST_JOINT).tolist():
                 means = np.append(encoding.means * (encoding.sources == effect), 0)
                 with_mean = (
