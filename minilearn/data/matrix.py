@@ -235,7 +235,8 @@ class Sparse(Matrix):
 
     def times(self, b: Array) -> Array:
         is_full = self.cells > FULL_SHARE * math.prod(self.x.shape)
-        return self.dense() @ b if is_full and b.shape[1] > SPARSE_COST else self.x @ b
+        product = self.dense() @ b if is_full and b.shape[1] > SPARSE_COST else self.x @ b
+        return np.asfortranarray(product) if b.shape[1] <= FEW_OUTPUTS else product
 
     def gram(self, h: Array) -> Array:
         (rows, width), lengths = self.x.shape, np.diff(self.x.indptr).astype(float)

@@ -122,10 +122,19 @@ def _sigmoid_derivative(z: Array, e: Array) -> Array:
     return e / (1 + e) ** 2
 
 
+@constant
+def _exp_shifted(z: Array) -> Array:
+    """exp(z - max(z)). The softmax and the cross-entropy share it."""
+    return np.exp(z - z.max(axis=-1, keepdims=True))
+
+
 @fused
-def softmax(z: Array) -> Array:
-    e = np.exp(z - z.max(axis=-1, keepdims=True))
+def _softmax(z: Array, e: Array) -> Array:
     return e / e.sum(axis=-1, keepdims=True)
+
+
+def softmax(z: Any) -> Any:
+    return _softmax(z, _exp_shifted(z))
 
 
 @fused
@@ -140,7 +149,7 @@ def relu(z: Array) -> Array:
 
 defvjp(sigmoid, lambda p, z: lambda g: g * _sigmoid_derivative(z, _exp_abs(z)))
 defvjp(_sigmoid_derivative, lambda ans, z, e: lambda g: -g * ans * tanh(z / 2))
-defvjp(softmax, lambda p, z: lambda g: p * (g - (g * p).sum(axis=-1, keepdims=True)))
+defvjp(_softmax, lambda p, z, e: lambda g: p * (g - (g * p).sum(axis=-1, keepdims=True)))
 defvjp(tanh, lambda t, z: lambda g: g * (1 - t * t))
 defvjp(relu, lambda r, z: lambda g: g * (z > 0))
 
@@ -169,14 +178,17 @@ defvjp(
 )
 
 
-@fused
-def cross_entropy(z: Array, y: Array) -> Array:
+def cross_entropy(z: Any, y: Array) -> Any:
     """-sum(y log(p)) for each row at p = softmax(z), without forming p. Rows of y sum to 1."""
-    z = z - z.max(axis=1, keepdims=True)
-    return np.log(np.exp(z).sum(axis=1)) - (y * z).sum(axis=1)
+    return _cross_entropy(z, y, _exp_shifted(z))
 
 
-defvjp(cross_entropy, lambda ans, z, y: lambda g: g[:, None] * (softmax(z) - y))
+@fused
+def _cross_entropy(z: Array, y: Array, e: Array) -> Array:
+    return np.log(e.sum(axis=1)) - (y * (z - z.max(axis=1, keepdims=True))).sum(axis=1)
+
+
+defvjp(_cross_entropy, lambda ans, z, y, e: lambda g: g[:, None] * (_softmax(z, e) - y))
 
 
 @constant

@@ -63,6 +63,7 @@ class Hessian(NamedTuple):
     sums: Array  # `X^T h` and `(X²)^T h` for each output: (diagonal columns, k)
     squares: Array
     factors: dict[Any, Any]  # a place for the latest ones that were made of it
+    products: Products  # with all of it, whatever has been left out of the above
 
     @staticmethod
     def of(
@@ -72,7 +73,8 @@ class Hessian(NamedTuple):
         given = objective.layout, objective.loss, layer, vector, columns, offsets
         parts = objective.rows.sum(partial(_of_block, *given))
         dense, blocks, border, sums, squares = (part / objective.rows.total for part in parts)
-        return Hessian(columns, dense, blocks, border, sums, squares, {})
+        products = Products(objective.layout, objective.loss, layer, vector)
+        return Hessian(columns, dense, blocks, border, sums, squares, {}, products)
 
 
 @dataclass
@@ -156,8 +158,9 @@ def _gram(x: Matrix, h: Array) -> Array:
     """Of x and a column of ones, weighted by each column of h."""
     size = x.x.shape[1] + 1
     gram = np.empty((h.shape[1], size, size))
-    gram[:, :-1, :-1] = x.gram(h) if size > 1 else 0
-    gram[:, -1, :-1] = gram[:, :-1, -1] = x.transposed_times(h).T
+    if size > 1:
+        gram[:, :-1, :-1] = x.gram(h)
+        gram[:, -1, :-1] = gram[:, :-1, -1] = x.transposed_times(h).T
     gram[:, -1, -1] = h.sum(axis=0)
     return gram
 

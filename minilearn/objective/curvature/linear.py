@@ -19,7 +19,7 @@ from minilearn.nn.primitives import softmax
 from minilearn.objective.cache import cached_hessian
 from minilearn.objective.curvature.base import DAMPING, MOST_PRODUCTS, Curvature, unit_scales
 from minilearn.objective.curvature.cholesky import PANEL
-from minilearn.objective.curvature.hessian import Columns, Hessian, Products
+from minilearn.objective.curvature.hessian import Columns, Hessian
 from minilearn.objective.curvature.schur import Schur
 from minilearn.objective.objective import Objective
 from minilearn.objective.structure import Centring, structure_of
@@ -51,7 +51,6 @@ class LinearCurvature(Curvature):
         )
         dense, exclusive, self.rest = (layer.weight[own].ravel() for own in columns)
         self._places = dense if bias is None else np.append(dense, bias), exclusive
-        self._products = Products(objective.layout, objective.loss, layer, vector)
         self._factorise()
 
     def _factorise(self) -> None:
@@ -90,7 +89,7 @@ class LinearCurvature(Curvature):
         return other
 
     def _loss_product(self, directions: Array) -> Array:
-        return self.objective.rows.sum(partial(self._products, directions))
+        return self.objective.rows.sum(partial(self.hessian.products, directions))
 
     def precondition(self, gradient: Array) -> Array:
         gradient = self.centring.to_centred(gradient)

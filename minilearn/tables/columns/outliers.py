@@ -61,8 +61,9 @@ def _distinct_values(sample: Any) -> tuple[Array, Array, Array]:
         cells = np.bincount(entries.col, minlength=width)
         has_zero = np.flatnonzero(cells < rows)
         values, columns = np.append(entries.data, 0.0 * has_zero), np.append(entries.col, has_zero)
-        order = np.lexsort((values, columns))
-        values, columns = values[order], columns[order]
+        order = values.argsort()  # `lexsort` takes five times as long as these two sorts
+        keys = np.sort(columns[order].astype(np.int64) * len(order) + np.arange(len(order)))
+        values, columns = values[order[keys % len(order)]], keys // len(order)
     else:
         cells = np.count_nonzero(sample, axis=0) - _gaps(sample)
         values, columns = np.sort(sample.T, axis=1).ravel(), np.arange(width).repeat(rows)

@@ -7,7 +7,7 @@ given the other rows.
 
 from __future__ import annotations
 
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -83,12 +83,15 @@ def _correction(q: Array, p: Array, repeats: Array, degrees_of_freedom: float) -
 
     if p.shape[1] == 1:
         q, p = q / 2, np.hstack([p, 1 - p])
+    qp = q * p
 
+    @cache
     def excess(log_factor: float) -> float:
         # The trace of I - (I + Q h)^-1 for a diagonal Q, by the formula of Sherman and Morrison.
-        kept = 1 / (1 + np.exp(log_factor) * q * p)
-        coupling = np.sum(p * kept * (1 - kept), axis=1) / np.sum(p * kept, axis=1)
-        return float(repeats @ (np.sum(1 - kept, axis=1) - coupling)) - degrees_of_freedom
+        kept = 1 / (1 + np.exp(log_factor) * qp)
+        lost, shares = 1 - kept, p * kept
+        coupling = np.einsum("nk,nk->n", shares, lost) / shares.sum(axis=1)
+        return float(repeats @ (lost.sum(axis=1) - coupling)) - degrees_of_freedom
 
     low, high = -LARGEST_CORRECTION, LARGEST_CORRECTION
     if not excess(low) < 0 < excess(high):

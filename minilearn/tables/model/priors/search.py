@@ -25,7 +25,7 @@ NEAR, THERE = 0.05, 1e-3
 LAST_STEP = 2  # in the same units: a sample's Hessian misses a thousandth of such a step's gain
 DRIFT = 0.15  # the share by which curvatures may have changed, for an earlier Hessian to serve
 # With more parameters, a Hessian of all rows costs more than that many steps of L-BFGS.
-MANY_PARAMETERS, MEMORY = 400, 8
+MANY_PARAMETERS, MEMORY = 400, 6
 ROUNDING = 1e-12  # of a strength that has been through its logarithm
 
 
