@@ -54,9 +54,9 @@ class Penalty:
         return (self.diagonal > 0) | ~self.movable | (self.l1 is not None and self.l1 > 0)
 
     def value(self, vector: Array) -> float:
-        value = np.einsum("i,i,i", self.diagonal, vector, vector) / 2  # BLAS's varies by threads
+        value = (self.diagonal * vector * vector).sum() / 2  # BLAS's sum varies by threads
         if self.l1 is not None:
-            value += np.einsum("i,i", self.l1, np.abs(vector))
+            value += (self.l1 * np.abs(vector)).sum()
         return float(value + self.function.value(vector) if self.function else value)
 
     def add_gradient(self, vector: Array, gradient: Array) -> Array:

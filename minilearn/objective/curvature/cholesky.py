@@ -52,10 +52,10 @@ class Cholesky:
 
     def variances(self, combinations: Any) -> Array:
         """The diagonal of `C R R^T C^T` for a sparse C. Half of R is 0, which panels pass over."""
-        by_column, found = combinations.tocsc(), np.zeros(combinations.shape[0])
+        found = np.zeros(combinations.shape[0])
         for start in range(0, len(self.upper), PANEL):
             panel = self.inverse_root[: start + PANEL, start : start + PANEL]
-            part = matrix(by_column[:, : start + PANEL].tocsr()).times(np.ascontiguousarray(panel))
+            part = matrix(combinations[:, : start + PANEL]).times(np.ascontiguousarray(panel))
             found += np.einsum("ij,ij->i", part, part)
         return found
 

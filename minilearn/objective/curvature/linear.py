@@ -109,14 +109,15 @@ class LinearCurvature(Curvature):
     def covariance(self, combinations: Any) -> Array:
         """`C H^-1 C^T`, for a dense or sparse matrix C whose rows combine the parameters."""
         shared, own = self._roots(combinations)
-        return shared @ shared.T + (own @ own.T).toarray()
+        return _square(shared, own)
 
     def variances(self, combinations: Any) -> Array:
         """The diagonal of that."""
         parts, size = [np.zeros(0)], MOST_BLOCK_CELLS // PANEL
         for start in range(0, combinations.shape[0], size):
             shared, own = self._reduced(combinations[start : start + size])
-            parts.append(self.factor.cholesky.variances(shared) + own.multiply(own).sum(axis=1))
+            squares = (root.multiply(root).sum(axis=1) for root in own)
+            parts.append(sum(squares, self.factor.cholesky.variances(shared)))
         return np.concatenate(parts)
 
     def inverse_diagonal(self, entries: Array) -> Array:
@@ -128,21 +129,18 @@ class LinearCurvature(Curvature):
             return []
         shared, own = self._roots(self._selecting(np.concatenate(groups)))
         spans = [slice(*span) for span in pairwise(accumulate(map(len, groups), initial=0))]
-        blocks = [shared[span] @ shared[span].T for span in spans]
-        for block, span in zip(blocks, spans if own.nnz else ()):
-            block += (own[span] @ own[span].T).toarray()
-        return blocks
+        return [_square(shared[span], [root[span] for root in own]) for span in spans]
 
     def _selecting(self, entries: Array) -> Any:
         ones, starts = np.ones(len(entries)), np.arange(len(entries) + 1)
         return scipy_sparse().csr_array((ones, entries, starts), (len(entries), len(self.vector)))
 
-    def _roots(self, combinations: Any) -> tuple[Array, Any]:
-        """A root of the covariance, as a dense part and a sparse one."""
+    def _roots(self, combinations: Any) -> tuple[Array, list[Any]]:
+        """A root of the covariance, as a dense part and any sparse ones."""
         shared, own = self._reduced(combinations)
         return matrix(shared).times(self.factor.cholesky.inverse_root), own
 
-    def _reduced(self, combinations: Any) -> tuple[Any, Any]:
+    def _reduced(self, combinations: Any) -> tuple[Any, list[Any]]:
         """The same, before the first is multiplied by the root of the dense part."""
         sparse = scipy_sparse()
         c = sparse.csr_array(combinations)
@@ -153,4 +151,8 @@ class LinearCurvature(Curvature):
         shared, own = self.factor.reduced(c)
         if len(self.rest):
             own.append(c @ sparse.diags_array(np.sqrt(self.rest_variances)))
-        return shared, sparse.hstack(own, "csr") if own else sparse.csr_array((c.shape[0], 0))
+        return shared, own
+
+
+def _square(shared: Array, own: list[Any]) -> Array:
+    return sum(((root @ root.T).toarray() for root in own), shared @ shared.T)
