@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,7 +90,7 @@ class InverseHessian:
 
         def solve(gradient: Array, free: Array) -> Array:
             own = curvature if np.array_equal(free, curvature.free) else curvature.restricted(free)
-            guess = partial(self._times, own)
+            guess = self._updated(own)
             if accuracy is None or (own.is_formed and not own.is_singular):
                 return guess(gradient)
             return conjugate_gradients(
@@ -106,20 +106,24 @@ class InverseHessian:
             self._latest = point.gradient, -solve(point.gradient, curvature.free)
         return self._latest[1]
 
-    def _times(self, curvature: Curvature, gradient: Array) -> Array:
-        """The curvature's own inverse, with the updates, by the two-loop recursion."""
-        earlier = []
-        for step, change in reversed(self.pairs):
-            share = step @ gradient / (along := step @ change)
-            gradient = gradient - share * change
-            earlier.append((step, change, along, share))
-        result = curvature.precondition(gradient)
-        if earlier and not curvature.is_formed:  # the latest pair gives a guess its size
-            _, change, along, _ = earlier[0]
-            result = result * (along / (change @ curvature.precondition(change)))
-        for step, change, along, share in reversed(earlier):
-            result = result + (share - change @ result / along) * step
-        return result
+    def _updated(self, curvature: Curvature) -> Callable[[Array], Array]:
+        """Multiplies by the curvature's own inverse with the updates: the two-loop recursion."""
+        pairs, size = [(step, change, step @ change) for step, change in self.pairs], 1.0
+        if pairs and not curvature.is_formed:  # the latest pair gives a guess its size
+            _, change, along = pairs[-1]
+            size = along / (change @ curvature.precondition(change))
+
+        def times(gradient: Array) -> Array:
+            shares = []
+            for step, change, along in reversed(pairs):
+                shares.append(step @ gradient / along)
+                gradient = gradient - shares[-1] * change
+            result = size * curvature.precondition(gradient)
+            for step, change, along in pairs:
+                result += (shares.pop() - change @ result / along) * step
+            return result
+
+        return times
 
     def update(self, objective: Objective, start: Point, end: Point) -> None:
         """Learn from a step. Across a kink, the change of the gradient is no curvature."""

@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 
 from minilearn.checks import Array
+from minilearn.data.budgets import THREADED_WORK
 from minilearn.data.matrix import matrix
+from minilearn.data.threads import map_and_add
 from minilearn.objective.curvature.base import DAMPING, check_overflow
 
 SINGULAR = 100 * DAMPING  # a pivot below this owes over 1% to the damping
 ALIASED = 1e-13  # and one below this is rounding
 PANEL = 192  # columns of a root that stay in the cache while sparse rows pick from them
+FEW = 10  # with this many variables for each variance, solving is quicker than inverting
 
 
 @cache
@@ -52,12 +55,19 @@ class Cholesky:
 
     def variances(self, combinations: Any) -> Array:
         """The diagonal of `C R R^T C^T` for a sparse C. Half of R is 0, which panels pass over."""
-        found = np.zeros(combinations.shape[0])
-        for start in range(0, len(self.upper), PANEL):
-            panel = self.inverse_root[: start + PANEL, start : start + PANEL]
-            part = matrix(combinations[:, : start + PANEL]).times(np.ascontiguousarray(panel))
-            found += np.einsum("ij,ij->i", part, part)
-        return found
+        count, size = combinations.shape
+        if 0 < count * FEW < size:
+            halves = _lapack().dtrtrs(self.upper, (combinations.toarray() / self.scales).T, trans=1)
+            return np.sum(halves[0] ** 2, axis=0)
+        root = self.inverse_root
+
+        def of_panel(start: int) -> Array:
+            panel = np.ascontiguousarray(root[: start + PANEL, start : start + PANEL])
+            part = matrix(combinations[:, : start + PANEL]).times(panel)
+            return np.einsum("ij,ij->i", part, part)
+
+        starts = range(0, max(1, size), PANEL)
+        return map_and_add(of_panel, starts, threaded=combinations.nnz * size > THREADED_WORK)
 
 
 def empty_pivots(gram: Array) -> Array:

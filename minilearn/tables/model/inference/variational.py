@@ -21,7 +21,7 @@ from scipy.optimize import brentq
 from minilearn.checks import Array
 from minilearn.data.matrix import matrix
 from minilearn.data.rows import Batch, in_pieces
-from minilearn.nn.primitives import binary_cross_entropy, cross_entropy, sigmoid, softmax
+from minilearn.nn.primitives import binary_cross_entropy, cross_entropy
 from minilearn.objective.objective import Objective
 from minilearn.tables.model.priors.evidence import WEAKEST
 from minilearn.tables.model.problem import probabilities
@@ -151,5 +151,7 @@ def _added_loss(
 def _loss_and_slope(z: Array) -> tuple[Array, Array]:
     """Without the label's part, which is linear in z and so has the same mean."""
     if z.shape[1] == 1:
-        return binary_cross_entropy(z, np.zeros(1)), sigmoid(z)
-    return (cross_entropy(z, np.zeros(1)) + z.max(axis=1))[:, None], softmax(z)
+        loss = binary_cross_entropy(z, np.zeros(1))
+    else:
+        loss = (cross_entropy(z, np.zeros(1)) + z.max(axis=1))[:, None]
+    return loss, np.exp(z - loss)
