@@ -188,8 +188,7 @@ class Encoding:
         return self._built(cells, has_gaps)
 
     def _of_rows(self, cells: Cells, has_gaps: bool, rows: slice | Array) -> Any:
-        codes = {i: own[rows] for i, own in cells.codes.items()}
-        return self._built(Cells(cells.numbers[rows], cells.places, codes), has_gaps)
+        return self._built(cells.take(rows), has_gaps)
 
     def _built(self, cells: Cells, has_gaps: bool) -> Any:
         basis = local_basis(self.terms, cells)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -32,6 +33,15 @@ class Sample(NamedTuple):
     weights: Array
     classes: Array | None
 
+    @staticmethod
+    def stack(parts: list[Sample]) -> Sample:
+        cells, weights, classes = zip(*parts)
+        joined = None if classes[0] is None else np.concatenate(classes)
+        return Sample(Cells.stack(cells), np.concatenate(weights), joined)
+
+
+Draw = Callable[[Batch], Sample]  # a part's share of the sample
+
 
 class NumberSurvey:
     """One pass over the rows, and one more each time that columns are clipped.
@@ -39,10 +49,13 @@ class NumberSurvey:
     `reasons` and `flags` are by input column. All else is by the place among the numbers.
     """
 
-    def __init__(self, rows: Rows, names: dict[int, Any], reasons: dict[int, str]) -> None:
+    def __init__(
+        self, rows: Rows, names: dict[int, Any], reasons: dict[int, str], draw: Draw
+    ) -> None:
         self.rows, self.columns, self.names = rows, list(names), list(names.values())
         self.reasons, self.flags = reasons, dict[int, str]()
-        self.moments, self.total, gaps = self._sum(partial(_measure, self.names))
+        self.moments, self.total, gaps, parts = rows.reduce(partial(_first_pass, self.names, draw))
+        self.sample = Sample.stack(parts)
         if len(huge := np.flatnonzero(~np.isfinite(self.moments.squares))):
             shown = listing(self.names[j] for j in huge)
             raise ValueError(f"The numbers in {shown} are too large to square. Use a larger unit.")
@@ -61,8 +74,8 @@ class NumberSurvey:
         i = self.columns[j]
         notes[i] = f"{notes[i]}; {note}" if i in notes else note
 
-    def _values(self, sample: Sample) -> Any:
-        values = sample.cells.numbers
+    def _values(self) -> Any:
+        values = self.sample.cells.numbers
         return clipped(values, self.bounds) if np.isfinite(self.bounds).any() else values
 
     def _clip(self, places: Array, bounds: Array, moments: Moments, chosen: Any = ...) -> None:
@@ -70,23 +83,23 @@ class NumberSurvey:
         self.moments.mean[places] = moments.mean[chosen]
         self.moments.squares[places] = moments.squares[chosen]
 
-    def flag_suspects(self, sample: Sample) -> None:
+    def flag_suspects(self) -> None:
         """Row numbers, of which those named as keys are left out, and copies of the label."""
-        if is_sparse(sample.cells.numbers):
+        if is_sparse(self.sample.cells.numbers):
             return
-        columns = np.ascontiguousarray(sample.cells.numbers.T)
+        columns = np.ascontiguousarray(self.sample.cells.numbers.T)
         for j in np.flatnonzero(flags.count_rows(columns, self.names)).tolist():
             self._note(self.flags, j, flags.ROW_NUMBERS)
             if flags.is_named_like_a_key(self.names[j]):
                 self.is_useful[j], self.reasons[self.columns[j]] = False, KEY
-        if sample.classes is not None:
-            for j in np.flatnonzero(flags.give_label_away(columns, sample.classes)).tolist():
+        if self.sample.classes is not None:
+            for j in np.flatnonzero(flags.give_label_away(columns, self.sample.classes)).tolist():
                 self._note(self.flags, j, flags.LEAK)
 
-    def far_values(self, sample: Sample, clips: bool, min_count: float) -> list[Indicator]:
+    def far_values(self, clips: bool, min_count: float) -> list[Indicator]:
         """Clip them to the range of the usual ones. If they recur, they also get an indicator."""
-        fences, usual = fences_of(sample.cells.numbers)
-        std = matrix(clipped(sample.cells.numbers, usual)).moments(sample.weights).std
+        fences, usual = fences_of(self.sample.cells.numbers)
+        std = matrix(clipped(self.sample.cells.numbers, usual)).moments(self.sample.weights).std
         is_judged = self.is_useful & np.isfinite(usual[0]) & (std > 0)
         if not len(suspects := np.flatnonzero(is_judged & (self.moments.std > INFLATION * std))):
             return []
@@ -114,15 +127,15 @@ class NumberSurvey:
             self._note(self.reasons, j, note)
         return [Indicator(self.columns[j], MISSING, self.gap_share[j]) for j in places]
 
-    def curves(self, sample: Sample, room: int) -> list[Curve]:
+    def curves(self, room: int) -> list[Curve]:
         """One for each column with three values or more, as far as there is room for its terms."""
-        values = self._values(sample)
+        values = self._values()
         steps = np.array([len(np.unique(x[~np.isnan(x)])) - 1 for x in values.T], int)
         places = np.flatnonzero(self.is_useful & (steps > 1))
         room, ramps = room - 1 - self.is_useful.sum() - np.count_nonzero(self.gap_share), RAMPS
         while ramps > FEWEST_RAMPS and np.minimum(steps[places], ramps).sum() > room:
             ramps -= 1
-        ranked = places[np.argsort(-self._association(values, sample)[places], kind="stable")]
+        ranked = places[np.argsort(-self._association(values)[places], kind="stable")]
         has_room = np.cumsum(np.minimum(steps[ranked], ramps)) <= room
         for j in ranked[~has_room].tolist():
             self._note(self.reasons, j, "a straight line, since there is no room for more curves")
@@ -130,28 +143,28 @@ class NumberSurvey:
             return []
         ranges = ranges_of(values, self.moments)  # beyond them a curve is flat, line and all
         self._clip(places, ranges, self._sum(partial(_measure_clipped, places, ranges, ranges))[0])
-        weights, mean = sample.weights, self.moments.mean
+        weights, mean = self.sample.weights, self.moments.mean
         return [Curve.learn(self.columns[j], values[:, j], weights, mean[j], ramps) for j in places]
 
-    def _association(self, values: Array, sample: Sample) -> Array:
+    def _association(self, values: Array) -> Array:
         """The share of each column's variance that lies between the classes."""
-        if sample.classes is None:
+        if self.sample.classes is None:
             return np.zeros(len(self.columns))
         mean, std = self.moments.mean, self.moments.std
         z = np.nan_to_num(values - mean) / np.where(std > 0, std, 1)
-        weights = (np.unique(sample.classes)[:, None] == sample.classes) * sample.weights
+        weights = (
+            np.unique(self.sample.classes)[:, None] == self.sample.classes
+        ) * self.sample.weights
         return ((weights @ z) ** 2 / weights.sum(axis=1, keepdims=True)).sum(axis=0)
 
-    def lines(
-        self, sample: Sample, readings: dict[int, Reading], standardize: bool, keeps_all: bool
-    ) -> Numbers:
-        values, is_useful = self._values(sample), self.is_useful
+    def lines(self, readings: dict[int, Reading], standardize: bool, keeps_all: bool) -> Numbers:
+        values, is_useful = self._values(), self.is_useful
         kept = np.flatnonzero(is_useful | keeps_all)
         mean, std = self.moments.mean * is_useful, self.moments.std * is_useful
         is_centred = (standardize | (np.abs(mean) > FAR_OFF * std)) & (not is_sparse(values))
         factor = 1 / np.where(std > 0, std, 1) if standardize else np.ones(len(std))
         factor[(std == 0) & (self.moments.mean != 0)] = 0
-        steps = indicator_steps(values, sample.weights, self.moments)
+        steps = indicator_steps(values, self.sample.weights, self.moments)
         scale = np.where(steps > 0, INDICATOR_SCALE * steps, std * np.sqrt(1 - self.gap_share))
         return Numbers(
             columns=np.array(self.columns, int)[kept],
@@ -164,6 +177,10 @@ class NumberSurvey:
             shift=(mean * is_centred)[kept],
             factor=factor[kept],
         )
+
+
+def _first_pass(names: list[Any], draw: Draw, batch: Batch) -> tuple[Any, ...]:
+    return *_sum_over_numbers(partial(_measure, names), batch), [draw(batch)]
 
 
 def _sum_over_numbers(function: Any, batch: Batch) -> Any:

@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 
 from minilearn.checks import listing
-from minilearn.data import inputs, sample
+from minilearn.data import sample
 from minilearn.data.budgets import DENSE_PARAMETERS, MEMORY_CELLS, PILOT_ROWS
-from minilearn.data.matrix import is_sparse, matrix
+from minilearn.data.matrix import is_sparse
 from minilearn.data.rows import Batch, Rows
 from minilearn.tables.columns import flags
 from minilearn.tables.columns.counts import UNSEEN, Counts
@@ -57,34 +57,34 @@ class Kinds(NamedTuple):
     counts: dict[int, Counts]  # of the values of all other columns
     reasons: dict[int, str]
     labels: Labels | None
-    sample: list[Any]  # the cells, weights and labels that each part adds to it
 
 
 def survey(data: TrainingRows, settings: Settings) -> Survey:
     """First what each column is, then its levels, and then the statistics of the numbers."""
     table = Table(data.rows.example)
     names, by_name = [table.name(i) for i in range(table.width)], table.names is not None
-    numbers, counts, reasons, labels, parts = _kinds_of_columns(data, table, settings)
+    numbers, counts, reasons, labels = _kinds_of_columns(data, table, settings)
     categories = _categories(table, counts, settings, reasons)
     spelled = {j: reading for j, reading in enumerate(numbers.values()) if reading != NUMBER}
-    rows = data.rows.map(read := partial(_read, list(numbers), spelled, categories))
+    rows = data.rows.map(partial(_read, list(numbers), spelled, categories))
 
-    found = NumberSurvey(rows, {i: names[i] for i in numbers}, reasons)
-    few = _sample(parts, read, labels)
-    found.flag_suspects(few)
-    for i, codes in few.cells.codes.items():
-        if few.classes is not None and flags.give_label_away(codes[None], few.classes):
+    draw = partial(_drawn, labels, data.count, _sample_size(table, settings.curves))
+    found = NumberSurvey(rows, {i: names[i] for i in numbers}, reasons, draw)
+    found.flag_suspects()
+    cells, _, classes = found.sample
+    for i, codes in cells.codes.items():
+        if classes is not None and flags.give_label_away(codes[None], classes):
             found.flags[i] = flags.LEAK
-    far, curves = found.far_values(few, settings.clips, settings.min_count), []
+    far, curves = found.far_values(settings.clips, settings.min_count), []
     if settings.curves:
         outputs = len(labels.classes) if labels and len(labels.classes) > 2 else 1
         levels = sum(len(c.means) for c in categories.values() if not c.prior().has_own_strength)
         room = DENSE_PARAMETERS // (2 if settings.has_pairs else 1) // outputs - levels
-        curves = found.curves(few, room)
+        curves = found.curves(room)
     terms: list[Term] = [*curves, *found.gaps(), *far, *categories.values()]
     terms.sort(key=lambda term: term.columns)
     # An array keeps even its useless columns, so that each coefficient stays at its place.
-    lines = found.lines(few, spelled, settings.standardize, keeps_all=not by_name)
+    lines = found.lines(spelled, settings.standardize, keeps_all=not by_name)
 
     if len(lines.columns) < len(numbers):
         rows = rows.map(partial(_keep_numbers, lines.places))
@@ -104,9 +104,8 @@ def _kinds_of_columns(data: TrainingRows, table: Table, settings: Settings) -> K
     readings = {i: of_dtype(dtype) for i, dtype in enumerate(table.dtypes) if i not in marked}
     texts = [i for i, reading in readings.items() if reading is None]
 
-    size = _sample_size(table, settings.curves)
-    evidence, label_counts, parts = data.rows.reduce(partial(_first_look, texts, data.count, size))
-    labels = label_counts and Labels.learn(label_counts, parts[0][2].dtype)
+    evidence, label_counts, dtypes = data.rows.reduce(partial(_first_look, texts))
+    labels = label_counts and Labels.learn(label_counts, dtypes[0])
     codes = [i for i in readings if table.names and flags.is_named_like_a_code(table.name(i))]
     counted = sorted({*marked, *codes, *(i for i, e in zip(texts, evidence) if needs_counts(e))})
     counts = dict(zip(counted, data.rows.reduce(partial(_count, counted)) if counted else ()))
@@ -116,9 +115,7 @@ def _kinds_of_columns(data: TrainingRows, table: Table, settings: Settings) -> K
     readings |= dict(zip(texts, chosen))
     readings |= {i: None for i in codes if _are_codes(readings[i], counts[i])}
     numbers = {i: reading for i, reading in readings.items() if reading}
-    return Kinds(
-        numbers, {i: counts[i] for i in counts if i not in numbers}, reasons, labels, parts
-    )
+    return Kinds(numbers, {i: counts[i] for i in counts if i not in numbers}, reasons, labels)
 
 
 def positions(table: Table, wanted: Any, argument: str) -> list[int]:
@@ -138,16 +135,11 @@ def _sample_size(table: Table, curves: bool) -> int:
     return min(CURVE_ROWS if curves else SAMPLE_ROWS, max(FEWEST_ROWS, MEMORY_CELLS // 2 // width))
 
 
-def _first_look(texts: list[int], count: int, size: int, batch: Batch) -> tuple[Any, ...]:
-    """How these columns could be read, the counts of y, and this part's share of the sample."""
+def _first_look(texts: list[int], batch: Batch) -> tuple[Any, ...]:
+    """How these columns could be read, and the counts and the type of y."""
     table, y, weights = Table(batch.x, batch.first_row), batch.y, batch.weights
     evidence = tuple(Evidence.of(table.column(i), weights) for i in texts)
-    own = sample.stratified(count, size, batch.first_row, table.rows)
-    own = own if weights is None else own[weights[own] > 0]
-    part = table.take(own), np.ones(len(own)) if weights is None else weights[own]
-    if y is None:
-        return evidence, None, [(*part, None)]
-    return evidence, Counts.of(y, weights), [(*part, getattr(y, "iloc", y)[own])]
+    return (evidence, None, None) if y is None else (evidence, Counts.of(y, weights), [y.dtype])
 
 
 def _count(columns: list[int], batch: Batch) -> tuple[Counts, ...]:
@@ -213,10 +205,10 @@ def _keep_numbers(places: dict[int, int], batch: Batch) -> Batch:
     return batch._replace(x=Cells(kept, places, cells.codes))
 
 
-def _sample(parts: list[Any], read: Any, labels: Labels | None) -> Sample:
-    X, weights, y = zip(*parts)
-    joined = pd.concat(X) if inputs.is_pandas(X[0]) else matrix(X[0]).stack(X)
-    cells = read(Batch(joined)).x
-    cells.numbers = cells.numbers.astype(float)
-    classes = None if labels is None else np.concatenate([labels.read(part) for part in y])
-    return Sample(cells, np.concatenate(weights), classes)
+def _drawn(labels: Labels | None, count: int, size: int, batch: Batch) -> Sample:
+    """This part's share of a sample of about `size` of the `count` rows."""
+    cells, y, weights, first_row, _ = batch
+    own = sample.stratified(count, size, first_row, cells.numbers.shape[0])
+    own = own if weights is None else own[weights[own] > 0]
+    classes = labels.read(getattr(y, "iloc", y)[own]) if labels else None
+    return Sample(cells.take(own), np.ones(len(own)) if weights is None else weights[own], classes)

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from minilearn.checks import Array
-from minilearn.data.matrix import is_sparse
+from minilearn.data.matrix import is_sparse, matrix
 
 # An indicator has no units, so it is penalised as a balanced one. Its own standard deviation would
 # leave the rarest levels, which have the least evidence, the least restrained.
@@ -31,6 +31,17 @@ class Cells:
         if is_sparse(self.numbers):
             return self.numbers[:, [self.places[column]]].toarray()[:, 0]
         return self.numbers[:, self.places[column]].astype(float, copy=False)
+
+    def take(self, rows: slice | Array) -> Cells:
+        codes = {i: own[rows] for i, own in self.codes.items()}
+        return Cells(matrix(self.numbers).take(rows), self.places, codes)
+
+    @staticmethod
+    def stack(parts: Sequence[Cells]) -> Cells:
+        """The rows of all these, in float64."""
+        numbers = matrix(parts[0].numbers).stack([part.numbers for part in parts])
+        codes = {i: np.concatenate([part.codes[i] for part in parts]) for i in parts[0].codes}
+        return Cells(numbers.astype(float, copy=False), parts[0].places, codes)
 
 
 class Prior(NamedTuple):

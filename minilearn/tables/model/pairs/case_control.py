@@ -10,7 +10,7 @@ import numpy as np
 from minilearn.checks import Array
 from minilearn.data import sample
 from minilearn.data.budgets import MEMORY_CELLS, PILOT_ROWS, SAMPLE_ROWS
-from minilearn.data.matrix import is_sparse, matrix
+from minilearn.data.matrix import is_sparse
 from minilearn.data.rows import Batch, InMemory
 from minilearn.tables.columns.labels import Labels
 from minilearn.tables.survey import Survey
@@ -37,12 +37,10 @@ class CaseControl(NamedTuple):
         size = min(SAMPLE_ROWS, max(PILOT_ROWS, MEMORY_CELLS // width))
         chances = size / count / len(labels.shares) / labels.shares
         chances = np.minimum(chances, 1) if count > size else np.ones(len(chances))
-        numbers, codes, *others = zip(*survey.cells.reduce(partial(_drawn, labels, chances)))
-        joined = {i: np.concatenate([part[i] for part in codes]) for i in encoding.categories}
-        cells = Cells(matrix(numbers[0]).stack(numbers), encoding.numbers.places, joined)
+        cells, *others = zip(*survey.cells.reduce(partial(_drawn, labels, chances)))
         classes, weights = map(np.concatenate, others)
         shares = weights / chances[classes]
-        return CaseControl(cells, classes, weights, shares / shares.sum())
+        return CaseControl(Cells.stack(cells), classes, weights, shares / shares.sum())
 
     def rows(self, labels: Labels) -> InMemory:
         """In the form of `Survey.cells`."""
@@ -53,5 +51,4 @@ def _drawn(labels: Labels, chances: Array, batch: Batch) -> list[tuple[Any, ...]
     cells, classes = batch.x, labels.read(batch.y)
     weights = np.ones(len(classes)) if batch.weights is None else batch.weights
     own = sample.poisson(chances[classes] * (weights > 0), batch.first_row)
-    codes = {i: column[own] for i, column in cells.codes.items()}
-    return [(matrix(cells.numbers).take(own), codes, classes[own], weights[own])]
+    return [(cells.take(own), classes[own], weights[own])]
