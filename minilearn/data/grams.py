@@ -9,9 +9,11 @@ import numpy as np
 
 from minilearn.checks import Array
 from minilearn.data.budgets import THREADED_WORK
+from minilearn.data.threads import map_and_add
 
 GRAM_ROWS = 512  # weighted at a time, so that they stay in the cache for their product
-CALL_CELLS = 2**15  # of a sparse matrix that one call of NumPy takes, for the same reason
+PAIRS = 256  # of columns that are multiplied at a time, for the same reason
+CALL_CELLS = 2**15  # of a sparse matrix that one call of NumPy takes, likewise
 # With a weighting for every so many columns, it is quicker to multiply each pair of columns once.
 COLUMNS_PER_WEIGHTING = 3
 
@@ -27,9 +29,11 @@ def dense_grams(x: Array, h: Array) -> Array:
     """One for each column of `h`."""
     if not _prefers_pairs(x, h.shape[1]):
         return np.array([_gram(x, column) for column in h.T])
-    sums = np.zeros((x.shape[1] * (x.shape[1] + 1) // 2, h.shape[1]))
-    for rows, pairs, products in _products_of_pairs(x, h.shape[1]):
-        sums[pairs] += products @ h[rows]
+
+    def of_run(rows: slice) -> Array:
+        return np.vstack([products @ h[rows] for _, products in _products_of_pairs(x[rows])])
+
+    sums = map_and_add(of_run, _runs(len(x)), threaded=x.size * x.shape[1] > THREADED_WORK)
     return sums[pair_numbers(x.shape[1])].transpose(2, 0, 1)
 
 
@@ -40,8 +44,9 @@ def dense_forms(x: Array, matrices: Array) -> Array:
     i, j = np.tril_indices(x.shape[1])
     factors = (matrices[:, i, j] + matrices[:, j, i] * (i != j)).T
     forms = np.zeros((len(x), len(matrices)))
-    for rows, pairs, products in _products_of_pairs(x, len(matrices)):
-        forms[rows] += products.T @ factors[pairs]
+    for rows in _runs(len(x)):
+        for pairs, products in _products_of_pairs(x[rows]):
+            forms[rows] += products.T @ factors[pairs]
     return forms
 
 
@@ -49,22 +54,22 @@ def _prefers_pairs(x: Array, weightings: int) -> bool:
     return weightings > 1 and COLUMNS_PER_WEIGHTING * weightings > x.shape[1]
 
 
-def _products_of_pairs(x: Array, fewest: int) -> Iterator[tuple[slice, slice, Array]]:
-    """Runs of rows and of the pairs `tril_indices`, each with those products: (pairs, rows).
+def _runs(rows: int) -> list[slice]:
+    """An even number of equal ones, so that threads end together."""
+    count = 2 * (rows // (2 * GRAM_ROWS)) + 2 if rows > GRAM_ROWS else 1
+    return [slice(rows * i // count, rows * (i + 1) // count) for i in range(count)]
 
-    Short runs stay in the cache, but each makes BLAS read the other factor again.
-    """
-    width = x.shape[1]
-    for start in range(0, len(x), GRAM_ROWS):
-        rows = slice(start, start + GRAM_ROWS)
-        columns, first, filled = np.ascontiguousarray(x[rows].T), 0, 0
-        products = np.empty((fewest + width, columns.shape[1]))
-        for j in range(width):
-            np.multiply(columns[: j + 1], columns[j], out=products[filled : filled + j + 1])
-            filled += j + 1
-            if filled >= fewest or j == width - 1:
-                yield rows, slice(first, first + filled), products[:filled]
-                first, filled = first + filled, 0
+
+def _products_of_pairs(x: Array) -> Iterator[tuple[slice, Array]]:
+    """Runs of the pairs `tril_indices` of columns, each with those products: (pairs, rows)."""
+    width, columns, first, filled = x.shape[1], np.ascontiguousarray(x.T), 0, 0
+    products = np.empty((PAIRS + width, len(x)))
+    for j in range(width):
+        np.multiply(columns[: j + 1], columns[j], out=products[filled : filled + j + 1])
+        filled += j + 1
+        if filled >= PAIRS or j == width - 1:
+            yield slice(first, first + filled), products[:filled]
+            first, filled = first + filled, 0
 
 
 def _gram(x: Array, h: Array) -> Array:
