@@ -53,11 +53,13 @@ def give_label_away(x: Array, classes: Array) -> Array:
         return found
     order = np.argsort(x, axis=1)
     x, classes = np.take_along_axis(x, order, 1), classes[order]
-    groups = np.cumsum(np.diff(x, prepend=x[:, :1]) > 0, axis=1) + np.isnan(x)
+    is_new = np.diff(x, prepend=x[:, :1]) > 0
+    steps = np.count_nonzero(is_new, axis=1) + np.isnan(x[:, -1])
     # Among many distinct values, it is so only if the class hardly ever changes along them.
     changes = np.count_nonzero(np.diff(classes), axis=1) - (k - 1)
-    is_suspect = (groups[:, -1] < rows / ROWS_PER_GROUP) | (changes <= 2 * MISTAKES * others)
+    is_suspect = (steps < rows / ROWS_PER_GROUP) | (changes <= 2 * MISTAKES * others)
     for j in np.flatnonzero(is_suspect):
-        counts = np.bincount(groups[j] * k + classes[j], minlength=(groups[j, -1] + 1) * k)
+        groups = np.cumsum(is_new[j]) + np.isnan(x[j])
+        counts = np.bincount(groups * k + classes[j], minlength=(steps[j] + 1) * k)
         found[j] = rows - counts.reshape(-1, k).max(axis=1).sum() <= MISTAKES * others
     return found
