@@ -51,7 +51,7 @@ def dense_forms(x: Array, matrices: Array) -> Array:
 
 
 def _prefers_pairs(x: Array, weightings: int) -> bool:
-    return weightings > 1 and COLUMNS_PER_WEIGHTING * weightings > x.shape[1]
+    return weightings > 1 and 0 < x.shape[1] < COLUMNS_PER_WEIGHTING * weightings
 
 
 def _runs(rows: int) -> list[slice]:

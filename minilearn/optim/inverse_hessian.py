@@ -114,10 +114,10 @@ class InverseHessian:
             size = along / (change @ curvature.precondition(change))
 
         def times(gradient: Array) -> Array:
-            shares = []
+            shares, gradient = [], gradient.copy()
             for step, change, along in reversed(pairs):
                 shares.append(step @ gradient / along)
-                gradient = gradient - shares[-1] * change
+                gradient -= shares[-1] * change
             result = size * curvature.precondition(gradient)
             for step, change, along in pairs:
                 result += (shares.pop() - change @ result / along) * step

@@ -123,7 +123,7 @@ def _of_block(
     chosen, size = matrix(x.columns(columns.dense)), len(columns.dense) + 1
     times = hvp(partial(_loss_of_logits, loss, output, block), [output.values])
     grams, diagonals, kept = [], np.empty((rows, k), order="F"), []
-    step = max(1, MEMORY_CELLS // (rows * k))
+    step = max(1, MEMORY_CELLS // (rows * k)) if size > 1 else 1  # outputs that share a pass over x
     for start in range(0, k, step):
         h = []
         for a in range(start, min(start + step, k)):

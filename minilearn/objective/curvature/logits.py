@@ -18,8 +18,6 @@ class LogitCovariance:
     def __init__(self, curvature: LinearCurvature) -> None:
         self.factor, self.columns = curvature.factor, curvature.hessian.columns
         self.offsets, self.outputs = curvature.offsets, curvature.layer.weight.shape[1]
-        self.means = (curvature.centre - self.offsets[:, None])[self.columns.diagonal]
-        self.rest_variances = curvature.rest_variances[curvature.rest].reshape(self.means.shape)
         # R, with a row for every entry of the dense columns and the bias, free or not.
         self.root = np.zeros((len(curvature.hessian.dense), len(self.factor.dense)))
         self.root[self.factor.kept] = self.factor.cholesky.inverse_root
@@ -30,17 +28,6 @@ class LogitCovariance:
         if self.is_by_pairs:
             return self._forms(self._centred(x), self._by_pair).take(pair_numbers(self.outputs), 1)
         return self._by_roots(self._centred(x))
-
-    def diagonals(self, x: Array) -> Array:
-        """Of shape (rows, outputs). The columns that have only their diagonal count too."""
-        centred, means, variances = self._centred(x), self.means, self.rest_variances
-        if self.is_by_pairs:
-            found = self._forms(centred, self._by_pair[pair_numbers(self.outputs).diagonal()])
-        else:
-            found = self._by_roots(centred).diagonal(0, 1, 2)
-        rest = matrix(centred.columns(self.columns.diagonal))
-        squares = matrix(rest.squared()).times(variances) - 2 * rest.times(means * variances)
-        return found + squares + (means**2 * variances).sum(axis=0)
 
     def _centred(self, x: Array) -> Matrix:
         return matrix(matrix(x).minus(self.offsets) if self.offsets.any() else x)

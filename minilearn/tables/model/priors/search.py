@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from minilearn.checks import Array
 from minilearn.objective.cache import hessian_place
 from minilearn.objective.curvature.linear import LinearCurvature
-from minilearn.objective.moves import VISIBLE, largest_move
+from minilearn.objective.moves import VISIBLE, largest_move, moves
 from minilearn.objective.objective import Objective
 from minilearn.objective.penalty import Penalty
 from minilearn.objective.sampling import has_cheap_hessian, has_dear_passes, sampled
 from minilearn.optim.lbfgs import LBFGS
 from minilearn.optim.newton import Newton
 from minilearn.tables.model.priors.prior import Priors
-from minilearn.tables.model.problem import probabilities
 from minilearn.training.trainer import Trainer
 
 MOST_EPOCHS = 200
@@ -23,10 +24,19 @@ EXACT = 1e-14  # the tolerance of plain maximum likelihood, whose digits are com
 # The second is a twentieth of a standard error.
 NEAR, THERE = 0.05, 1e-3
 LAST_STEP = 2  # in the same units: a sample's Hessian misses a thousandth of such a step's gain
-DRIFT = 0.15  # the share by which curvatures may have changed, for an earlier Hessian to serve
+# As shares of the loss: how near is enough to judge by on many rows, and is always needed.
+ROUGH, COARSEST = 3e-4, 3e-3
+DRIFT = 0.3  # the mean move of the logits over which an earlier Hessian serves
+ALIKE = 0.15  # the share by which a penalty may have changed, for an earlier factor to serve
 # With more parameters, a Hessian of all rows costs more than that many steps of L-BFGS.
 MANY_PARAMETERS, MEMORY = 400, 6
 ROUNDING = 1e-12  # of a strength that has been through its logarithm
+
+
+class Solution(NamedTuple):
+    vector: Array
+    tol: float
+    curvature: LinearCurvature
 
 
 class Search:
@@ -38,12 +48,26 @@ class Search:
         self.solver = LBFGS(memory=MEMORY) if has_many and not priors.is_likelihood else Newton()
         self.weight_kind = weight_kind
         self._latest: LinearCurvature | None = None
-        self._solved: tuple[Array, Penalty, float] | None = None  # the last optimum, and its `tol`
+        self._solved: Solution | None = None
         self.trainer = Trainer(objective.model, objective.loss, self.solver)
 
-    def converge(self, near: float = NEAR, share: float = 0) -> None:
-        """Fit under the priors as they are: to within `near`, or that share of the summed loss."""
-        self._solve(max(share, near / max(near, self.summed_loss())))
+    def converge(self, near: float = NEAR, share: float = 0) -> LinearCurvature:
+        """Fit under the priors as they are: to within `near`, or that share of the summed loss.
+
+        The solver judges by the Hessian that it set out with, which may be far too large.
+        """
+        tol = max(share, near / max(near / COARSEST, self.summed_loss()))
+        self.objective = self.priors.applied_to(self.objective)
+        if self._solved and self._is_solved(self._solved, tol):
+            return self._solved.curvature
+        for _ in range(MOST_EPOCHS):
+            self._solve(tol)
+            curvature, allowed = self.curvature(roughly=True), tol * self.priors.total
+            is_checked = curvature.is_formed and self.trainer.history.stop_reason == "converged"
+            if not (is_checked and self._gain(curvature) > allowed * self.objective.value()):
+                break
+        self._solved = Solution(self.objective.vector(), tol, curvature)
+        return curvature
 
     def finish(self) -> LinearCurvature | None:
         """To the last digits, unless each costs a pass over many rows.
@@ -60,28 +84,24 @@ class Search:
             if (curvature := self.curvature()).is_formed and self._gain(curvature) < LAST_STEP:
                 self.objective.move_to(self.optimum(curvature))
                 return curvature
-        self.converge(THERE)
-        return None
+        curvature = self.converge(THERE)
+        return None if curvature.is_formed else curvature
 
     def _solve(self, tol: float | None) -> None:
         self.objective, self.solver.tol = self.priors.applied_to(self.objective), tol
-        if self._is_solved(tol):
-            return
+        self._solved = None  # two Hessians need not fit in memory together
         if (place := hessian_place(self._measured)) is not None:
             self.solver.warm_start(self.objective, self._preconditioner(place))
         self.trainer.run(self.objective, epochs=MOST_EPOCHS)
-        self._solved = self.objective.vector(), self.objective.penalty, tol or 0
 
-    def _is_solved(self, tol: float | None) -> bool:
-        if not (self._solved and tol and tol >= self._solved[2]):
-            return False
-        is_here = np.array_equal(self._solved[0], self.objective.vector())
-        return is_here and _are_alike(self._solved[1], self.objective.penalty, ROUNDING)
+    def _is_solved(self, last: Solution, tol: float) -> bool:
+        is_here = tol >= last.tol and np.array_equal(last.vector, self.objective.vector())
+        return is_here and _are_alike(last.curvature.penalty, self.objective.penalty, ROUNDING)
 
     def _preconditioner(self, place: Array) -> LinearCurvature:
         """The latest factor serves a penalty that has changed little."""
         latest, penalty = self._latest, self.objective.penalty
-        if latest and latest.vector is place and _are_alike(latest.penalty, penalty, DRIFT):
+        if latest and latest.vector is place and _are_alike(latest.penalty, penalty, ALIKE):
             return latest
         return self._curvature_at(place)
 
@@ -113,11 +133,10 @@ class Search:
         return largest_move(self.objective, place, self.objective.vector() - place) < VISIBLE
 
     def _has_drifted(self, place: Array) -> bool:
-        pilot, vectors = self.objective.rows.pilot, (place, self.objective.vector())
+        objective, pilot = self.objective, self.objective.rows.pilot
         rows = pilot.batch.block(slice(0, pilot.shape[0]))
-        p = np.array([probabilities(rows.x, v.reshape(-1, self.priors.outputs)) for v in vectors])
-        before, now = p * (1 - p) * rows.weights[:, None]
-        return bool(np.abs(now - before).sum() > DRIFT * before.sum())
+        moved = moves(objective.batch_loss, place, objective.vector() - place, rows)[1]
+        return bool(rows.weights @ moved.mean(axis=1) > DRIFT * rows.weights.sum())
 
     def optimum(self, curvature: LinearCurvature) -> Array:
         """Where a Newton step would end. That takes no pass over the rows."""
