@@ -25,6 +25,7 @@ class Optimizer:
     stop_reason: str | None = None  # set it in `step` to end a fit
     tried: tuple[Array, float] | None = None  # the last candidate vector and its loss, if any
     patience = 2  # for how many epochs the loss must stay within `tol` to count as converged
+    is_proximal = False  # under `l1` it stops weights at exactly 0
     checkpoint_keys: ClassVar[tuple[str, ...]] = ()  # a built-in one's, as in docs/saving.md
 
     def __init_subclass__(cls) -> None:

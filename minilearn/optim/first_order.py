@@ -23,6 +23,8 @@ NORM_GUARD = 1e-6  # PyTorch adds this to the norm when it clips, so we do, to g
 class FirstOrder(Optimizer):
     """Subclasses define `update`, the rule for one parameter."""
 
+    is_proximal = True
+
     def __init__(self, lr: Rate, max_norm: float | None) -> None:
         if isinstance(lr, Mapping):
             raise TypeError(

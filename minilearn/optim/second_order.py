@@ -65,6 +65,7 @@ class SecondOrder(Optimizer):
     """Subclasses define `iterate`: a direction, a search along it, and whether to stop."""
 
     checkpoint_keys = ("tol", "memory", "progress")
+    is_proximal = True
 
     def __init__(self, tol: float | None, memory: int) -> None:
         self.tol = None if tol is None else check_amount("tol", tol)

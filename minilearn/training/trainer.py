@@ -128,6 +128,8 @@ class Trainer:
     ) -> Run:
         """`fit`, given objectives. A checkpoint resumes only a run with the same `setup`."""
         check_metrics(self.metrics.values(), objective)
+        if objective.is_penalised and objective.penalty.l1 is not None:
+            self._warn_unless_proximal()
         has_progress = any(callback.shows_progress for callback in self.callbacks)
         callbacks = self.callbacks if has_progress else [ProgressBar(), *self.callbacks]
         objective, validation = cached(replayed(objective)), validation and replayed(validation)
@@ -138,6 +140,14 @@ class Trainer:
         finally:
             self.optimizer.release()
         return run
+
+    def _warn_unless_proximal(self) -> None:
+        if not self.optimizer.is_proximal:
+            warnings.warn(
+                f"{type(self.optimizer).__name__} lowers the loss with its l1 penalty, but leaves "
+                "no weight at exactly 0. For zeros, use Newton, LBFGS, SGD or Adam.",
+                stacklevel=4,
+            )
 
     def __repr__(self) -> str:
         parts = [type(self.model).__name__, repr(self.loss), repr(self.optimizer)]

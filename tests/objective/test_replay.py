@@ -87,6 +87,7 @@ OPTIMIZERS = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:.*no weight at exactly 0")
 @settings(max_examples=60)
 @given(
     st.integers(0, 2**32),

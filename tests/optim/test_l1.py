@@ -65,3 +65,13 @@ def test_gradient_steps_reach_exact_zeros_too(optimizer):
     assert 2 < np.count_nonzero(expected) < 8
     assert pytest.approx(expected, abs=1e-4) == model[0].weight.value.T
     assert np.array_equal(model[0].weight.value.T == 0, expected == 0)
+
+
+def test_an_optimizer_without_exact_zeros_says_so():
+    X, y = np.eye(4), [0, 1, 0, 1]
+    model, message = ml.Sequential(ml.Linear(4, 1, rng=0), ml.Sigmoid()), "no weight at exactly 0"
+    with pytest.warns(UserWarning, match=message):
+        ml.Trainer(model, ml.BCELoss(), ml.RandomPerturbation(rng=0)).fit(X, y, 2, l1=0.1)
+    classifier = ml.LogisticClassifier(l1=0.1, optimizer=ml.RandomPerturbation(rng=0), epochs=2)
+    with pytest.warns(UserWarning, match=message):
+        classifier.fit(X, y)

@@ -85,7 +85,8 @@ def _by_term(classifier: Any, alpha: float) -> pd.DataFrame:
 
 
 def _notes(encoding: Encoding, inference: Inference, errors: Array) -> Array:
-    notes, places = np.full(errors.shape, inference.caveat, object), np.argsort(encoding.reported)
+    notes, places = np.empty(errors.shape, object), np.argsort(encoding.reported)
+    notes.fill(inference.caveat)  # `np.full` would copy the text for each row
     of_numbers = {int(places[j]): note for j, note in _number_notes(encoding).items()}
     for place in of_numbers.keys() | inference.notes.keys():
         notes[place] = _joined(inference.notes.get(place), of_numbers.get(place), inference.caveat)
