@@ -26,7 +26,7 @@ class LogitCovariance:
     def matrices(self, x: Array) -> Array:
         """Of shape (rows, outputs, outputs), for a curvature that is formed."""
         if self.is_by_pairs:
-            return self._forms(self._centred(x), self._by_pair).take(pair_numbers(self.outputs), 1)
+            return self._forms(self._centred(x)).take(pair_numbers(self.outputs), 1)
         return self._by_roots(self._centred(x))
 
     def _centred(self, x: Array) -> Matrix:
@@ -54,8 +54,8 @@ class LogitCovariance:
         (a, b), size = np.tril_indices(self.outputs), len(self.root) // self.outputs
         return (self.root @ self.root.T).reshape(size, self.outputs, size, -1)[:, a, :, b]
 
-    def _forms(self, x: Matrix, covariances: Array) -> Array:
+    def _forms(self, x: Matrix) -> Array:
         """With many outputs, these take a fraction of the products that the roots do."""
-        dense = matrix(x.columns(self.columns.dense)).dense()
+        dense, covariances = matrix(x.columns(self.columns.dense)).dense(), self._by_pair
         ones = np.ones((len(dense), covariances.shape[1] - dense.shape[1]))  # if there is a bias
         return dense_forms(np.hstack([dense, ones]), covariances)

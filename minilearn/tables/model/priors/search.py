@@ -18,7 +18,7 @@ from minilearn.optim.newton import Newton
 from minilearn.tables.model.priors.prior import Priors
 from minilearn.training.trainer import Trainer
 
-MOST_EPOCHS = 200
+MOST_EPOCHS, MOST_RESTARTS = 200, 5
 EXACT = 1e-14  # the tolerance of plain maximum likelihood, whose digits are compared with others'
 # In units of log-likelihood: how near its optimum a fit must be to judge strengths by, and to end.
 # The second is a twentieth of a standard error.
@@ -54,17 +54,19 @@ class Search:
     def converge(self, near: float = NEAR, share: float = 0) -> LinearCurvature:
         """Fit under the priors as they are: to within `near`, or that share of the summed loss.
 
-        The solver judges by the Hessian that it set out with, which may be far too large.
+        The solver judges by the Hessian that it set out with, which may be far too large. So it starts
+        again if the one at its end, which is returned, shows more to gain.
         """
         tol = max(share, near / max(near / COARSEST, self.summed_loss()))
         self.objective = self.priors.applied_to(self.objective)
         if self._solved and self._is_solved(self._solved, tol):
             return self._solved.curvature
-        for _ in range(MOST_EPOCHS):
+        for _ in range(MOST_RESTARTS):
             self._solve(tol)
             curvature, allowed = self.curvature(roughly=True), tol * self.priors.total
-            is_checked = curvature.is_formed and self.trainer.history.stop_reason == "converged"
-            if not (is_checked and self._gain(curvature) > allowed * self.objective.value()):
+            if self.trainer.history.stop_reason != "converged" or not curvature.is_formed:
+                break
+            if self._gain(curvature) <= allowed * self.objective.value():
                 break
         self._solved = Solution(self.objective.vector(), tol, curvature)
         return curvature
@@ -72,7 +74,8 @@ class Search:
     def finish(self) -> LinearCurvature | None:
         """To the last digits, unless each costs a pass over many rows.
 
-        If the last step is so short that it needs no pass, the curvature before it is returned.
+        Returns a curvature that serves the result, if one is at hand: that before a last step so
+        short that it needs no pass, or one that is rough in any case.
         """
         if self.priors.is_likelihood or not has_dear_passes(self.objective):
             self._solve(EXACT if self.priors.is_likelihood else None)
