@@ -70,10 +70,9 @@ class Hessian(NamedTuple):
         objective: Objective, layer: InputLayer, vector: Array, columns: Columns, offsets: Array
     ) -> Hessian:
         """In the variables where the layer sees `X - offsets`."""
-        given = objective.layout, objective.loss, layer, vector, columns, offsets
-        parts = objective.rows.sum(partial(_of_block, *given))
-        dense, blocks, border, sums, squares = (part / objective.rows.total for part in parts)
         products = Products(objective.layout, objective.loss, layer, vector)
+        parts = objective.rows.sum(partial(_of_block, products, columns, offsets))
+        dense, blocks, border, sums, squares = (part / objective.rows.total for part in parts)
         return Hessian(columns, dense, blocks, border, sums, squares, {}, products)
 
 
@@ -89,7 +88,7 @@ class Products:
     known: dict[int, Any] = field(default_factory=dict)
 
     def __call__(self, directions: Array, block: Batch) -> Array:
-        x, times = self.known.get(block.first_row) or self._measure(block)
+        x, _, times = self.known.get(block.first_row) or self.measure(block, BLOCK_CELLS)
         weight, bias, products = self.layer.weight_in, self.layer.bias, np.empty(directions.T.shape)
         for product, v in zip(products, directions.T):
             (change,) = times(x.times(weight(v)) + (0 if bias is None else v[bias]))
@@ -98,37 +97,30 @@ class Products:
                 product[bias] = change.sum(axis=0)
         return products.T
 
-    def _measure(self, block: Batch) -> tuple[Matrix, Callable[[Array], list[Array]]]:
+    def measure(self, block: Batch, room: int) -> tuple[Matrix, Array, Callable[[Array], Any]]:
+        """The layer's input, the logits and the product with their h, kept if there is room."""
         (x,), output = layer_inputs(self.layout, [self.layer], self.vector, block)
-        found = matrix(x), hvp(partial(_loss_of_logits, self.loss, output, block), [output.values])
-        if (block.first_row + len(block.y)) * output.values.shape[1] <= BLOCK_CELLS:
-            self.known[block.first_row] = found
-        return found
+        times = hvp(partial(_loss_of_logits, self.loss, output, block), [output.values])
+        if (block.first_row + len(block.y)) * output.values.shape[1] <= room:
+            self.known[block.first_row] = matrix(x), output.values, times
+        return matrix(x), output.values, times
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Products, (self.layout, self.loss, self.layer, self.vector)
 
 
-def _of_block(
-    layout: Layout,
-    loss: Loss,
-    layer: InputLayer,
-    vector: Array,
-    columns: Columns,
-    offsets: Array,
-    block: Batch,
-) -> tuple[Any, ...]:
-    (x,), output = layer_inputs(layout, [layer], vector, block)
-    x, (rows, k) = matrix(matrix(x).minus(offsets) if offsets.any() else x), output.values.shape
+def _of_block(products: Products, columns: Columns, offsets: Array, block: Batch) -> Any:
+    # Products may follow. A block may be a copy of the data, so only the first is kept for them.
+    x, logits, times = products.measure(block, BLOCK_CELLS * (block.first_row == 0))
+    x, (rows, k) = matrix(x.minus(offsets)) if offsets.any() else x, logits.shape
     chosen, size = matrix(x.columns(columns.dense)), len(columns.dense) + 1
-    times = hvp(partial(_loss_of_logits, loss, output, block), [output.values])
     grams, diagonals, kept = [], np.empty((rows, k), order="F"), []
     step = max(1, MEMORY_CELLS // (rows * k)) if size > 1 else 1  # outputs that share a pass over x
     for start in range(0, k, step):
         h = []
         for a in range(start, min(start + step, k)):
             # Rows are independent, so one product gives d²loss / dz dz_a for all of them.
-            direction = np.zeros_like(output.values)
+            direction = np.zeros_like(logits)
             direction[:, a] = 1
             (own,) = times(direction)
             h.append(own.T[: a + 1])
@@ -137,7 +129,7 @@ def _of_block(
         grams.append(_gram(chosen, np.concatenate(h).T))
     by_outputs = grams[0][None] if k == 1 else np.concatenate(grams)[pair_numbers(k)]
     dense = by_outputs.transpose(2, 0, 3, 1)
-    size -= layer.bias is None
+    size -= products.layer.bias is None
     blocks, border = np.zeros((0, k, k)), 0.0
     if kept:
         blocks, border = _exclusive_parts(x.columns(columns.exclusive), chosen, np.stack(kept, 1))

@@ -54,8 +54,8 @@ class Search:
     def converge(self, near: float = NEAR, share: float = 0) -> LinearCurvature:
         """Fit under the priors as they are: to within `near`, or that share of the summed loss.
 
-        The solver judges by the Hessian that it set out with, which may be far too large. So it starts
-        again if the one at its end, which is returned, shows more to gain.
+        The solver judges by the Hessian that it set out with, which may be far too large. So it
+        starts again if the one at its end, which is returned, shows more to gain.
         """
         tol = max(share, near / max(near / COARSEST, self.summed_loss()))
         self.objective = self.priors.applied_to(self.objective)
