@@ -30,6 +30,10 @@ MOST_FACTORS = 2  # that are kept of one Hessian: a fit's, and one of a part of 
 class LinearCurvature(Curvature):
     """If not `is_formed`, variances are those of the preconditioner, which leaves parts out."""
 
+    factor: Schur
+    centring: Centring
+    rest_variances: Array
+
     def __init__(
         self, objective: Objective, vector: Array, free: Array, most_formed: int | None = None
     ) -> None:
@@ -60,21 +64,24 @@ class LinearCurvature(Curvature):
             if len(factors) == MOST_FACTORS:
                 del factors[next(iter(factors))]
             shift = self.layer.weight.shape[1] if is_shiftable else 0
-            factors[key] = Schur(self.hessian, *self._places, ridge, free, shift)
-        self.factor: Schur = factors[key]
+            factor = Schur(self.hessian, *self._places, ridge, free, shift)
+            factors[key] = factor, *self._centred_diagonal()
+        self.factor, self.centring, self.rest_variances = factors[key]
         self.is_singular = self.factor.cholesky.is_singular
         self.is_formed = not free[self.rest].any()
 
-        hessian, k = self.hessian, self.layer.weight.shape[1]
-        self.centre, self.rest_variances = np.repeat(self.offsets[:, None], k, axis=1), 0 * ridge
+    def _centred_diagonal(self) -> tuple[Centring, Array]:
+        """The centring of all columns, and the variances of those that have only their diagonal."""
+        hessian, ridge, k = self.hessian, self.penalty.diagonal, self.layer.weight.shape[1]
+        centre, variances = np.repeat(self.offsets[:, None], k, axis=1), 0 * ridge
         if len(self.rest):
             totals = hessian.dense.diagonal()[-k:]
             means = hessian.sums / (unit_scales(totals) ** 2 if self.has_intercept else np.inf)
-            self.centre[hessian.columns.diagonal] += means
+            centre[hessian.columns.diagonal] += means
             diagonal = np.abs(hessian.squares - means * hessian.sums).ravel() + ridge[self.rest]
-            is_useful = free[self.rest] & (diagonal > DAMPING * np.abs(hessian.squares).ravel())
-            self.rest_variances[self.rest] = is_useful / unit_scales(diagonal) ** 2
-        self.centring = Centring([(self.layer, self.centre)] * bool(self.centre.any()))
+            is_useful = diagonal > DAMPING * np.abs(hessian.squares).ravel()
+            variances[self.rest] = (is_useful & self.free[self.rest]) / unit_scales(diagonal) ** 2
+        return Centring([(self.layer, centre)] * bool(centre.any())), variances
 
     def restricted(self, free: Array) -> Self:
         return self.under(self.objective, free)

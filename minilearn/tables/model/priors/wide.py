@@ -71,6 +71,7 @@ def left_out_variances(curvature: LinearCurvature, rows: Batch, p: Array, shares
 
 
 def _prior_variances(curvature: LinearCurvature) -> Array:
-    """Of the weights, in their shape."""
+    """Of the weights: a column for each output, or one if they all have the same."""
     ridge, variances = curvature.penalty.diagonal, FLAT * curvature.rest_variances
-    return np.divide(curvature.free, ridge, out=variances, where=ridge > 0)[curvature.layer.weight]
+    variances = np.divide(curvature.free, ridge, variances, where=ridge > 0)[curvature.layer.weight]
+    return variances[:, :1] if (variances == variances[:, :1]).all() else variances
