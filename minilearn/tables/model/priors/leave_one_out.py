@@ -8,6 +8,7 @@ given the other rows.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +17,8 @@ from minilearn.checks import Array
 from minilearn.data.budgets import MOST_BLOCK_CELLS
 from minilearn.data.rows import Batch
 from minilearn.data.threads import map_and_add
-from minilearn.nn.forward import Output
-from minilearn.nn.losses import one_hot
+from minilearn.nn.forward import Link, Output
+from minilearn.nn.losses import Loss, one_hot
 from minilearn.objective.curvature.linear import LinearCurvature
 from minilearn.objective.curvature.logits import LogitCovariance
 from minilearn.objective.objective import Objective
@@ -65,11 +66,13 @@ def leave_one_out(objective: Objective, curvature: LinearCurvature, whole_rows: 
     else:
         moves = wide.left_out_variances(curvature, rows, p, shares) * slopes
 
-    def loss_of(logits: Array) -> float:
-        return weights @ objective.loss.per_sample(Output(logits, output.link), rows.y).ravel()
-
+    loss_of = partial(_summed_loss, objective.loss, output.link, rows.y, weights)
     bias = total * objective.mean_loss(objective, vector, False)[0] - loss_of(output.values)
     return LeftOut(output.values + moves, loss_of, bias)
+
+
+def _summed_loss(loss: Loss, link: Link | None, y: Array, weights: Array, logits: Array) -> float:
+    return weights @ loss.per_sample(Output(logits, link), y).ravel()
 
 
 def _curvatures(p: Array) -> Array:

@@ -20,33 +20,29 @@ class Path:
 
     def __init__(self, search: Search, set_strength: Callable[[float], None]) -> None:
         self.search, self.set_strength = search, set_strength
-        self.visited: dict[float, tuple[Array, LeftOut]] = {}
+        self.optima: dict[float, Array] = {}
 
     def visit(self, at: float) -> LeftOut:
         """Fit there."""
         search = self.search
         self.move(at)
         curvature = search.converge(share=ROUGH)
-        left_out = leave_one_out(search.objective, curvature, search.weight_kind == "sampling")
-        self.visited[at] = search.objective.vector(), left_out
-        return left_out
+        self.optima[at] = search.objective.vector()
+        return leave_one_out(search.objective, curvature, search.weight_kind == "sampling")
 
     def move(self, at: float) -> None:
         """Set that strength, and move the model to the best guess at its optimum."""
         self.set_strength(np.exp(at))
         self.search.objective = objective = self.search.priors.applied_to(self.search.objective)
-        if len(self.visited) > 1:
-            (near, _), (far, _), share = self._line(at)
-            guess = objective.penalty.project(near, near + share * (far - near))
-            objective.move_to(min(near, guess, key=objective.value_at))
+        if len(self.optima) > 1:
+            near, far, share = self.line(at)
+            start = self.optima[near]
+            guess = objective.penalty.project(start, start + share * (self.optima[far] - start))
+            objective.move_to(min(start, guess, key=objective.value_at))
 
-    def predicted_loss(self, at: float) -> float:
-        (_, near), (_, far), share = self._line(at)
-        return near.towards(far, share).loss()
-
-    def _line(self, at: float) -> tuple[tuple[Array, LeftOut], tuple[Array, LeftOut], float]:
-        """The fits on either side, or else the last two, and the way from the nearer to `at`."""
-        places = sorted(self.visited)
+    def line(self, at: float) -> tuple[float, float, float]:
+        """The visited places on either side, or else the outer two, and how far along `at` is."""
+        places = sorted(self.optima)
         i = np.clip(np.searchsorted(places, at), 1, len(places) - 1)
         near, far = sorted(places[i - 1 : i + 1], key=lambda place: abs(place - at))
-        return self.visited[near], self.visited[far], (at - near) / (far - near)
+        return near, far, (at - near) / (far - near)

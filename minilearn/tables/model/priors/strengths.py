@@ -74,15 +74,15 @@ def choose_l2(search: Search, curvature: LinearCurvature) -> None:
     preferred = np.log(search.priors.strengths[SHARED])
     start = min(preferred, np.log(search.priors.first_strength))
     path = Path(search, search.priors.set_shared)
+    visited, best = {start: path.visit(start)}, start - FIRST_STEP
 
     def loss(at: float) -> float:
-        return path.predicted_loss(at) + RELUCTANCE * abs(at - preferred)
+        near, far, share = path.line(at)
+        return visited[near].towards(visited[far], share).loss() + RELUCTANCE * abs(at - preferred)
 
-    path.visit(start)
-    best = start - FIRST_STEP
     for _ in range(MOST_ROUNDS):
-        path.visit(best)
-        tried = np.array(list(path.visited))
+        visited[best] = path.visit(best)
+        tried = np.array(list(visited))
         reach = min(REACH * np.ptp(tried), LONGEST_STEP)
         bounds = tried.min() - reach, tried.max() + reach
         found = minimize_scalar(loss, bounds=bounds, options={"xatol": CLOSE / 2})
