@@ -9,7 +9,7 @@ import numpy as np
 
 from minilearn.checks import Array
 from minilearn.data.budgets import THREADED_WORK
-from minilearn.data.threads import map_and_add
+from minilearn.data.threads import equal_runs, map_and_add
 
 GRAM_ROWS = 512  # weighted at a time, so that they stay in the cache for their product
 PAIRS = 256  # of columns that are multiplied at a time, for the same reason
@@ -56,8 +56,7 @@ def _prefers_pairs(x: Array, weightings: int) -> bool:
 
 def _runs(rows: int) -> list[slice]:
     """An even number of equal ones, so that threads end together."""
-    count = 2 * (rows // (2 * GRAM_ROWS)) + 2 if rows > GRAM_ROWS else 1
-    return [slice(rows * i // count, rows * (i + 1) // count) for i in range(count)]
+    return equal_runs(rows, 2 * (rows // (2 * GRAM_ROWS)) + 2 if rows > GRAM_ROWS else 1)
 
 
 def _products_of_pairs(x: Array) -> Iterator[tuple[slice, Array]]:

@@ -17,6 +17,7 @@ from minilearn.checks import Array
 from minilearn.data.budgets import BLOCK_CELLS, MOST_BLOCK_CELLS, SAMPLE_ROWS
 from minilearn.data.grams import dense_grams, sparse_grams
 from minilearn.data.moments import Moments
+from minilearn.data.threads import equal_runs
 
 SPARSE_COST = 80  # products in BLAS, for one of two entries of a sparse matrix
 FULL_SHARE = 0.1  # of the cells, above which BLAS multiplies by a wide matrix faster than SciPy
@@ -119,8 +120,7 @@ class Matrix:
         """
         rows = self.x.shape[0]
         size = self._block_rows(max(BLOCK_CELLS // widest, FEWEST_ROWS))
-        count = max(1, -(-rows // max(1, size)))
-        return [slice(rows * i // count, rows * (i + 1) // count) for i in range(count)]
+        return equal_runs(rows, max(1, -(-rows // max(1, size))))
 
     def _block_rows(self, most: int) -> int:
         rows, width = self.x.shape

@@ -78,6 +78,10 @@ def _hold_in_pool_thread() -> None:
         library.set_num_threads(1)
 
 
+def equal_runs(rows: int, count: int) -> list[slice]:
+    return [slice(rows * i // count, rows * (i + 1) // count) for i in range(count)]
+
+
 def add(a: Any, b: Any) -> Any:
     """`a + b`, but entry by entry for tuples, and None for None."""
     if type(a) is tuple:

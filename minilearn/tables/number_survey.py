@@ -152,9 +152,8 @@ class NumberSurvey:
             return np.zeros(len(self.columns))
         mean, std = self.moments.mean, self.moments.std
         z = np.nan_to_num(values - mean) / np.where(std > 0, std, 1)
-        weights = (
-            np.unique(self.sample.classes)[:, None] == self.sample.classes
-        ) * self.sample.weights
+        classes = self.sample.classes
+        weights = (np.unique(classes)[:, None] == classes) * self.sample.weights
         return ((weights @ z) ** 2 / weights.sum(axis=1, keepdims=True)).sum(axis=0)
 
     def lines(self, readings: dict[int, Reading], standardize: bool, keeps_all: bool) -> Numbers:
