@@ -43,7 +43,7 @@ def approximated(X, y, weights, strength, whole_rows):
 def test_it_matches_refits(classes, width, form, whole_rows):
     X, y = shifted_classes(36, width, classes, 2 / width**0.5)
     X, weights = X + 100 * (np.arange(width) == 0), np.resize([1.0, 2, 1, 0, 1], len(y))
-    expected = by_refits(X - X.mean(axis=0), y, weights, 2, whole_rows)
+    expected = by_refits(X - X.mean(axis=0), y, weights, 2, whole_rows or width > len(y))
     assert approximated(form(X), y, weights, 2, whole_rows) == pytest.approx(expected, rel=0.03)
 
 
@@ -78,3 +78,22 @@ def test_thirty_classes_are_not_under_penalised():
     X = rng.normal(size=(3900, 15))
     y = (X @ rng.normal(size=(15, 30)) * 3 / 15**0.5 + rng.gumbel(size=(3900, 30))).argmax(axis=1)
     assert regret(X, y, 900, [0.5, 2]) < 0.01
+
+
+@pytest.mark.parametrize(("rows", "width"), [(200, 700), (200, 200), (400, 1500)])
+def test_copies_of_a_row_do_not_vouch_for_it(rows, width):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(rows + 2000, width))
+    y = X @ rng.normal(size=width) * 3 / width**0.5 + rng.logistic(size=len(X)) > 0
+    once, twice = np.arange(rows), rng.permutation(np.arange(rows).repeat(2))
+    ways = (X[once], y[once]), (X[twice], y[twice]), (X[once], y[once], np.full(rows, 2))
+    fitted = (ml.LogisticClassifier().fit(*data) for data in ways)
+    plain, *doubled = (log_loss(y[rows:], model.predict_proba(X[rows:])) for model in fitted)
+    assert max(doubled) < plain + 0.02
+
+
+@pytest.mark.parametrize("levels", [2, 20])
+def test_a_common_row_is_not_left_out_whole(levels):
+    codes = np.arange(1000) % levels
+    X, y = np.eye(levels)[codes], codes % 2
+    assert log_loss(y, ml.LogisticClassifier().fit(X, y).predict_proba(X)) < 0.01

@@ -15,6 +15,7 @@ import numpy as np
 
 from minilearn.checks import Array
 from minilearn.data.budgets import MOST_BLOCK_CELLS
+from minilearn.data.matrix import matrix
 from minilearn.data.rows import Batch
 from minilearn.data.threads import map_and_add
 from minilearn.nn.forward import Link, Output
@@ -27,6 +28,9 @@ from minilearn.tables.model.priors import wide
 from minilearn.tables.model.problem import probabilities
 
 NEGLIGIBLE = 1e-3  # of the mean squared slope: a row with less hardly moves when it is left out
+# Of the weight, that leaves at once. In a narrow table, a row that is commoner will come again.
+LARGEST_SHARE = 0.01
+ROUNDING = 1e-13  # of a projection, between equal rows
 MOST_LOGITS = 500  # of a wide table, whose joint covariance costs less than a fit does
 
 
@@ -47,7 +51,7 @@ class LeftOut(NamedTuple):
 
 
 def leave_one_out(objective: Objective, curvature: LinearCurvature, whole_rows: bool) -> LeftOut:
-    """What is left out is a whole row, or else one of those that it counts for."""
+    """A row leaves with its copies, which would give its label away. `whole_rows` splits none."""
     vector, total = objective.vector(), objective.rows.total
     sample = objective.rows.sample(sample_size(objective))
     rows = sample.batch.block(slice(0, sample.shape[0]))
@@ -56,7 +60,10 @@ def leave_one_out(objective: Objective, curvature: LinearCurvature, whole_rows: 
     # Leverages stay below 1 only if h is from where Q is, which may be a step away.
     p = probabilities(rows.x, curvature.vector.reshape(rows.x.shape[1] + 1, -1))
     weights = rows.weights * total / sample.total  # of all the rows that each one stands for
-    shares = (rows.weights if whole_rows else np.minimum(rows.weights, 1)) / total  # left out
+    distinct, places = _distinct_rows(rows)
+    together = np.bincount(places, rows.weights)
+    most = max(1, LARGEST_SHARE * total) if curvature.is_formed else total
+    shares = np.maximum(np.minimum(together[places], most), whole_rows * rows.weights) / total
     if curvature.is_formed:
         moves = _moves_by_factor(curvature, rows, p, slopes, shares)
     elif p.size <= MOST_LOGITS and len(p) == objective.rows.shape[0]:
@@ -64,11 +71,23 @@ def leave_one_out(objective: Objective, curvature: LinearCurvature, whole_rows: 
         q = wide.covariances(curvature, rows, h * weights[:, None, None] / total)
         moves = _moves(q * shares[:, None, None], h, slopes)
     else:
-        moves = wide.left_out_variances(curvature, rows, p, shares) * slopes
+        merged = rows.take(distinct)._replace(weights=together)
+        variances = wide.left_out_variances(curvature, merged, p[distinct], shares[distinct])
+        moves = variances[places] * slopes
 
     loss_of = partial(_summed_loss, objective.loss, output.link, rows.y, weights)
     bias = total * objective.mean_loss(objective, vector, False)[0] - loss_of(output.values)
     return LeftOut(output.values + moves, loss_of, bias)
+
+
+def _distinct_rows(rows: Batch) -> tuple[Array, Array]:
+    """One of each, by its cells and label, and each row's place among them. A projection tells."""
+    direction = np.random.default_rng(0).random((rows.x.shape[1], 1))
+    keys = (matrix(rows.x).times(direction) + np.pi * rows.y)[:, 0]
+    order, originals = keys.argsort(), np.zeros(len(keys), int)
+    is_new = np.diff(keys[order], prepend=-np.inf) > ROUNDING * np.abs(keys[order])
+    originals[order] = order[is_new][np.cumsum(is_new) - 1]
+    return np.unique(originals, return_inverse=True)
 
 
 def _summed_loss(loss: Loss, link: Link | None, y: Array, weights: Array, logits: Array) -> float:
