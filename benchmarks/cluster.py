@@ -20,8 +20,8 @@ from dask_ml.linear_model.utils import add_intercept
 
 import minilearn as ml
 from benchmarks.common import best_times, print_header, print_row
-from minilearn.data import pickling
-from minilearn.data.dask import OnDask
+from minilearn.engine import pickling
+from minilearn.engine.dask import OnDask
 
 WIDTH, GAP = 50, 1e-8
 TRUTH = np.random.default_rng(0).normal(size=WIDTH) * 1.5 / WIDTH**0.5

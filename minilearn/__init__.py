@@ -3,10 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from minilearn.checks import NotFiniteError
+from minilearn.callbacks import (
+    EarlyStopping,
+    Logger,
+    ParameterHistory,
+    ProgressBar,
+)
+from minilearn.engine.checks import NotFiniteError
 from minilearn.gradcheck.logistic import logistic_gradients
-from minilearn.nn.gradient import value_and_gradient
-from minilearn.nn.layers import (
+from minilearn.layers import (
     Dropout,
     Embedding,
     LayerNorm,
@@ -18,7 +23,7 @@ from minilearn.nn.layers import (
     Standardize,
     Tanh,
 )
-from minilearn.nn.losses import (
+from minilearn.losses import (
     BCELoss,
     BCEWithLogitsLoss,
     CrossEntropyLoss,
@@ -26,34 +31,29 @@ from minilearn.nn.losses import (
     MSELoss,
     ZeroOneLoss,
 )
-from minilearn.nn.module import Module
+from minilearn.module import Module
+from minilearn.nn.gradient import value_and_gradient
 from minilearn.nn.parameter import Parameter
-from minilearn.objective.objective import Objective
+from minilearn.objective import Objective
 from minilearn.optim.adam import Adam, AdamW
 from minilearn.optim.base import Optimizer
 from minilearn.optim.first_order import clip_gradient
-from minilearn.optim.lbfgs import LBFGS
-from minilearn.optim.newton import Newton
 from minilearn.optim.perturbation import RandomPerturbation
 from minilearn.optim.sgd import SGD
 from minilearn.saving.container import FileFormatError
 from minilearn.saving.models import READERS, load, save
-from minilearn.training.callbacks import (
-    EarlyStopping,
-    Logger,
-    ParameterHistory,
-    ProgressBar,
-)
+from minilearn.solvers.lbfgs import LBFGS
+from minilearn.solvers.newton import Newton
+from minilearn.trainer import Trainer
 from minilearn.training.checkpoint import Checkpoint
 from minilearn.training.history import History
 from minilearn.training.run import Callback, Run
-from minilearn.training.trainer import Trainer
 
 if TYPE_CHECKING:
     from minilearn import plots
     from minilearn.gradcheck.check import assert_gradients, check_gradients
+    from minilearn.tables.classifier import LogisticClassifier
     from minilearn.tables.encoder import TableEncoder
-    from minilearn.tables.model.classifier import LogisticClassifier
 
 __version__ = "0.2.0"
 __all__ = [
@@ -110,7 +110,7 @@ __all__ = [
 _LATER = {
     "assert_gradients": "gradcheck.check",
     "check_gradients": "gradcheck.check",
-    "LogisticClassifier": "tables.model.classifier",
+    "LogisticClassifier": "tables.classifier",
     "TableEncoder": "tables.encoder",
 }
 

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from minilearn.checks import Array
-from minilearn.data.matrix import matrix
-from minilearn.data.rows import Batch
+from minilearn.engine.checks import Array
+from minilearn.engine.matrix import matrix
+from minilearn.engine.primitives import sigmoid
+from minilearn.engine.rows import Batch
 from minilearn.gradcheck.differences import jitter
 from minilearn.gradcheck.logistic import logistic_gradients
-from minilearn.nn.losses import Loss
-from minilearn.nn.primitives import sigmoid
-from minilearn.objective.layout import Layout
-from minilearn.objective.objective import Objective
-from minilearn.objective.structure import InputLayer, structure_of
+from minilearn.losses import Loss
+from minilearn.nn.layout import Layout
+from minilearn.objective import Objective
+from minilearn.solvers.structure import InputLayer, structure_of
 
 ELSEWHERE = 0.1, 0.1  # a move for `jitter`, to the second point
 ROUNDING = 1e-14  # of a row's loss, beside its logit

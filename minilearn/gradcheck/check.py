@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from minilearn.checks import NotFiniteError, check_amount
+from minilearn.engine.checks import NotFiniteError, check_amount
 from minilearn.gradcheck.compare import COARSEST, compare
 from minilearn.gradcheck.function import (
     AUTOGRAD,
@@ -20,8 +20,8 @@ from minilearn.gradcheck.function import (
 )
 from minilearn.gradcheck.locate import faulty_parts
 from minilearn.gradcheck.report import GradientReport, Row
-from minilearn.nn.module import Module
-from minilearn.objective.objective import Objective
+from minilearn.module import Module
+from minilearn.objective import Objective
 
 
 def check_gradients(

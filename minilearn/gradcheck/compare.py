@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from minilearn.checks import Array
+from minilearn.engine.checks import Array
 from minilearn.gradcheck.diagnosis import diagnose
 from minilearn.gradcheck.differences import SMALL_MOVE, jitter
 from minilearn.gradcheck.estimates import (

@@ -7,7 +7,7 @@ from itertools import product
 
 import numpy as np
 
-from minilearn.checks import Array
+from minilearn.engine.checks import Array
 from minilearn.gradcheck.differences import jitter
 from minilearn.gradcheck.estimates import Estimate, Probe, discrepancy, estimates
 from minilearn.gradcheck.function import FunctionUnderTest

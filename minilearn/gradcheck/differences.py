@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minilearn.checks import Array
+from minilearn.engine.checks import Array
 
 EPS = float(np.finfo(float).eps)
 RATIO = 3.3  # of each step to the one before: not a power of 2, whose rounding errors repeat

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minilearn.checks import Array, listing
-from minilearn.data.inputs import as_numbers
+from minilearn.engine.checks import Array, listing
+from minilearn.engine.inputs import as_numbers
 from minilearn.gradcheck.differences import (
     NOISE_MOVE,
     Slope,

@@ -10,17 +10,17 @@ from typing import Any
 import autograd.numpy as anp
 import numpy as np
 
-from minilearn.checks import Array, listing
-from minilearn.data.inputs import as_numbers
+from minilearn.engine.autodiff import hvp, vjp, why_untraceable
+from minilearn.engine.checks import Array, listing
+from minilearn.engine.forward import EVALUATION
+from minilearn.engine.inputs import as_numbers
 from minilearn.gradcheck.automatic import logistic_reference
 from minilearn.gradcheck.guard import guard_effect
-from minilearn.nn.autodiff import hvp, vjp, why_untraceable
-from minilearn.nn.forward import EVALUATION
+from minilearn.module import Module
 from minilearn.nn.gradient import call_with, fixed_training_mode
-from minilearn.nn.module import Module
-from minilearn.objective.curvature.base import hessian_product
-from minilearn.objective.layout import Layout
-from minilearn.objective.objective import Objective, evaluate, mean_loss
+from minilearn.nn.layout import Layout
+from minilearn.objective import Objective, evaluate, mean_loss
+from minilearn.solvers.curvature.base import hessian_product
 
 AUTOGRAD, REFERENCE, DIFFERENCES = "autograd", "reference", "finite differences"
 MOST_OPERATIONS = 5000

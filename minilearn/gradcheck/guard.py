@@ -7,10 +7,10 @@ from typing import Any
 import autograd.numpy as anp
 import numpy as np
 
-from minilearn.checks import Array
-from minilearn.nn.losses import Loss
-from minilearn.nn.primitives import one_hot, sigmoid
-from minilearn.objective.objective import Objective
+from minilearn.engine.checks import Array
+from minilearn.engine.primitives import one_hot, sigmoid
+from minilearn.losses import Loss
+from minilearn.objective import Objective
 
 LARGEST_GUARD = 1e-7  # Keras's
 # For a function whose probabilities cannot be seen, as a share of the gradient's largest entry:

@@ -9,14 +9,14 @@ import autograd.numpy as anp
 import numpy as np
 from autograd.tracer import getval, isbox
 
+from minilearn.engine.autodiff import vjp
+from minilearn.engine.forward import ForwardPass, Mode, Output
 from minilearn.gradcheck.compare import compare
 from minilearn.gradcheck.function import of_function
+from minilearn.module import Module
 from minilearn.nn import tree
-from minilearn.nn.autodiff import vjp
-from minilearn.nn.forward import ForwardPass, Mode, Output
-from minilearn.nn.module import Module
-from minilearn.objective.layout import Layout
-from minilearn.objective.objective import Objective
+from minilearn.nn.layout import Layout
+from minilearn.objective import Objective
 
 ROWS = 128
 MOST_CALLS = 3  # of a layer that is used again and again, which are checked

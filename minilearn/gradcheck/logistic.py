@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from minilearn.checks import Array
-from minilearn.data import inputs
+from minilearn.engine import inputs
+from minilearn.engine.checks import Array
 
 
 def logistic_gradients(

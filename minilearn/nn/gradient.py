@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from autograd.tracer import getval, isbox
 
-from minilearn.checks import Array, check_instance
+from minilearn.engine.autodiff import vjp
+from minilearn.engine.checks import Array, check_instance
+from minilearn.engine.forward import TRAINING, ForwardPass, Mode
+from minilearn.module import Module
 from minilearn.nn import tree
-from minilearn.nn.autodiff import vjp
-from minilearn.nn.forward import TRAINING, ForwardPass, Mode
-from minilearn.nn.module import Module
 from minilearn.nn.parameter import Parameter
 
 INDEPENDENT = (

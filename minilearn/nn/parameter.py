@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from minilearn.checks import Array
-from minilearn.nn.forward import current
+from minilearn.engine.checks import Array
+from minilearn.engine.forward import current
 
 
 class Parameter:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from minilearn.checks import Array, NotFiniteError, check_amount, check_fraction, is_finite
+from minilearn.engine.checks import Array, NotFiniteError, check_amount, check_fraction, is_finite
 from minilearn.optim.first_order import FirstOrder, Rate
 
 

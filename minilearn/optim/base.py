@@ -7,8 +7,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from minilearn.checks import Array, as_call, is_built_in, restore_attribute
-from minilearn.objective.objective import Objective
+from minilearn.engine.checks import Array, as_call, is_built_in, restore_attribute
+from minilearn.objective import Objective
 from minilearn.optim.state import State
 
 

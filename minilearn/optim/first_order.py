@@ -8,11 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from minilearn.checks import Array, NotFiniteError, check_amount, check_instance, is_finite, listing
-from minilearn.data.inputs import as_numbers
-from minilearn.nn.module import Module, checked_arrays
+from minilearn.engine.checks import (
+    Array,
+    NotFiniteError,
+    check_amount,
+    check_instance,
+    is_finite,
+    listing,
+)
+from minilearn.engine.inputs import as_numbers
+from minilearn.module import Module, checked_arrays
 from minilearn.nn.parameter import Parameter
-from minilearn.objective.objective import Objective
+from minilearn.objective import Objective
 from minilearn.optim.base import Optimizer
 from minilearn.optim.state import ParameterState
 

@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from minilearn.checks import Seed, check_amount
-from minilearn.objective.objective import Objective
+from minilearn.engine.checks import Seed, check_amount
+from minilearn.objective import Objective
 from minilearn.optim.base import Optimizer
 from minilearn.optim.state import ParameterState
 

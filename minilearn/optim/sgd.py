@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from minilearn.checks import Array, check_fraction
+from minilearn.engine.checks import Array, check_fraction
 from minilearn.optim.first_order import FirstOrder, Rate
 
 

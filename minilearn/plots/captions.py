@@ -7,9 +7,9 @@ from typing import Any
 
 from sklearn.utils.validation import check_is_fitted
 
-from minilearn.checks import check_instance
+from minilearn.engine.checks import check_instance
 from minilearn.plots.canvas import text
-from minilearn.tables.model.classifier import LogisticClassifier
+from minilearn.tables.classifier import LogisticClassifier
 
 MOST_NAMED = 8  # in one sentence of a note; the others are counted
 LONGEST_LABEL = 40  # characters, beyond which a label would crowd out the figure

@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, date2num
 
-from minilearn.checks import Array, check_count
+from minilearn.engine.checks import Array, check_count
 from minilearn.plots.canvas import legend, panels, text
 from minilearn.plots.captions import check_classifier, ignored, label, note, unit, write_below
-from minilearn.tables.model.classifier import LogisticClassifier
+from minilearn.tables.classifier import LogisticClassifier
 
 PANEL = (4, 3.2)  # inches
 PANEL_CHARACTERS = 44  # of small text that fit across one

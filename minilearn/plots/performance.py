@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.metrics import auc, average_precision_score, precision_recall_curve, roc_curve
 
-from minilearn.checks import Array, check_count
-from minilearn.nn.losses import ZeroOneLoss
-from minilearn.nn.module import Module
-from minilearn.objective.objective import Objective
+from minilearn.engine.checks import Array, check_count
+from minilearn.losses import ZeroOneLoss
+from minilearn.metrics import Scores
+from minilearn.module import Module
+from minilearn.objective import Objective
 from minilearn.plots.canvas import legend, panels
 from minilearn.plots.captions import check_classifier
-from minilearn.tables.model.classifier import LogisticClassifier
-from minilearn.training.metrics import Scores
+from minilearn.tables.classifier import LogisticClassifier
 
 Model = LogisticClassifier | Module
 SQUARE = (4.5, 4.5)

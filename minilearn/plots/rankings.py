@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit, softmax
 
-from minilearn.checks import Array, check_count
+from minilearn.engine.checks import Array, check_count
 from minilearn.plots.canvas import panels, text
 from minilearn.plots.captions import check_classifier, ignored, label, note, unit, write_below
-from minilearn.tables.columns.table import Table
-from minilearn.tables.model.classifier import LogisticClassifier
+from minilearn.tables.classifier import LogisticClassifier
+from minilearn.tables.reading.table import Table
 
 NOTE_WIDTH = 70  # characters, which fit under one panel
 TOWARDS, AWAY = "C3", "C0"

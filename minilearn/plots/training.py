@@ -9,13 +9,13 @@ import numpy as np
 from matplotlib.collections import LineCollection
 from matplotlib.ticker import MaxNLocator
 
-from minilearn.data import inputs
-from minilearn.data.matrix import matrix
-from minilearn.nn.forward import Output
-from minilearn.nn.losses import Loss, as_columns, as_scores, class_numbers
-from minilearn.nn.module import Module, apply_to_data
+from minilearn.callbacks import ParameterHistory
+from minilearn.engine import inputs
+from minilearn.engine.forward import Output
+from minilearn.engine.matrix import matrix
+from minilearn.losses import Loss, as_columns, as_scores, class_numbers
+from minilearn.module import Module, apply_to_data
 from minilearn.plots.canvas import legend, panels, text
-from minilearn.training.callbacks import ParameterHistory
 from minilearn.training.history import History
 
 MOST_NAMED_PATHS = 20

@@ -14,7 +14,7 @@ from typing import Any
 
 import safetensors.numpy
 
-from minilearn.checks import Array
+from minilearn.engine.checks import Array
 from minilearn.saving import format1
 from minilearn.saving.values import pack, unpack
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from minilearn.checks import Array
+from minilearn.engine.checks import Array
 
 INDICATOR_SCALE = 0.5
 FREEDOM_SLACK = 0.05  # over a whole number, that version 0.1.0 did not count as another direction

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from minilearn.checks import listing
-from minilearn.nn.module import Module
+from minilearn.engine.checks import listing
+from minilearn.module import Module
 from minilearn.saving import container, modules
 from minilearn.saving.container import PathLike
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from minilearn.checks import listing, restore_attribute
-from minilearn.nn import layers, tree
-from minilearn.nn.module import Module
+from minilearn import layers
+from minilearn.engine.checks import listing, restore_attribute
+from minilearn.module import Module
+from minilearn.nn import tree
 from minilearn.nn.parameter import Parameter
 
 BUILT_IN: dict[str, type[Module]] = {

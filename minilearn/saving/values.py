@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from minilearn.checks import Array
+from minilearn.engine.checks import Array
 
 BIT_GENERATORS = {
     name: getattr(np.random, name) for name in ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")

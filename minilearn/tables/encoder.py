@@ -11,18 +11,18 @@ import pandas as pd
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from minilearn.checks import Array, check_amount, check_count, listing
-from minilearn.data.inputs import is_dask
-from minilearn.data.matrix import is_sparse, matrix
-from minilearn.data.sources import map_parts, rows_of
-from minilearn.tables.columns import flags
-from minilearn.tables.columns.labels import NotClasses
-from minilearn.tables.columns.readings import NUMBER
-from minilearn.tables.columns.table import Table
-from minilearn.tables.encoding import Encoding
-from minilearn.tables.survey import Settings, Survey, survey
+from minilearn.engine.checks import Array, check_amount, check_count, listing
+from minilearn.engine.inputs import is_dask
+from minilearn.engine.matrix import is_sparse, matrix
+from minilearn.engine.sources import map_parts, rows_of
+from minilearn.tables.reading import flags
+from minilearn.tables.reading.labels import NotClasses
+from minilearn.tables.reading.readings import NUMBER
+from minilearn.tables.reading.table import Table
+from minilearn.tables.reading.training_rows import TrainingRows, training_rows
 from minilearn.tables.terms import Curve
-from minilearn.tables.training_rows import TrainingRows, training_rows
+from minilearn.tables.terms.encoding import Encoding
+from minilearn.tables.terms.survey import Settings, Survey, survey
 
 MOST_DENSE_LEVELS = 1000  # with more in one column, `transform` returns a sparse matrix
 FEWEST_ROWS_TO_WARN = 100  # in a smaller table, a column may give the label away by design

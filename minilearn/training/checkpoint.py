@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from minilearn.checks import check_count
+from minilearn.engine.checks import check_count
 from minilearn.saving import container, modules
 from minilearn.saving.container import PathLike
 from minilearn.training.run import Callback, Run

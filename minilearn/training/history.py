@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from minilearn.checks import listing
+from minilearn.engine.checks import listing
 
 
 class History:

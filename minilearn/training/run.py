@@ -7,15 +7,15 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from minilearn.checks import (
+from minilearn.engine.checks import (
     NotFiniteError,
     UndefinedGradientError,
     as_call,
     check_amount,
     check_count,
 )
-from minilearn.objective.objective import Objective
-from minilearn.training.metrics import Scores
+from minilearn.metrics import Scores
+from minilearn.objective import Objective
 
 REMEDY = "The usual fix is to lower the learning rate, or to scale the columns with Standardize(X)."
 DIVERGED = 1e10  # times the first loss

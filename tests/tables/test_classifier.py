@@ -17,7 +17,7 @@ from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import minilearn as ml
-from minilearn.objective.curvature.cholesky import Cholesky
+from minilearn.solvers.curvature.cholesky import Cholesky
 from tests.conftest import TABLES
 from tests.helpers import (
     BASE_INTERCEPT,
@@ -218,7 +218,7 @@ def test_many_terms_need_no_hessian(monkeypatch, factorised):
     expected = fit(X, y)
     assert max(factorised) == 301
     factorised.clear()
-    monkeypatch.setattr("minilearn.objective.curvature.linear.DENSE_PARAMETERS", 100)
+    monkeypatch.setattr("minilearn.solvers.curvature.linear.DENSE_PARAMETERS", 100)
     classifier = fit(scipy.sparse.csr_array(X), y)
     assert max(factorised) == 1 and classifier.l2_ == pytest.approx(expected.l2_, rel=0.3)
     assert classifier.summary()["std_err"].isna().all()

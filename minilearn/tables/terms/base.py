@@ -11,8 +11,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from scipy import sparse
 
-from minilearn.checks import Array
-from minilearn.data.matrix import is_sparse, matrix
+from minilearn.engine.checks import Array
+from minilearn.engine.matrix import is_sparse, matrix
 
 # An indicator has no units, so it is penalised as a balanced one. Its own standard deviation would
 # leave the rarest levels, which have the least evidence, the least restrained.

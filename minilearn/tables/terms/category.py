@@ -9,10 +9,10 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
-from minilearn.checks import Array
+from minilearn.engine.checks import Array
 from minilearn.tables import sql
-from minilearn.tables.columns.counts import UNSEEN
-from minilearn.tables.columns.levels import MANY_LEVELS, Levels
+from minilearn.tables.reading.counts import UNSEEN
+from minilearn.tables.reading.levels import MANY_LEVELS, Levels
 from minilearn.tables.terms.base import INDICATOR_SCALE, Cells, Prior, Term
 
 LEVEL_SCALE = INDICATOR_SCALE * 2**0.5  # the difference of two levels has an indicator's prior

@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 import numpy as np
 from scipy import sparse
 
-from minilearn.checks import Array
+from minilearn.engine.checks import Array
 from minilearn.tables import sql
-from minilearn.tables.columns.counts import UNSEEN
+from minilearn.tables.reading.counts import UNSEEN
 from minilearn.tables.terms.base import Cells
 
 

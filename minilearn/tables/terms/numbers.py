@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from minilearn.checks import Array
-from minilearn.data.matrix import is_sparse
+from minilearn.engine.checks import Array
+from minilearn.engine.matrix import is_sparse
 from minilearn.tables import sql
-from minilearn.tables.columns.readings import Reading
+from minilearn.tables.reading.readings import Reading
 from minilearn.tables.terms.base import Prior
 
 ROUNDING = 1e-6  # of a variance, for numbers that came as float32

@@ -1,0 +1,157 @@
+"""What users pass in, turned into checked arrays, once, at the door."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from minilearn.engine.checks import Array, listing
+from minilearn.engine.frames import to_pandas
+from minilearn.engine.matrix import Matrix, is_sparse, matrix
+
+
+def is_dask(X: Any) -> bool:
+    return hasattr(type(X), "__dask_graph__")
+
+
+def is_pandas(X: Any) -> bool:
+    return hasattr(type(X), "iloc")
+
+
+def column_names(X: Any) -> list[Any] | None:
+    return list(X.columns) if hasattr(type(X), "columns") else None
+
+
+def find_columns(found: Sequence[Any], wanted: Sequence[Any]) -> list[int]:
+    """The position in `found` of each wanted name."""
+    found, wanted = (  # a pivot may name a column NaN, and only one NaN object matches itself
+        [np.nan if isinstance(name, float) and name != name else name for name in names]
+        for names in (found, wanted)
+    )
+    position = {name: i for i, name in enumerate(found)}
+    if len(position) < len(found):
+        twice = listing(name for name, count in Counter(found).items() if count > 1)
+        raise ValueError(f"X has more than one column named {twice}. Rename or drop them.")
+    if missing := [name for name in wanted if name not in position]:
+        raise ValueError(
+            f"X is missing the column {listing(missing)}, which was there in training. "
+            f"It has {listing(found)}. Columns are matched by name: add or rename it."
+        )
+    return [position[name] for name in wanted]
+
+
+def as_numbers(values: Any, name: str) -> Array:
+    """An array of real numbers or booleans, not copied if it already is one."""
+    values = to_pandas(values)
+    remedy, columns = "Pass an array of numbers.", column_names(values)
+    if name in ("X", "y"):
+        remedy = "LogisticClassifier and TableEncoder take text, categories and dates as they are."
+    if is_pandas(values):
+        dtypes = dict(values.dtypes) if values.ndim == 2 else {values.name: values.dtype}
+        for column, dtype in dtypes.items():
+            if dtype.kind not in "biuf" and dtype != np.dtype(object):
+                where = f"Column {column!r} of {name}" if values.ndim == 2 else name
+                raise ValueError(f"{where} holds {dtype} values, not numbers. {remedy}")
+        if all(dtype.kind in "biuf" for dtype in dtypes.values()):
+            single = all(dtype == np.float32 for dtype in dtypes.values())
+            return values.to_numpy(dtype=np.float32 if single else float, na_value=np.nan)
+        values = values.to_numpy(dtype=object, na_value=np.nan)
+    if isinstance(values, np.ma.MaskedArray):
+        values = np.ma.filled(values.astype(float), np.nan)
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise ValueError(f"The rows of {name} differ in length. Make them equal.") from error
+    if array.dtype.kind in "biuf":
+        return array
+    for i, cell in enumerate(array.flat):
+        if not (cell is None or isinstance(cell, Real | np.bool_)):
+            where = f"Column {columns[i % len(columns)]!r} of {name}" if columns else name
+            raise ValueError(f"{where} holds {listing([cell])}, which is not a number. {remedy}")
+    return array.astype(float)
+
+
+def as_matrix(X: Any, columns: Sequence[Any] | None = None) -> Any:
+    """X as an array or a CSR matrix. A frame's columns are put in the order of `columns`."""
+    if isinstance(X, Matrix):
+        return X
+    if is_sparse(X):
+        if X.dtype.kind not in "biuf":
+            raise ValueError(f"X holds {X.dtype} values. It must hold real numbers.")
+        return (X.reshape(1, -1) if X.ndim == 1 else X).tocsr()  # X[i] of a sparse array is 1-D
+    if (names := column_names(X := to_pandas(X))) is not None:
+        order = find_columns(names, names if columns is None else columns)
+        if order != list(range(len(names))):
+            X = X.iloc[:, order]
+    return as_numbers(X, "X")
+
+
+def check_finite(x: Any, name: str, first_row: int = 0, columns: Any = None) -> None:
+    """Name the first NaN or infinite cell."""
+    if not (found := matrix(x).first_not_finite()):
+        return
+    (row, *place), value = found
+    where = f"row {first_row + row}"
+    if place:
+        where += f", column {listing([columns[place[0]]] if columns else place)}"
+    hint = " TableEncoder fills the gaps of dense data." if name == "X" and np.isnan(value) else ""
+    raise ValueError(
+        f"{name} has {'NaN' if np.isnan(value) else value} in {where} (counting from 0). "
+        f"Correct that cell or drop the row.{hint}"
+    )
+
+
+def check_aligned(X: Any, rows: int, other: Any, name: str) -> None:
+    """Refuse labels or weights that cannot belong, row for row, to X."""
+    if isinstance(other, str):
+        raise ValueError(f"{name} takes a column's values, not its name. Pass frame[{other!r}].")
+    shape = np.shape(other)
+    if not shape or shape[0] != rows:
+        raise ValueError(
+            f"X has {rows} rows, but {name} has shape {shape}. Give {name} an entry for each row."
+        )
+    if is_pandas(X) and is_pandas(other) and not X.index.equals(other.index):
+        shared = X.index.isin(other.index)
+        if shared.all() and other.index.isin(X.index).all():
+            raise ValueError(
+                f"{name} has the index of X in another order, so its rows would be mismatched. "
+                f"Pass {name}.loc[X.index], or {name}.to_numpy() to match by position."
+            )
+        # An index that counts from 0 says nothing: it was probably reset.
+        if shared.any() and not any(np.array_equal(a.index, range(rows)) for a in (X, other)):
+            warnings.warn(
+                f"The index of {name} names other rows than that of X, and they are matched by "
+                f"position. If that is meant, pass {name}.to_numpy().",
+                stacklevel=2,
+            )
+
+
+def as_weights(sample_weight: Any, X: Any, rows: int, first_row: int = 0) -> Array | None:
+    """One finite weight of at least zero for each row, or None for equal weights."""
+    if sample_weight is None:
+        return None
+    weights = as_numbers(sample_weight, "sample_weight").astype(float, copy=False)
+    check_aligned(X, rows, sample_weight if is_pandas(sample_weight) else weights, "sample_weight")
+    if weights.shape[1:] not in ((), (1,)):
+        raise ValueError(f"sample_weight has shape {weights.shape}. It must be ({rows},).")
+    weights = weights.reshape(rows)
+    check_finite(weights, "sample_weight", first_row)
+    if (weights < 0).any():
+        row = int(np.argmax(weights < 0))
+        raise ValueError(
+            f"sample_weight is negative in row {first_row + row}: {weights[row]}. "
+            "Use 0 to leave a row out."
+        )
+    return weights
+
+
+def check_total(rows: int, weight: float) -> None:
+    if rows == 0:
+        raise ValueError("X has no rows (0 samples). Give at least one.")
+    if weight == 0:
+        raise ValueError("Every sample_weight is zero. Give at least one row a positive weight.")

@@ -1,0 +1,283 @@
+"""The Matrix interface: the one place where dense, sparse and encoded data differ.
+
+Models and rows hold the data as it is, an array or a CSR matrix. `matrix(x)` is its interface.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from minilearn.engine.budgets import BLOCK_CELLS, MOST_BLOCK_CELLS, SAMPLE_ROWS
+from minilearn.engine.checks import Array
+from minilearn.engine.grams import dense_grams, sparse_grams
+from minilearn.engine.moments import Moments
+from minilearn.engine.threads import equal_runs
+
+SPARSE_COST = 80  # products in BLAS, for one of two entries of a sparse matrix
+FULL_SHARE = 0.1  # of the cells, above which BLAS multiplies by a wide matrix faster than SciPy
+BLOCKS = 20  # that large data is split into, if each is within the budget
+FEWEST_ROWS, WIDE_ROWS = 256, 1024  # of a block, for a wide layer or wide data, to keep BLAS fast
+FEW_OUTPUTS = 50  # these are kept in column order, in which NumPy reduces over classes much faster
+GIL_CELLS = 500  # NumPy's limit for a small result
+FAR_OFF = 10  # a column is centred if it lies this many median deviations from 0
+CELLS_PER_COLUMN = 8  # of a sparse block at least, or adding its dense gradient would cost more
+DENSE_ROWS = SAMPLE_ROWS // 3  # of a dense block at most, so that threads can share a sample
+
+
+def is_sparse(x: Any) -> bool:
+    return type(x) is not np.ndarray and hasattr(type(x), "tocsr")
+
+
+def scipy_sparse() -> Any:
+    """Imported on first use: it would double the time that importing minilearn takes."""
+    return import_module("scipy.sparse")
+
+
+def matrix(x: Any) -> Matrix:
+    if isinstance(x, np.ndarray):
+        return Dense(x)
+    return x if isinstance(x, Matrix) else Sparse(x) if is_sparse(x) else Dense(np.asarray(x))
+
+
+class Matrix:
+    """Rows of numbers. Methods that return a matrix return its data, for a model to read."""
+
+    # Runs of columns of which each row has at most one, so that their Gram matrix is diagonal.
+    exclusive: Sequence[Array] = ()
+
+    def __init__(self, x: Any) -> None:
+        self.x = x
+
+    @property
+    def cells(self) -> int:
+        """How many numbers it stores."""
+        raise NotImplementedError
+
+    def block(self, rows: slice) -> Any:
+        """A run of rows in float64. Narrower data is widened a block at a time, never whole."""
+        raise NotImplementedError
+
+    def take(self, rows: slice | Array) -> Any:
+        return self.x[rows]
+
+    def columns(self, columns: Array) -> Any:
+        return self.x if len(columns) == self.x.shape[1] else self.x[:, columns]
+
+    def stack(self, parts: Sequence[Any]) -> Any:
+        """The rows of several matrices of this kind."""
+        raise NotImplementedError
+
+    def beside(self, added: Any) -> Any:
+        """With the columns of a sparse matrix after its own."""
+        raise NotImplementedError
+
+    def dense(self) -> Array:
+        raise NotImplementedError
+
+    def sparse(self) -> Any:
+        return scipy_sparse().csr_array(self.x)
+
+    def times(self, b: Array) -> Array:
+        """`x @ b`."""
+        return self.x @ b
+
+    def transposed_times(self, b: Array) -> Array:
+        """`x.T @ b`."""
+        return self.x.T @ b
+
+    def gram(self, h: Array) -> Array:
+        """`x.T @ diag(h) @ x` for each column of `h`, of shape (those, columns, columns)."""
+        raise NotImplementedError
+
+    def squared(self) -> Any:
+        """The square of each cell."""
+        raise NotImplementedError
+
+    def moments(self, weights: Array) -> Moments:
+        raise NotImplementedError
+
+    def offsets(self) -> Array:
+        """The median of each column that lies far from 0, such as a timestamp, and otherwise 0."""
+        raise NotImplementedError
+
+    def minus(self, offsets: Array) -> Any:
+        raise NotImplementedError
+
+    def first_not_finite(self) -> tuple[tuple[int, ...], float] | None:
+        """The place and the value of the first cell that is NaN or infinite."""
+        raise NotImplementedError
+
+    def blocks(self, widest: int = 1) -> list[slice]:
+        """Runs of rows to work on at a time, for a model whose widest layer has that many outputs.
+
+        They depend on shapes alone, never on the machine.
+        """
+        rows = self.x.shape[0]
+        size = self._block_rows(max(BLOCK_CELLS // widest, FEWEST_ROWS))
+        return equal_runs(rows, max(1, -(-rows // max(1, size))))
+
+    def _block_rows(self, most: int) -> int:
+        rows, width = self.x.shape
+        cells = max(MOST_BLOCK_CELLS // 2, CELLS_PER_COLUMN * width)
+        return min(cells * rows // max(1, self.cells), SAMPLE_ROWS, max(most, width))
+
+
+class Dense(Matrix):
+    """An array or a memory map. Any axes after the first belong to the row."""
+
+    @property
+    def cells(self) -> int:
+        return self.x.size
+
+    def block(self, rows: slice) -> Array:
+        part = self.x[rows].astype(np.float64, copy=False, subok=False)
+        part.flags.writeable = False  # it may be a view of the user's data
+        return part
+
+    def _block_rows(self, most: int) -> int:
+        """Enough blocks to share among threads, within the budget."""
+        width = max(1, math.prod(self.x.shape[1:]))
+        cells = min(max(self.cells // BLOCKS, BLOCK_CELLS, WIDE_ROWS * width), MOST_BLOCK_CELLS)
+        return min(cells // width, DENSE_ROWS, most)
+
+    def take(self, rows: slice | Array) -> Array:
+        """NumPy's `take` is twice as fast, but copies all of x unless it lies by rows."""
+        is_plain = self.x.flags.c_contiguous and self.x.flags.aligned
+        return self.x.take(rows, 0) if is_plain and not isinstance(rows, slice) else self.x[rows]
+
+    def stack(self, parts: Sequence[Array]) -> Array:
+        return np.concatenate(parts)
+
+    def beside(self, added: Any) -> Array:
+        return np.hstack([self.x, added.toarray()])
+
+    def dense(self) -> Array:
+        return self.x
+
+    def times(self, b: Array) -> Array:
+        return _product(self.x, b) if self.x.ndim == 2 else self.x @ b
+
+    def transposed_times(self, b: Array) -> Array:
+        if self.x.ndim == 2:
+            return _product(self.x.T, b)
+        return self.x.reshape(-1, self.x.shape[-1]).T @ b.reshape(-1, b.shape[-1])
+
+    def gram(self, h: Array) -> Array:
+        return dense_grams(self.x, h)
+
+    def squared(self) -> Array:
+        return self.x * self.x
+
+    def moments(self, weights: Array) -> Moments:
+        return Moments.of_dense(self.x, weights)
+
+    def offsets(self) -> Array:
+        middle = len(self.x) // 2
+        median = np.sort(self.x, axis=0)[middle]
+        deviation = np.sort(np.abs(self.x - median), axis=0)[middle]
+        return np.where(np.abs(median) > FAR_OFF * deviation, median, 0)
+
+    def minus(self, offsets: Array) -> Array:
+        return self.x - offsets
+
+    def first_not_finite(self) -> tuple[tuple[int, ...], float] | None:
+        x = np.atleast_1d(self.x)
+        if x.dtype.kind != "f":
+            return None
+        with np.errstate(all="ignore"):  # a product reads a matrix faster than isfinite does
+            quick = _product(x, np.ones((x.shape[1], 1), x.dtype)) if x.ndim == 2 else x
+        if np.isfinite(quick).all() or np.isfinite(x).all():
+            return None
+        index = tuple(np.argwhere(~np.isfinite(x))[0])
+        return index, x[index]
+
+
+def _product(a: Array, b: Array) -> Array:
+    """`a @ b`, by whichever NumPy call lets other threads run and copies nothing."""
+    # `@` holds the GIL when its result is small; `dot` copies what is not contiguous.
+    dot: Any = np.dot if a.flags.forc else np.matmul
+    if 1 < b.shape[1] <= FEW_OUTPUTS:
+        return dot(b.T, a.T).T
+    if dot is np.matmul and b.shape[1] == 1 and len(a) <= GIL_CELLS:
+        return np.einsum("ij,j->i", a, b[:, 0])[:, None]
+    return dot(a, b)
+
+
+class Sparse(Matrix):
+    """A CSR matrix."""
+
+    @property
+    def cells(self) -> int:
+        return self.x.nnz
+
+    def block(self, rows: slice) -> Any:
+        x = self.x  # SciPy would copy a slice, and even a view that it can trace to its base
+        if rows.start > 0 or rows.stop < x.shape[0]:
+            starts = x.indptr[rows.start : rows.stop + 1]
+            cells = (as_strided(a[starts[0] : starts[-1]]) for a in (x.data, x.indices))
+            x = type(x)((*cells, starts - starts[0]), shape=(len(starts) - 1, x.shape[1]))
+        return x.astype(np.float64, copy=False)
+
+    def stack(self, parts: Sequence[Any]) -> Any:
+        return scipy_sparse().vstack(parts, format="csr")
+
+    def beside(self, added: Any) -> Any:
+        return scipy_sparse().hstack([self.x, added], "csr")
+
+    def dense(self) -> Array:
+        return self.x.toarray()
+
+    def times(self, b: Array) -> Array:
+        is_full = self.cells > FULL_SHARE * math.prod(self.x.shape)
+        product = self.dense() @ b if is_full and b.shape[1] > SPARSE_COST else self.x @ b
+        return np.asfortranarray(product) if b.shape[1] <= FEW_OUTPUTS else product
+
+    def gram(self, h: Array) -> Array:
+        (rows, width), lengths = self.x.shape, np.diff(self.x.indptr).astype(float)
+        pairs = lengths @ lengths + rows * lengths.max(initial=0)  # short rows are padded
+        if SPARSE_COST * pairs < rows * width**2:
+            return sparse_grams(self.x, h)
+        grams, size = np.zeros((h.shape[1], width, width)), MOST_BLOCK_CELLS // (width + 1) + 1
+        for i in range(0, rows, size):
+            grams += Dense(self.x[i : i + size].toarray()).gram(h[i : i + size])
+        return grams
+
+    def weighted(self, weights: Array) -> Any:
+        """Each row times its weight."""
+        x = self.x
+        return type(x)((x.data * weights.repeat(np.diff(x.indptr)), x.indices, x.indptr), x.shape)
+
+    def squared(self) -> Any:
+        x = self.x  # entries in one cell add up before they are squared
+        if not x.has_canonical_format:
+            return x.multiply(x)
+        return type(x)((x.data * x.data, x.indices, x.indptr), x.shape)
+
+    def moments(self, weights: Array) -> Moments:
+        return Moments.of_sparse(self.x, weights)
+
+    def offsets(self) -> Array:
+        rows, width = self.x.shape
+        full, offsets = np.bincount(self.x.indices, minlength=width) > rows / 2, np.zeros(width)
+        offsets[full] = Dense(self.x[:, np.flatnonzero(full)].toarray()).offsets()
+        return offsets
+
+    def minus(self, offsets: Array) -> Any:
+        sparse = scipy_sparse()
+        ones = sparse.csr_array(np.ones((self.x.shape[0], 1)))
+        return self.sparse() - ones @ sparse.csr_array(offsets[None])
+
+    def first_not_finite(self) -> tuple[tuple[int, ...], float] | None:
+        if not (found := Dense(self.x.data).first_not_finite()):
+            return None
+        (entry,), value = found
+        return (
+            int(np.searchsorted(self.x.indptr, entry, "right")) - 1,
+            self.x.indices[entry],
+        ), value

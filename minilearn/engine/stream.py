@@ -1,0 +1,102 @@
+"""Rows that arrive in batches, from anything that can be iterated again."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain
+from typing import Any, Self
+
+import numpy as np
+
+from minilearn.engine import sample, threads
+from minilearn.engine.inputs import check_total
+from minilearn.engine.rows import (
+    MOST_GATHERED,
+    Batch,
+    BatchFunction,
+    Rows,
+    head_of,
+    sum_blocks,
+    weight_of,
+)
+
+AFRESH = "Pass a list of batches, or an object whose __iter__ yields them afresh each time."
+
+
+class Stream(Rows):
+    """Anything that yields `(x, y)` or `(x, y, weights)` afresh each time it is iterated.
+
+    Each pass may bring other rows, so each is checked and weighed anew. `shape` is the first's.
+    """
+
+    def __init__(self, source: Iterable[Any]) -> None:
+        if isinstance(source, Iterator):
+            raise TypeError(
+                f"This {type(source).__name__} would be spent after one epoch. {AFRESH}"
+            )
+        if not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
+            raise TypeError(f"y is missing, and a {type(source).__name__} is no stream. {AFRESH}")
+        self.source = source
+        self.steps: tuple[Callable[[Batch], Batch], ...] = ()
+        self._first = next(self._parts())
+        self.example = self._first.x
+
+    def _parts(self) -> Iterator[Batch]:
+        first_row = 0
+        for item in self.source:
+            if not (isinstance(item, tuple | list) and len(item) in (2, 3) and np.shape(item[1])):
+                raise TypeError(
+                    "y is missing. Pass X and y, or batches of (x, y) or (x, y, weights), each "
+                    "with a label for each of its rows."
+                )
+            batch = Batch(*item)._replace(first_row=first_row)
+            if rows := np.shape(batch.y)[0]:
+                yield functools.reduce(lambda batch, step: step(batch), self.steps, batch)
+            first_row += rows
+        if not first_row:
+            raise ValueError(
+                f"The batches hold no rows, or were spent by an earlier pass. {AFRESH}"
+            )
+
+    def reduce(self, function: BatchFunction) -> Any:
+        results = ((function(batch), weight_of(batch)) for batch in self._parts())
+        result, self.total = functools.reduce(threads.add, results)
+        check_total(1, self.total)
+        return result
+
+    def map(self, function: Callable[[Batch], Batch]) -> Self:
+        other = copy.copy(self)
+        other.steps, other._first = (*self.steps, function), function(self._first)
+        return other
+
+    def prepared(self) -> Self:
+        """By its first batch. `require` reads the rest."""
+        self.head, self.shape = head_of(self._first), self._first.x.shape
+        return self
+
+    def require(self, check: BatchFunction) -> None:
+        self.check, self.steps = None, (*self.steps, partial(_passed, check))
+        self.shape = self.reduce(lambda batch: batch.x.shape[0]), *self.shape[1:]
+        self._mean_weight = self.total / self.shape[0]
+
+    def gather(self, function: BatchFunction) -> Any:
+        """Of a sample, if there are many rows."""
+        share, found = MOST_GATHERED / self.shape[0], []
+        for batch in self._parts():
+            chosen = sample.poisson(np.full(batch.x.shape[0], share), batch.first_row)
+            if len(chosen):
+                found.append(sum_blocks(function, None, self.widest, self.work, batch.take(chosen)))
+        return tuple(list(chain(*lists)) for lists in zip(*found))
+
+    def batches(self, size: int | None, rng: np.random.Generator) -> Iterable[Rows]:
+        if size is not None:
+            raise ValueError("A stream brings its own batches. Leave out batch_size.")
+        return (self._subset(batch, self._mean_weight * len(batch.y)) for batch in self._parts())
+
+
+def _passed(check: BatchFunction, batch: Batch) -> Batch:
+    check(batch.block(slice(0, batch.x.shape[0])))
+    return batch

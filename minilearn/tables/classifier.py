@@ -1,0 +1,416 @@
+"""`LogisticClassifier`: an encoder, `Linear` and `Sigmoid` or `Softmax`, as one estimator."""
+
+from __future__ import annotations
+
+from copy import deepcopy
+from functools import partial
+from numbers import Real
+from typing import Any, Self, cast
+
+import numpy as np
+import pandas as pd
+from scipy.special import log_expit, log_softmax
+from sklearn.base import ClassifierMixin
+from sklearn.utils.validation import check_is_fitted
+
+from minilearn.engine import inputs
+from minilearn.engine.checks import Array, Seed, check_count, listing
+from minilearn.engine.matrix import matrix
+from minilearn.engine.primitives import sigmoid, softmax
+from minilearn.engine.rows import Batch
+from minilearn.engine.sources import map_parts, rows_of
+from minilearn.engine.threads import single_threaded_blas
+from minilearn.layers import Sequential
+from minilearn.metrics import Scores
+from minilearn.objective import Objective
+from minilearn.optim.base import Optimizer
+from minilearn.solvers.newton import Newton
+from minilearn.tables import saved
+from minilearn.tables.encoder import TableEncoder, TakesTables
+from minilearn.tables.fitting.fit import Options, fit
+from minilearn.tables.fitting.priors.search import MOST_EPOCHS
+from minilearn.tables.fitting.problem import held_out_objective, linear_model
+from minilearn.tables.inference.inference import Inference
+from minilearn.tables.inference.summary import summary_table
+from minilearn.tables.reading.counts import UNSEEN
+from minilearn.tables.reading.labels import Contrasts
+from minilearn.tables.reading.table import clean_name
+from minilearn.tables.reading.training_rows import checked_batch, training_rows
+from minilearn.tables.reports import effects, explanation, query
+from minilearn.tables.reports.evaluation import (
+    Evaluation,
+    ScoresAtThreshold,
+    training_metrics,
+)
+from minilearn.tables.reports.threshold import (
+    cheapest_threshold,
+    check_threshold,
+    check_two_classes,
+)
+from minilearn.tables.terms.encoding import Encoding
+from minilearn.trainer import Trainer
+from minilearn.training.history import History
+
+
+class LogisticClassifier(ClassifierMixin, TakesTables):
+    """Logistic regression on a raw DataFrame, an array, a sparse matrix or Dask data.
+
+        log-odds = intercept + the effect of each column (+ the effect of each pair of columns)
+
+    `l2` and `l1` penalise the standardised coefficients: "auto" chooses the strength from the
+    data, and `l2=0` is plain maximum likelihood. `curves=True` gives each number a learned curve,
+    `interactions` adds pairs, and `monotone` keeps effects from turning. `reference` sets the level
+    that reports measure a column's others from, `positive` the class that they speak of, and
+    `threshold` the probability above which that is predicted. `categorical`, `min_count` and
+    `max_levels` are `TableEncoder`'s. The rest are `Trainer`'s; the optimizer is `Newton()`.
+
+    >>> X = pd.DataFrame({"hours": [0, 1, 2, 3, 4, 5, 6, 7]})
+    >>> y = ["fail", "fail", "pass", "fail", "pass", "fail", "pass", "pass"]
+    >>> classifier = LogisticClassifier(l2=0).fit(X, y)
+    >>> classifier.coef_.round(3), classifier.predict({"hours": 6}).tolist()
+    (array([[0.594]]), ['pass'])
+    """
+
+    def __init__(
+        self,
+        l2: float | str = "auto",
+        curves: bool = False,
+        categorical: Any = None,
+        optimizer: Optimizer | None = None,
+        callbacks: Any = (),
+        metrics: Any = (),
+        epochs: int = 1000,
+        batch_size: int | None = None,
+        tol: float | None = None,
+        min_count: float = 5,
+        max_levels: int | None = None,
+        rng: Seed = 0,
+        *,
+        l1: float | str = 0,
+        interactions: Any = None,
+        monotone: Any = None,
+        reference: Any = None,
+        positive: Any = None,
+        threshold: float = 0.5,
+    ) -> None:
+        self.l2 = l2
+        self.curves = curves
+        self.categorical = categorical
+        self.optimizer = optimizer
+        self.callbacks = callbacks
+        self.metrics = metrics
+        self.epochs = epochs
+        self.batch_size = batch_size
+        self.tol = tol
+        self.min_count = min_count
+        self.max_levels = max_levels
+        self.rng = rng
+        self.l1 = l1
+        self.interactions = interactions
+        self.monotone = monotone
+        self.reference = reference
+        self.positive = positive
+        self.threshold = threshold
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        validation: Any = None,
+        resume: Any = None,
+        *,
+        weight_kind: str | None = None,
+        clusters: Any = None,
+    ) -> Self:
+        """Fit from scratch. An error changes nothing.
+
+        `weight_kind` is "counts" or "sampling". `clusters` labels rows that are not independent.
+        """
+        l2, l1 = _strength("l2", self.l2), _strength("l1", self.l1)
+        l2 = 0.0 if l2 is None and l1 != 0 else l2  # unless both are given, l1 takes l2's place
+        data = training_rows(rows_of(X, y, sample_weight, clusters), True, weight_kind)
+        with single_threaded_blas():
+            # Newton needs no scaling, and without it an array of numbers is used where it lies.
+            survey = self._survey(
+                data,
+                standardize=self.optimizer is not None,
+                reference=self.reference,
+                clips=l2 != 0 or l1 != 0,
+                has_pairs=self.interactions is not None,
+            )
+            assert survey.labels is not None
+            check_threshold(self.threshold, len(survey.labels.classes))
+            train = partial(self._train, survey.labels, validation, resume)
+            options = Options(
+                l2,
+                l1,
+                survey.labels.contrasts(self.positive),
+                self.interactions,
+                self.monotone,
+                train if validation or resume or self._has_own_training() else None,
+                bool(self.curves),
+            )
+            found = fit(data, survey, options)
+            inference, posterior = Inference.of(found), effects.Posterior.of(found)
+            spreads = effects.effect_spreads(found)
+        self.encoding_, self.labels_ = found.encoding, found.labels
+        self.coefficients_, self.posterior_, self.spreads_ = found.coefficients, posterior, spreads
+        self.l2_, self.l1_ = found.priors.l2, float(found.priors.l1)
+        self.history_, self.inference_ = found.history, inference
+        return self
+
+    def _has_own_training(self) -> bool:
+        is_short = check_count("epochs", self.epochs, least=0) < MOST_EPOCHS
+        return any(
+            [self.optimizer, self.batch_size, self.tol, self.callbacks, self.metrics, is_short]
+        )
+
+    def _train(
+        self, labels: Any, validation: Any, resume: Any, objective: Objective, encoding: Encoding
+    ) -> History:
+        """Under the user's own optimizer, callbacks and limits."""
+        model, optimizer = cast(Sequential, objective.model), deepcopy(self.optimizer) or Newton()
+        metrics = training_metrics(self.metrics, labels.number_of(self.positive), self.threshold)
+        trainer = Trainer(model, objective.loss, optimizer, self.callbacks, metrics, self.rng)
+        held_out = held_out_objective(model, encoding, labels, *validation) if validation else None
+        penalty = objective.penalty
+        strengths = [penalty.diagonal.sum(), 0 if penalty.l1 is None else penalty.l1.sum()]
+        setup = {"terms": encoding.coefficient_names, "penalty": [f"{s:.4g}" for s in strengths]}
+        return trainer.run(
+            objective, held_out, self.epochs, self.batch_size, self.tol, resume, setup
+        ).history
+
+    @property
+    def classes_(self) -> Array:
+        return self.labels_.classes
+
+    @property
+    def contrasts_(self) -> Contrasts:
+        """The log-odds that reports speak of."""
+        return self.labels_.contrasts(self.positive)
+
+    @property
+    def encoder_(self) -> TableEncoder:
+        """The fitted encoder: `model_(encoder_.transform(X))` gives the probabilities."""
+        limits = self.min_count, self.max_levels
+        encoder = TableEncoder(self.categorical, self.curves, self.optimizer is not None, *limits)
+        encoder.encoding_ = self.encoding_
+        return encoder
+
+    @property
+    def model_(self) -> Sequential:
+        """The fit as a module that reads the encoder's columns."""
+        return linear_model(self.encoding_.to_reported @ self.coefficients_)
+
+    @property
+    def coef_(self) -> Array:
+        """In the user's units: (1, terms), or (classes, terms) against the first class."""
+        return _against_first(self.encoding_.to_own_units @ self.coefficients_)[:-1].T
+
+    @property
+    def intercept_(self) -> Array:
+        return _against_first(self.encoding_.to_own_units @ self.coefficients_)[-1]
+
+    @property
+    def interactions_(self) -> list[tuple[Any, ...]]:
+        """The pairs of columns that have a joint effect."""
+        return self.effect_names_[self.n_features_in_ :]
+
+    @property
+    def effect_names_(self) -> list[Any]:
+        """Every input column, and then each pair. `spreads_` has their standard deviations."""
+        return explanation.effect_names(self.encoding_)
+
+    @property
+    def units_(self) -> dict[str, float]:
+        """A typical change in each term that has units: a standard deviation, or a single step."""
+        encoding, numbers = self.encoding_, self.encoding_.numbers
+        steps = np.where(numbers.is_two_valued, np.ptp(numbers.ranges, axis=0), numbers.std)
+        units = dict(zip(numbers.names(encoding.names), steps.tolist()))
+        for term in (term for term in encoding.terms if len(term.columns) > 1):
+            places = [numbers.places[i] for i in term.columns if i in numbers.places]
+            units |= dict.fromkeys(term.names(encoding.names), float(steps[places].prod()))
+        return units
+
+    @property
+    def importances_(self) -> Array:
+        """For each input column, the standard deviation of its effect over the training rows.
+
+        A pair's variance is shared between its two columns.
+        """
+        variances = self.spreads_[: self.n_features_in_] ** 2
+        for columns, spread in zip(
+            self.encoding_.effects[len(variances) :], self.spreads_[len(variances) :]
+        ):
+            variances[list(columns)] += spread**2 / len(columns)
+        return np.sqrt(variances)
+
+    def decision_function(self, X: Any) -> Any:
+        """Log-odds of `classes_[1]`; with more classes, of each against the first."""
+        return map_parts(self._logits, X)
+
+    def predict_proba(self, X: Any) -> Any:
+        """One column for each of `classes_`."""
+        return map_parts(partial(self._linked, sigmoid, softmax), X)
+
+    def predict_log_proba(self, X: Any) -> Any:
+        """The logarithm of `predict_proba`, which stays finite where that rounds to 0."""
+        return map_parts(partial(self._linked, log_expit, partial(log_softmax, axis=1)), X)
+
+    def predict(self, X: Any) -> Any:
+        """The positive class where its probability is above `threshold`; of many, the likeliest."""
+        return map_parts(self._predicted, X)
+
+    def _logits(self, X: Any) -> Array:
+        cells = self._cells(X)
+        design, weight = matrix(self.encoding_.design(*cells)), self.coefficients_[:-1]
+        blocks = design.blocks()
+        z = np.concatenate([matrix(design.block(rows)).times(weight) for rows in blocks])
+        z = _against_first(z + self.coefficients_[-1])
+        return z[:, 0] if z.shape[1] == 1 else z
+
+    def _linked(self, of_two: Any, of_many: Any, X: Any) -> Array:
+        z = self._logits(X)
+        return of_two(np.multiply.outer(z, [-1.0, 1.0])) if z.ndim == 1 else of_many(z)
+
+    def _class_numbers(self, X: Any) -> Array:
+        z, (positive, threshold) = self._logits(X), self._decision()
+        if z.ndim > 1:
+            return z.argmax(axis=1)
+        return np.where(sigmoid(z if positive else -z) > threshold, positive, 1 - positive)
+
+    def _decision(self) -> tuple[int, float]:
+        """Read at each use, because both may be set after the fit."""
+        threshold = check_threshold(self.threshold, len(self.classes_))
+        return self.labels_.number_of(self.positive), threshold
+
+    def _predicted(self, X: Any) -> Array:
+        numbers = self._class_numbers(X)
+        return self.classes_[numbers]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Accuracy. A class that training never saw counts as a miss."""
+        check_is_fitted(self)
+        hits, known, total, rows = rows_of(X, y, sample_weight).reduce(self._hits)
+        inputs.check_total(rows, total)
+        if not known:
+            self.evaluate(X, y)  # raises, and names the labels
+        return float(hits / total)
+
+    def _hits(self, batch: Batch) -> tuple[float, int, float, int]:
+        X, y, weights, *_ = checked_batch(True, batch)
+        true, weights = self.labels_.read(y), np.ones(len(y)) if weights is None else weights
+        hits = weights[true == self._class_numbers(X)].sum()
+        return hits, int(np.sum(true != UNSEEN)), weights.sum(), len(y)
+
+    def evaluate(self, X: Any, y: Any, sample_weight: Any = None) -> Evaluation:
+        """Scores beside the base rate's, each class's precision and recall, and the confusion."""
+        return Evaluation.of(self.scores_on(X, y, sample_weight), self.labels_, *self._decision())
+
+    def scores_on(self, X: Any, y: Any, sample_weight: Any = None) -> Scores:
+        """Any metric on these rows: `scores_on(X, y)("f1")`. Class 1 is the positive class."""
+        check_is_fitted(self)
+        (positive, threshold), labels = self._decision(), self.labels_
+        model = linear_model(self.coefficients_ if positive else -self.coefficients_)
+        labels = labels if positive else labels.swapped()
+        objective = held_out_objective(model, self.encoding_, labels, X, y, sample_weight)
+        return (
+            Scores(objective) if len(self.classes_) > 2 else ScoresAtThreshold(objective, threshold)
+        )
+
+    def choose_threshold(
+        self,
+        X: Any,
+        y: Any,
+        false_positive: float = 1,
+        false_negative: float = 1,
+        sample_weight: Any = None,
+    ) -> float:
+        """Set `threshold` to where mistakes of these two costs add up to least, and return it.
+
+        Use rows that the model was not fitted on.
+        """
+        check_is_fitted(self)
+        check_two_classes("choose_threshold", len(self.classes_))
+        true, p, weights = self.scores_on(X, y, sample_weight).predictions
+        costs = false_positive, false_negative
+        self.threshold = cheapest_threshold(true[:, 0] == 1, p[:, 0], weights, *costs)
+        return self.threshold
+
+    def summary(self, alpha: float = 0.05, by: str = "term") -> pd.DataFrame:
+        """Unshrunk estimates, tests and intervals by term; `by="column"` gives joint tests."""
+        check_is_fitted(self)
+        return summary_table(self, alpha, by)
+
+    def effect(self, column: Any) -> pd.DataFrame:
+        """The effect of a column, or of a pair, on the log-odds, with a 95% interval."""
+        check_is_fitted(self)
+        ignored = set(np.flatnonzero(self.columns_["treatment"] == "ignored").tolist())
+        used = {name: i for i, name in enumerate(self.effect_names_) if i not in ignored}
+        is_pair = isinstance(column, tuple | list)
+        name = tuple(map(clean_name, column)) if is_pair else clean_name(column)
+        if is_pair and name not in used and name[::-1] in self.interactions_:
+            table = self.effect(name[::-1])
+            return table.assign(value=table["second_value"], second_value=table["value"])
+        if name not in used:
+            raise ValueError(f"The model has no column {column!r}. Use {listing(used, 30)}.")
+        model = self.encoding_, self.coefficients_[:-1], self.posterior_
+        return effects.effect_table(*model, self.contrasts_, used[name])
+
+    def explain(self, X: Any) -> Any:
+        """Each effect's part in each row's log-odds of the positive class, after the "baseline".
+
+        The baseline is the log-odds of the average training row, and the columns add up to the
+        row's own. With more than two classes, they are pairs of a class and a column.
+        """
+        return map_parts(partial(explanation.explain, *self._as_reported()), X)
+
+    def reasons(self, X: Any, top: int = 3) -> Any:
+        """For each row, the `top` effects that push it most towards the positive class.
+
+        The strongest is named in `column_1`, with the row's cell in `value_1` and its part of the
+        log-odds in `effect_1`. If fewer push that way, the last are empty. With more than two
+        classes, they push towards the likeliest, which is in `class`.
+        """
+        top = check_count("top", top)
+        return map_parts(partial(explanation.reasons, *self._as_reported(), top), X)
+
+    def to_sql(self, table: str | tuple[str, ...] = "rows", *, keep: Any = ()) -> str:
+        """One SELECT for SQLite, DuckDB or PostgreSQL that scores the raw columns of `table`.
+
+        It returns the columns named in `keep`, and the positive class's `probability`. With more
+        than two classes, each has a column `probability_<class>`.
+        """
+        return query.to_sql(*self._as_reported(), table, keep)
+
+    def _as_reported(self) -> tuple[Encoding, Array, Array]:
+        """With coefficients for the positive class, or for each of many against the first."""
+        check_is_fitted(self)
+        coefficients = _against_first(self.coefficients_)
+        if len(self.classes_) == 2:
+            coefficients = coefficients @ self.contrasts_.matrix
+        return self.encoding_, coefficients, self.classes_
+
+    def to_saved(self) -> dict[str, Any]:
+        """What `save` writes."""
+        check_is_fitted(self)
+        return saved.to_saved(self)
+
+    @classmethod
+    def from_saved(cls, content: dict[str, Any]) -> Self:
+        saved.fill(classifier := cls(), content)
+        return classifier
+
+
+def _strength(name: str, value: Any) -> float | None:
+    """None for "auto"."""
+    if isinstance(value, str) and value == "auto":
+        return None
+    if value is True or not (isinstance(value, Real) and 0 <= float(value) < np.inf):
+        raise ValueError(f"{name} must be 'auto' or a number of at least 0, not {value!r}.")
+    return float(value)
+
+
+def _against_first(by_output: Array) -> Array:
+    return by_output if by_output.shape[1] == 1 else by_output - by_output[:, :1]

@@ -1,0 +1,177 @@
+"""The user's own class labels, and their numbers."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from sklearn.exceptions import DataConversionWarning
+
+from minilearn.engine import inputs
+from minilearn.engine.checks import Array, listing
+from minilearn.engine.frames import to_pandas
+from minilearn.tables.reading.cells import as_text, is_gap, map_cells
+from minilearn.tables.reading.counts import UNSEEN, Counts, Spellings, merge_spellings
+from minilearn.tables.reading.table import is_blank
+
+MOST_CLASSES = 1000
+PROPORTIONS = (
+    "If these are proportions of n trials, give each row twice, weighted by its successes and by "
+    "its failures: fit(pd.concat([X, X]), np.repeat([1, 0], len(X)), "
+    "sample_weight=np.concatenate([n * y, n * (1 - y)]))."
+)
+
+USUAL_SHARE = 0.9  # of a class's rows, that its usual spelling has
+
+
+class NotClasses(ValueError):
+    """y is not one class for each row."""
+
+
+def as_labels(X: Any, rows: int, y: Any) -> Any:
+    """`y` as one column that belongs to X."""
+    if y is None:
+        raise ValueError("This requires y to be passed, but the target y is None.")
+    if isinstance(y, str):
+        raise ValueError(f"y takes the labels, not their name. Pass X.pop({y!r}).")
+    y = to_pandas(y)
+    if not inputs.is_pandas(y):
+        values = np.asarray(y)  # in a list of text, this would turn NaN into "nan"
+        y = np.array(y, dtype=object) if values.dtype.kind in "US" else values
+    if y.ndim == 2 and y.shape[1] == 1:
+        message = "A column-vector y was passed when a 1d array was expected. Pass its one column."
+        warnings.warn(message, DataConversionWarning, stacklevel=2)
+        y = y.iloc[:, 0] if inputs.is_pandas(y) else y[:, 0]
+    if y.ndim != 1:
+        raise NotClasses(f"y should be a 1d array with a label for each row, not shape {y.shape}.")
+    inputs.check_aligned(X, rows, y, "y")
+    return y
+
+
+def check_present(y: Any, first_row: int, skipped: Array | None = None) -> None:
+    """Refuse a missing label, except in the rows at the positions `skipped`."""
+    missing = is_blank(y)
+    if skipped is not None:
+        missing[skipped] = False
+    if missing.any():
+        raise NotClasses(
+            f"y is missing in row {listing(first_row + np.flatnonzero(missing))}, counting from 0: "
+            "it is NaN, blank or '?'. Fill in those labels or drop the rows, as with "
+            "df.dropna(subset=[label]) after read_csv(..., na_values='?', skipinitialspace=True). "
+            "If they hold units or totals, use its skiprows= or skipfooter=."
+        )
+
+
+class Contrasts(NamedTuple):
+    """`logits @ matrix` are the log-odds of each of `classes` against `base`."""
+
+    matrix: Array
+    classes: list[Any]
+    base: Any
+
+
+@dataclass
+class Labels:
+    """`classes[k]` is the usual spelling of class k in training, and `shares[k]` its weight."""
+
+    classes: Array
+    shares: Array
+    codes: dict[str, int]
+    exact: bool
+
+    @staticmethod
+    def learn(counts: Counts, dtype: Any) -> Labels:
+        values = counts.values.tolist()
+        exact = isinstance(dtype, pd.CategoricalDtype)
+        fractions = [v for v in values if isinstance(v, float) and not v.is_integer()]
+        if fractions and not exact:
+            are_shares = all(isinstance(v, float | int) and 0 <= v <= 1 for v in values)
+            advice = PROPORTIONS if are_shares else "Cut it into some, as with y > threshold."
+            raise NotClasses(
+                f"Unknown label type: continuous. y holds {listing(fractions, 3)}, but a "
+                f"classifier needs classes. {advice}"
+            )
+        groups = merge_spellings(counts, "y", exact)
+        if len(groups) < 2:
+            raise NotClasses(f"y holds one class, {listing(values[:1])}. It needs two or more.")
+        if len(groups) > MOST_CLASSES:
+            raise NotClasses(
+                f"y holds more than {MOST_CLASSES:,} classes, such as {listing(values, 3)}. "
+                "Check that it is the label column, and merge the rare classes."
+            )
+        # scikit-learn's metrics count on the classes being in plain sorted order. Where there is no
+        # usual spelling, lower case makes that the order of the alphabet too.
+        usual = [next(iter(cells)) for cells in groups]
+        if any(cells[own] < USUAL_SHARE * sum(cells.values()) for own, cells in zip(usual, groups)):
+            usual = [as_text(own) if isinstance(own, str) else own for own in usual]
+            if sorted(map(str, usual)) != sorted(map(str, usual), key=str.lower):
+                lower = [own.lower() if isinstance(own, str) else own for own in usual]
+                usual = lower if len(set(lower)) == len(usual) else usual
+        try:
+            order = sorted(range(len(usual)), key=usual.__getitem__)
+        except TypeError:
+            order = sorted(range(len(usual)), key=lambda k: str(usual[k]))
+        usual, groups = [usual[k] for k in order], [groups[k] for k in order]
+        if isinstance(dtype, np.dtype) and dtype.kind in "biuf":
+            classes = np.array(usual, dtype)
+        else:
+            plain = len(set(map(type, usual))) == 1 and type(usual[0]) in (bool, int, float)
+            classes = np.fromiter(usual, type(usual[0]) if plain else object)
+        shares = np.array([sum(cells.values()) for cells in groups]) / counts.total
+        codes = {as_text(value, exact): k for k, cells in enumerate(groups) for value in cells}
+        return Labels(classes, shares, codes, exact)
+
+    def to_saved(self) -> dict[str, Any]:
+        return {
+            "classes": self.classes,
+            "shares": self.shares,
+            "codes": self.codes,
+            "exact": self.exact,
+        }
+
+    @staticmethod
+    def from_saved(saved: dict[str, Any]) -> Labels:
+        return Labels(saved["classes"], saved["shares"], saved["codes"], saved["exact"])
+
+    def number_of(self, positive: Any = None) -> int:
+        """The positive class's place in `classes`. Unless one is named, it is the second."""
+        if positive is None:
+            return 1
+        if len(self.classes) > 2:
+            raise ValueError(
+                f"positive needs two classes, but y has {len(self.classes)}. Leave it out, or fit "
+                "one class against the rest, as with y == label."
+            )
+        if (k := Spellings(self.codes, self.exact)(positive)) == UNSEEN:
+            raise ValueError(
+                f"positive is {positive!r}, but the classes are {listing(self.classes)}. "
+                "Use one of them."
+            )
+        return k
+
+    def swapped(self) -> Labels:
+        """Two classes, numbered the other way round."""
+        codes = {text: 1 - k for text, k in self.codes.items()}
+        return Labels(self.classes[::-1], self.shares[::-1], codes, self.exact)
+
+    def contrasts(self, positive: Any = None) -> Contrasts:
+        """What people read: the positive class against the other, or each against the first."""
+        classes, k = self.classes.tolist(), self.number_of(positive)
+        if len(classes) > 2:
+            each = np.eye(len(classes))
+            return Contrasts(each[:, 1:] - each[:, :1], classes[1:], classes[0])
+        return Contrasts(np.array([[2.0 * k - 1]]), [classes[k]], classes[1 - k])
+
+    def read(self, y: Any) -> Array:
+        """Each label's class number, or UNSEEN."""
+        return map_cells(Spellings(self.codes, self.exact), y, np.int16)
+
+    def unknown(self, y: Any, unseen: Array) -> ValueError:
+        found = [value for value in pd.unique(np.asarray(y, object)[unseen]) if not is_gap(value)]
+        return ValueError(
+            f"y holds {listing(found)}, but the classes in training were {listing(self.classes)}. "
+            "Spell the labels as they were then, or drop those rows."
+        )
