@@ -1,5 +1,6 @@
 """Files hold the keys that the docs list, and those of version 0.2.0 still give their numbers."""
 
+import json
 import re
 from pathlib import Path
 
@@ -10,11 +11,14 @@ import safetensors.numpy
 import minilearn as ml
 from minilearn.saving import container
 from tests.helpers import BASE_X, BASE_Y, flat, logistic
-from tests.saving import pinned
+from tests.saving import pinned, pinned_tables
 
 PAGE = (Path(__file__).parents[2] / "docs" / "saving.md").read_text(encoding="utf-8")
 FIXTURES = Path(__file__).parent / "format2"
 NUMBERS = safetensors.numpy.load_file(FIXTURES / "expected.safetensors")
+TABLES = json.loads((FIXTURES / "tables.json").read_text(encoding="utf-8"))
+# Later versions may warn about more of the new rows, but must give the same numbers.
+ignores_warnings = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def names_in(text):
@@ -68,12 +72,34 @@ def test_every_key_of_a_classifier_is_documented(curves):
     assert len(keys) > 50 and keys <= set(re.findall(r"\w+", " ".join(page.split("`")[1::2])))
 
 
-@pytest.mark.filterwarnings("ignore:Levels or gaps that training never saw")
+@ignores_warnings
 @pytest.mark.parametrize("name", pinned.FORMAT2_CLASSIFIERS)
 def test_saved_classifiers(name):
     classifier = ml.load(FIXTURES / f"classifier-{name}.safetensors")
     for key, found in pinned.format2_numbers_of(classifier).items():
         np.testing.assert_allclose(found, NUMBERS[f"{name}/{key}"], 1e-9, 1e-12, err_msg=key)
+
+
+@ignores_warnings
+@pytest.mark.parametrize("is_saved_again", [False, True])
+@pytest.mark.parametrize("name", TABLES)
+def test_saved_tables_give_their_reports(name, is_saved_again, tmp_path):
+    classifier = ml.load(FIXTURES / f"classifier-{name}.safetensors")
+    if is_saved_again:
+        ml.save(classifier, tmp_path / "again")
+        classifier = ml.load(tmp_path / "again")
+    for key, found in pinned_tables.reports_of(classifier, name).items():
+        expected = TABLES[name]["reports"][key]
+        assert [str(label) for label in found.index] == expected["index"], key
+        values = np.array(expected["values"], float)
+        np.testing.assert_allclose(found.to_numpy(float), values, 1e-9, 1e-12, err_msg=key)
+
+
+@pytest.mark.parametrize("name", [name for name in TABLES if "sql" in TABLES[name]])
+def test_saved_tables_give_their_probabilities_in_sql(name):
+    classifier = ml.load(FIXTURES / f"classifier-{name}.safetensors")
+    found = pinned_tables.probabilities_in_sqlite(classifier, name)
+    np.testing.assert_allclose(found, TABLES[name]["sql"], rtol=0, atol=1e-9)
 
 
 @pytest.mark.parametrize("name", pinned.OPTIMIZERS)
