@@ -1,4 +1,4 @@
-"""The file: safetensors, with one JSON header that has a format version and a checksum."""
+"""Writes and reads the file: safetensors with a JSON header, a format version and a checksum."""
 
 from __future__ import annotations
 
@@ -9,18 +9,20 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import safetensors.numpy
 
 from minilearn.engine.checks import Array
-from minilearn.saving import format1
+from minilearn.saving import format1, format2
 from minilearn.saving.values import pack, unpack
 
-FORMAT = 2
-MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
-BLANK = "0" * 64  # stands in the checksum's place while it is computed
+FORMAT = 3
+MIGRATIONS = [format1.migrate, format2.migrate]  # each leads from its format to the next
+MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+BLANK = "0" * 64  # the value of the header's checksum while the checksum is computed
 
 PathLike = str | os.PathLike[str]
 
@@ -28,30 +30,53 @@ PathLike = str | os.PathLike[str]
 class FileFormatError(ValueError):
     """The file is damaged, is not one of minilearn's, or comes from a newer version.
 
-    >>> issubclass(FileFormatError, ValueError)
-    True
+    >>> from minilearn import load
+    >>> try:
+    ...     load(__file__)
+    ... except FileFormatError:
+    ...     print("not a saved model")
+    not a saved model
     """
 
 
 def write(path: PathLike, kind: str, content: Any) -> None:
-    """Replace the file in one step. Whatever happens, it is either the old one or the new."""
+    """Save `content` atomically: after a crash, `path` is either the old file or the new one."""
     tensors: dict[str, Array] = {}
     header = {"format": FORMAT, "sha256": BLANK, "kind": kind, "content": pack(content, tensors)}
-    data = safetensors.numpy.save(tensors, {"minilearn": json.dumps(header, separators=(",", ":"))})
-    data = data.replace(BLANK.encode(), hashlib.sha256(data).hexdigest().encode(), 1)
-    target = writable(path)
+    text = json.dumps(header, separators=(",", ":"))
+    _check_header_size(len(text))  # ahead of safetensors' own error, which names no remedy
+    data = safetensors.numpy.save(tensors, {"minilearn": text})
+    _check_header_size(int.from_bytes(data[:8], "little"))  # escaping the text made it longer
+    checksum = hashlib.sha256(data).hexdigest()
+    _replace(writable(path), data.replace(BLANK.encode(), checksum.encode(), 1))
+
+
+def _check_header_size(size: int) -> None:
+    if size > MAX_HEADER_BYTES:
+        raise ValueError(
+            f"Nothing was saved: the model's text and lists take {size:,} bytes, and a safetensors "
+            f"header holds at most {MAX_HEADER_BYTES:,}. Use fewer or shorter level names, and "
+            "keep long lists of numbers in NumPy arrays, which have no limit."
+        )
+
+
+def _replace(target: Path, data: bytes) -> None:
+    """Write a temporary file beside `target`, flush it to disk, and rename it."""
     temporary = target.with_name(f".minilearn-{uuid.uuid4().hex}.tmp")
+    # Created with the old file's permissions, a private file stays private even if chmod fails.
+    mode = target.stat().st_mode & 0o777 if target.exists() else 0o666
     try:
-        with open(temporary, "xb") as file:
-            with suppress(FileNotFoundError):
-                shutil.copymode(target, temporary)  # a private file stays private
+        with open(temporary, "xb", opener=partial(os.open, mode=mode)) as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
+        with suppress(OSError):  # there may be no old file, and CIFS and FUSE may lack chmod
+            shutil.copymode(target, temporary)  # restores the permissions that the umask removed
         os.replace(temporary, target)
     finally:
         temporary.unlink(missing_ok=True)
-    if os.name == "posix":  # the new name is safe only once the folder is synced too
+    # Syncing the folder makes the rename survive a power cut. Windows, CIFS and FUSE may refuse.
+    with suppress(OSError):
         folder = os.open(target.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
@@ -60,7 +85,7 @@ def write(path: PathLike, kind: str, content: Any) -> None:
 
 
 def writable(path: PathLike) -> Path:
-    """The file that `path` leads to, if one can stand there."""
+    """`path` with its links resolved. Raises if a regular file cannot be written there."""
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"The folder {str(target.parent)!r} does not exist. Make it first.")
@@ -79,7 +104,7 @@ def read(path: PathLike) -> tuple[str, Any]:
     with open(path, "rb") as file, damage_reported(path):
         start = file.read(8)
         length = int.from_bytes(start, "little")
-        if length > min(MOST_HEADER_BYTES, os.fstat(file.fileno()).st_size - 8):
+        if length > min(MAX_HEADER_BYTES, os.fstat(file.fileno()).st_size - 8):
             raise ValueError("its header does not fit in it")
         start += file.read(length)
         header = json.loads(json.loads(start[8:])["__metadata__"]["minilearn"])
@@ -95,12 +120,14 @@ def read(path: PathLike) -> tuple[str, Any]:
             raise ValueError("its checksum does not match")
         tensors = safetensors.numpy.load(start + rest)
         kind, content = header["kind"], unpack(header["content"], tensors)
-        return kind, format1.migrate(kind, content) if header["format"] == 1 else content
+        for migrate in MIGRATIONS[header["format"] - 1 :]:
+            content = migrate(kind, content)
+        return kind, content
 
 
 @contextmanager
 def damage_reported(path: PathLike) -> Iterator[None]:
-    """Whatever goes wrong in making sense of the file becomes one kind of error."""
+    """Turn any error in interpreting the file into a `FileFormatError`."""
     try:
         yield
     except (FileFormatError, OSError, MemoryError):

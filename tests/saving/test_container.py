@@ -1,6 +1,8 @@
+import errno
 import hashlib
 import json
 import os
+import stat
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ import safetensors.numpy
 
 import minilearn as ml
 from minilearn.saving import container, modules
-from tests.helpers import flat, logistic
+from tests.helpers import BASE_X, BASE_Y, flat, logistic
 
 
 @pytest.fixture
@@ -110,6 +112,37 @@ def test_modes_and_links(tmp_path):
     (tmp_path / "link").symlink_to(path)
     ml.save(logistic(5), tmp_path / "link")
     assert (ml.load(path).input_width, path.stat().st_mode & 0o777) == (5, 0o600)
+
+
+def unsupported(*arguments, **keywords):
+    raise OSError(errno.ENOTSUP, "Operation not supported")
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs modes")
+def test_a_file_system_without_chmod_saves_and_keeps_a_private_file_private(path, monkeypatch):
+    path.chmod(0o600)
+    monkeypatch.setattr(os, "chmod", unsupported)
+    ml.save(logistic(5), path)
+    assert (ml.load(path).input_width, path.stat().st_mode & 0o777) == (5, 0o600)
+
+
+def test_a_file_system_that_cannot_sync_a_folder_takes_checkpoints(path, monkeypatch):
+    def fsync_of_files_only(descriptor, fsync=os.fsync):
+        return (unsupported if stat.S_ISDIR(os.fstat(descriptor).st_mode) else fsync)(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fsync_of_files_only)
+    trainer = ml.Trainer(logistic(1), ml.BCELoss(), ml.SGD(0.1), [ml.Checkpoint(path)])
+    trainer.fit(BASE_X, BASE_Y, epochs=3)
+    assert np.array_equal(flat(ml.load(path)), flat(trainer.model))
+
+
+@pytest.mark.parametrize(("character", "count"), [("x", 100_000_000), ('"', 26_000_000)])
+def test_a_header_too_large_to_read_is_refused_and_leaves_the_old_file(path, character, count):
+    """A quotation mark is escaped twice, so it takes four bytes."""
+    with pytest.raises(ValueError, match="Nothing was saved.*at most 100,000,000"):
+        container.write(path, "module", {"levels": character * count})
+    assert np.array_equal(flat(ml.load(path)), flat(logistic(2)))
+    assert os.listdir(path.parent) == ["model"]
 
 
 def test_arrays_in_any_order_and_plain_safetensors(path):
