@@ -22,6 +22,7 @@ from minilearn.saving.values import pack, unpack
 FORMAT = 3
 MIGRATIONS = [format1.migrate, format2.migrate]  # each leads from its format to the next
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+TENSOR_ENTRY_BYTES = 200  # an upper bound on a tensor's type, shape and offsets in the header
 BLANK = "0" * 64  # the value of the header's checksum while the checksum is computed
 
 PathLike = str | os.PathLike[str]
@@ -44,14 +45,15 @@ def write(path: PathLike, kind: str, content: Any) -> None:
     tensors: dict[str, Array] = {}
     header = {"format": FORMAT, "sha256": BLANK, "kind": kind, "content": pack(content, tensors)}
     text = json.dumps(header, separators=(",", ":"))
-    _check_header_size(len(text))  # ahead of safetensors' own error, which names no remedy
+    _check_header_size(text, tensors)
     data = safetensors.numpy.save(tensors, {"minilearn": text})
-    _check_header_size(int.from_bytes(data[:8], "little"))  # escaping the text made it longer
     checksum = hashlib.sha256(data).hexdigest()
     _replace(writable(path), data.replace(BLANK.encode(), checksum.encode(), 1))
 
 
-def _check_header_size(size: int) -> None:
+def _check_header_size(text: str, tensors: dict[str, Array]) -> None:
+    """Some versions of safetensors write a header that is too large for them to read back."""
+    size = len(json.dumps([text, *tensors])) + TENSOR_ENTRY_BYTES * (len(tensors) + 1)
     if size > MAX_HEADER_BYTES:
         raise ValueError(
             f"Nothing was saved: the model's text and lists take {size:,} bytes, and a safetensors "
