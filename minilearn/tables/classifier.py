@@ -28,12 +28,15 @@ from minilearn.solvers.newton import Newton
 from minilearn.tables import saved
 from minilearn.tables.encoder import TableEncoder, TakesTables
 from minilearn.tables.fitting.fit import Options, fit
+from minilearn.tables.fitting.fitted import Fit
+from minilearn.tables.fitting.logistic import against_first
 from minilearn.tables.fitting.priors.search import MOST_EPOCHS
 from minilearn.tables.fitting.problem import held_out_objective, linear_model
 from minilearn.tables.inference.inference import Inference
 from minilearn.tables.inference.summary import summary_table
+from minilearn.tables.lazy import Lazy
 from minilearn.tables.reading.counts import UNSEEN
-from minilearn.tables.reading.labels import Contrasts
+from minilearn.tables.reading.labels import Contrasts, Labels
 from minilearn.tables.reading.table import clean_name
 from minilearn.tables.reading.training_rows import checked_batch, training_rows
 from minilearn.tables.reports import effects, explanation, query
@@ -71,10 +74,18 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
     (array([[0.594]]), ['pass'])
     """
 
+    labels_: Labels
+    coefficients_: Array
+    spreads_: Array
+    l2_: float
+    l1_: float
+    history_: History
+    _statistics: Lazy[tuple[Inference, effects.Posterior]]
+
     def __init__(
         self,
         l2: float | str = "auto",
-        curves: bool = False,
+        curves: Any = False,
         categorical: Any = None,
         optimizer: Optimizer | None = None,
         callbacks: Any = (),
@@ -130,6 +141,8 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         l2, l1 = _strength("l2", self.l2), _strength("l1", self.l1)
         l2 = 0.0 if l2 is None and l1 != 0 else l2  # unless both are given, l1 takes l2's place
         data = training_rows(rows_of(X, y, sample_weight, clusters), True, weight_kind)
+        copy = data.copied()
+        data = copy or data
         with single_threaded_blas():
             # Newton needs no scaling, and without it an array of numbers is used where it lies.
             survey = self._survey(
@@ -149,16 +162,47 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
                 self.interactions,
                 self.monotone,
                 train if validation or resume or self._has_own_training() else None,
-                bool(self.curves),
+                self.curves is not False and np.size(self.curves) > 0,
             )
             found = fit(data, survey, options)
-            inference, posterior = Inference.of(found), effects.Posterior.of(found)
             spreads = effects.effect_spreads(found)
-        self.encoding_, self.labels_ = found.encoding, found.labels
-        self.coefficients_, self.posterior_, self.spreads_ = found.coefficients, posterior, spreads
-        self.l2_, self.l1_ = found.priors.l2, float(found.priors.l1)
-        self.history_, self.inference_ = found.history, inference
+        statistics = Lazy(partial(_statistics, found))
+        if copy is None:  # the user may change these rows, or free them, once `fit` returns
+            statistics.get()
+        # One call sets everything, so that Ctrl-C leaves either the old model or the new one.
+        self.__dict__.update(
+            encoding_=found.encoding,
+            labels_=found.labels,
+            coefficients_=found.coefficients,
+            spreads_=spreads,
+            l2_=found.priors.l2,
+            l1_=float(found.priors.l1),
+            history_=found.history,
+            _statistics=statistics,
+        )
         return self
+
+    def set_statistics(self, inference: Inference, posterior: effects.Posterior) -> None:
+        """Take the statistics that a file holds, in place of computing them from rows."""
+        self._statistics = Lazy(None, (inference, posterior))
+
+    @property
+    def inference_(self) -> Inference:
+        """The estimates and tests behind `summary`. They are computed when first needed."""
+        return self._statistics.get()[0]
+
+    @inference_.setter
+    def inference_(self, inference: Inference) -> None:
+        self.set_statistics(inference, self.posterior_)
+
+    @property
+    def posterior_(self) -> effects.Posterior:
+        """The covariances behind the bands of `effect`. They are computed with `inference_`."""
+        return self._statistics.get()[1]
+
+    @posterior_.setter
+    def posterior_(self, posterior: effects.Posterior) -> None:
+        self._statistics = Lazy(None, (None, posterior))
 
     def _has_own_training(self) -> bool:
         is_short = check_count("epochs", self.epochs, least=0) < MOST_EPOCHS
@@ -206,11 +250,11 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
     @property
     def coef_(self) -> Array:
         """In the user's units: (1, terms), or (classes, terms) against the first class."""
-        return _against_first(self.encoding_.to_own_units @ self.coefficients_)[:-1].T
+        return against_first(self.encoding_.to_own_units @ self.coefficients_)[:-1].T
 
     @property
     def intercept_(self) -> Array:
-        return _against_first(self.encoding_.to_own_units @ self.coefficients_)[-1]
+        return against_first(self.encoding_.to_own_units @ self.coefficients_)[-1]
 
     @property
     def interactions_(self) -> list[tuple[Any, ...]]:
@@ -267,7 +311,7 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         design, weight = matrix(self.encoding_.design(*cells)), self.coefficients_[:-1]
         blocks = design.blocks()
         z = np.concatenate([matrix(design.block(rows)).times(weight) for rows in blocks])
-        z = _against_first(z + self.coefficients_[-1])
+        z = against_first(z + self.coefficients_[-1])
         return z[:, 0] if z.shape[1] == 1 else z
 
     def _linked(self, of_two: Any, of_many: Any, X: Any) -> Array:
@@ -387,7 +431,7 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
     def _as_reported(self) -> tuple[Encoding, Array, Array]:
         """With coefficients for the positive class, or for each of many against the first."""
         check_is_fitted(self)
-        coefficients = _against_first(self.coefficients_)
+        coefficients = against_first(self.coefficients_)
         if len(self.classes_) == 2:
             coefficients = coefficients @ self.contrasts_.matrix
         return self.encoding_, coefficients, self.classes_
@@ -412,5 +456,6 @@ def _strength(name: str, value: Any) -> float | None:
     return float(value)
 
 
-def _against_first(by_output: Array) -> Array:
-    return by_output if by_output.shape[1] == 1 else by_output - by_output[:, :1]
+def _statistics(found: Fit) -> tuple[Inference, effects.Posterior]:
+    with single_threaded_blas():
+        return Inference.of(found), effects.Posterior.of(found)

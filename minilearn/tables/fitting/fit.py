@@ -12,8 +12,8 @@ from sklearn.exceptions import ConvergenceWarning
 from minilearn.engine.checks import Array, listing
 from minilearn.objective import Objective
 from minilearn.solvers.separation import separating_direction
-from minilearn.tables.fitted import Fit
 from minilearn.tables.fitting import monotone
+from minilearn.tables.fitting.fitted import Fit
 from minilearn.tables.fitting.pairs.case_control import CaseControl
 from minilearn.tables.fitting.pairs.named_pairs import named_columns, product, smooth_pairs
 from minilearn.tables.fitting.pairs.pair_search import Estimate, PairSearch

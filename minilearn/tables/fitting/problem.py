@@ -10,13 +10,13 @@ import numpy as np
 from minilearn.engine.budgets import BLOCK_CELLS
 from minilearn.engine.checks import Array
 from minilearn.engine.matrix import matrix
-from minilearn.engine.primitives import sigmoid, softmax
 from minilearn.engine.rows import Batch, Rows
 from minilearn.engine.sources import rows_of
 from minilearn.layers import Linear, Sequential, Sigmoid, Softmax
 from minilearn.losses import BCELoss, CrossEntropyLoss
 from minilearn.nn.cache import cached
 from minilearn.objective import Objective
+from minilearn.tables.fitting.logistic import probabilities as probabilities
 from minilearn.tables.reading.counts import UNSEEN
 from minilearn.tables.reading.labels import Labels
 from minilearn.tables.reading.table import Table
@@ -29,12 +29,6 @@ def linear_model(coefficients: Array) -> Sequential:
     linear = Linear(len(coefficients) - 1, coefficients.shape[1], rng=0)
     linear.set_parameters({"weight": coefficients[:-1], "bias": coefficients[-1]})
     return Sequential(linear, Sigmoid() if coefficients.shape[1] == 1 else Softmax())
-
-
-def probabilities(x: Any, coefficients: Array) -> Array:
-    """That model's output, without the model."""
-    z = matrix(x).times(coefficients[:-1]) + coefficients[-1]
-    return sigmoid(z) if z.shape[1] == 1 else softmax(z)
 
 
 def base_rates(size: int, labels: Labels) -> Array:
