@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import copy
-import math
 import pickle
 import sys
 from collections.abc import Callable, Iterable
-from functools import partial, reduce
+from functools import cached_property, partial
 from typing import Any, Self
 
 import dask
@@ -16,22 +15,9 @@ from dask._task_spec import Alias
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 
-from minilearn.engine import inputs, pickling, sample
-from minilearn.engine.budgets import MOST_BLOCK_CELLS, PILOT_ROWS
-from minilearn.engine.rows import (
-    HEAD_ROWS,
-    MOST_GATHERED,
-    Batch,
-    BatchFunction,
-    InMemory,
-    Rows,
-    head_of,
-    join,
-    stratified_sample,
-    sum_blocks,
-    weight_of,
-)
-from minilearn.engine.threads import add
+from minilearn.engine import inputs, pickling
+from minilearn.engine.rows import Batch, BatchFunction, InMemory, Rows, pilot_size, sample_to_send
+from minilearn.engine.threads import add_up
 
 FAN_IN = 32  # the most results that one task, or the client, adds up
 PIN_CELLS, PINS = 15_000, 40  # under malloc's 128 KB for a mapping, and enough to reach the top
@@ -40,7 +26,7 @@ PIN_CELLS, PINS = 15_000, 40  # under malloc's 128 KB for a mapping, and enough 
 class OnDask(Rows):
     """Tasks made each partition, so a lost one is made again."""
 
-    _sent_along: Batch  # the sample that came with the first round
+    _pilot_batch: Batch  # fetched along with the total weight, which saves a round of tasks
 
     def __init__(self, parts: list[Any], handle: Any, count: int, example: Any) -> None:
         self.parts, self.count, self.example = parts, count, example
@@ -76,11 +62,11 @@ class OnDask(Rows):
         client, results = _client(self.handle), self._start(function)
         while len(results) > FAN_IN:
             groups = [results[i : i + FAN_IN] for i in range(0, len(results), FAN_IN)]
-            results = client.map(partial(reduce, add), groups, key="minilearn-add", pure=False)
+            results = client.map(add_up, groups, key="minilearn-add", pure=False)
         # A client sends one batch of messages in 10 ms: releasing these would delay the next round.
         self._last_round = results
         try:
-            return reduce(add, client.gather(results))
+            return add_up(client.gather(results))
         except ValueError as error:  # that of the earliest partition, whichever failed first
             errors = (
                 future.exception() for future in results if hasattr(type(future), "exception")
@@ -97,23 +83,15 @@ class OnDask(Rows):
         rows = copy.copy(self)
         rows.parts, rows.steps = self._start(), ()
         rows.handle = rows.parts[0]
-        rows.total, parts = rows.reduce(partial(_outline, self.count))
+        rows.total, samples = rows.reduce(partial(_weight_and_pilot, self.count))
         inputs.check_total(self.count, rows.total)
-        chosen = join(parts)
-        rows.shape = self.count, *chosen.x.shape[1:]
-        rows.head = head_of(chosen)
-        rows._sent_along = chosen
+        rows._pilot_batch = pilot = Batch.concatenate(samples)
+        rows.shape, rows.head = (self.count, *pilot.x.shape[1:]), pilot.head()
         return rows
 
-    def sample(self, size: int, probability: BatchFunction | None = None) -> InMemory:
-        if probability or min(size, self.count) != (sent := self._sent_along.x.shape[0]):
-            return super().sample(size, probability)
-        return self._subset(self._sent_along, self.total * sent / self.count)
-
-    def gather(self, function: BatchFunction) -> Any:
-        of_part = partial(sum_blocks, function, None, self.widest, self.work)
-        self.verify()
-        return self.reduce(partial(_of_sample, of_part, self.count))
+    @cached_property
+    def pilot(self) -> InMemory:
+        return self._subset(self._pilot_batch)
 
     def batches(self, size: int | None, rng: np.random.Generator) -> Iterable[Rows]:
         if size is not None and size < self.count:
@@ -124,15 +102,8 @@ class OnDask(Rows):
         return [self]
 
 
-def _outline(count: int, batch: Batch) -> tuple[float, list[Any]]:
-    """The pilot sample comes along, unless it is large: that saves `Newton` a round."""
-    is_small = PILOT_ROWS * math.prod(batch.x.shape[1:]) <= MOST_BLOCK_CELLS
-    return weight_of(batch), stratified_sample(count, PILOT_ROWS if is_small else HEAD_ROWS, batch)
-
-
-def _of_sample(function: BatchFunction, count: int, batch: Batch) -> Any:
-    rows = batch.x.shape[0]
-    return function(batch.take(sample.stratified(rows, -(-rows * MOST_GATHERED // count), 0, rows)))
+def _weight_and_pilot(count: int, batch: Batch) -> tuple[float, list[Any]]:
+    return batch.total_weight, sample_to_send(pilot_size(batch.x.shape) / count, batch)
 
 
 def _lined_up(lazy: dict[str, Any]) -> tuple[list[dict[str, Any]], list[int]]:

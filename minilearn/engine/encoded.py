@@ -8,11 +8,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from minilearn.engine.budgets import DENSE_PARAMETERS, MEMORY_CELLS, PILOT_ROWS
 from minilearn.engine.checks import Array
-from minilearn.engine.matrix import Dense, Matrix, Sparse
+from minilearn.engine.matrix import Dense, Matrix, Sparse, scipy_sparse
 from minilearn.engine.moments import Moments
 
 
@@ -78,15 +77,19 @@ class Encoded(Matrix):
         return self.take(rows)
 
     def _joined(self, added: Any) -> Encoded:
-        basis, count = sparse.hstack([self.basis, added], "csr"), added.shape[1]
-        transform = sparse.block_diag([self.transform, sparse.eye_array(count)], "csr")
+        basis, count = scipy_sparse().hstack([self.basis, added], "csr"), added.shape[1]
+        transform = scipy_sparse().block_diag(
+            [self.transform, scipy_sparse().eye_array(count)], "csr"
+        )
         return Encoded(
             self.numbers, basis, transform, self.exclusive, np.pad(self.tensors, (0, count))
         )
 
     def stack(self, parts: Sequence[Encoded]) -> Encoded:
         numbers = np.concatenate([part.numbers for part in parts])
-        return self._with_rows(numbers, sparse.vstack([p.basis for p in parts], format="csr"))
+        return self._with_rows(
+            numbers, scipy_sparse().vstack([p.basis for p in parts], format="csr")
+        )
 
     def dense(self) -> Array:
         return np.hstack([self.numbers, (self.basis @ self.transform).toarray()])
@@ -95,7 +98,7 @@ class Encoded(Matrix):
         built = self.basis @ self.transform
         if not self.numbers.shape[1]:
             return built
-        return sparse.hstack([sparse.csr_array(self.numbers), built], format="csr")
+        return scipy_sparse().hstack([scipy_sparse().csr_array(self.numbers), built], format="csr")
 
     def times(self, b: Array) -> Array:
         count = self.numbers.shape[1]

@@ -1,20 +1,25 @@
-"""The Rows interface: memory, a stream and Dask differ only in how they visit their parts."""
+"""`Rows`: one interface to data in memory, in a stream or on Dask.
+
+Data comes in parts, such as Dask's partitions, and each part is a `Batch`. A computation is a
+function of one batch whose results can be added up, so it runs unchanged on all three kinds.
+Within a part, `Rows.sum` works on blocks of rows that fit the CPU's cache, in several threads.
+"""
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property, partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from minilearn.engine import sample, threads
 from minilearn.engine.budgets import (
     BLOCK_CELLS,
+    GATHERED_ROWS,
+    HEAD_ROWS,
+    MAX_BLOCK_CELLS,
     MEMORY_CELLS,
-    MOST_BLOCK_CELLS,
     PILOT_ROWS,
     SERIAL_WORK,
     THREADED_WORK,
@@ -23,38 +28,40 @@ from minilearn.engine.checks import Array
 from minilearn.engine.grams import GRAM_ROWS
 from minilearn.engine.inputs import check_total
 from minilearn.engine.matrix import matrix
+from minilearn.engine.threads import map_and_add
 
-HEAD_ROWS = 32
-MOST_GATHERED = 2**18  # rows that are not in memory, and whose results are brought there
+# 2³² divided by the golden ratio. Modulo 2³², its multiples spread evenly and never repeat.
+FIBONACCI_HASH = np.uint32(2_654_435_769)
 
 # glibc's malloc returns freed memory to the system once that is twice the largest array freed so
 # far. A block's scratch arrays would then be new pages each time, which cost more than the
 # arithmetic on them. Freeing one untouched array of the largest block's size prevents that.
-np.empty(MOST_BLOCK_CELLS)
+np.empty(MAX_BLOCK_CELLS)
 
 
 class Batch(NamedTuple):
-    """Consecutive rows. `weights` is None for equal ones, but never in a block that is summed."""
+    """Some rows, with their labels and weights. `weights` is None if all rows weigh the same."""
 
     x: Any
     y: Any = None
     weights: Any = None
-    first_row: int = 0  # its number among all the rows
+    first_row: int = 0  # the index of the first row in the whole data
     groups: Any = None  # any other label of each row, such as its cluster
 
+    @property
+    def total_weight(self) -> float:
+        return float(self.x.shape[0] if self.weights is None else self.weights.sum())
+
     def take(self, rows: slice | Array) -> Batch:
-        """Some rows of a batch of numbers."""
-        x, y, weights, _, groups = self
-        return Batch(
-            matrix(x).take(rows),
-            None if y is None else y[rows],
-            None if weights is None else weights[rows],
-            0,
-            None if groups is None else groups[rows],
+        """The rows at these positions. `x` must be an array, a CSR matrix or a `Matrix`."""
+        y, weights, groups = (
+            None if column is None else getattr(column, "iloc", column)[rows]
+            for column in (self.y, self.weights, self.groups)
         )
+        return Batch(matrix(self.x).take(rows), y, weights, 0, groups)
 
     def block(self, rows: slice) -> Batch:
-        """A run of rows in float64, with a weight for each."""
+        """Consecutive rows as a computation gets them: in float64, and with a weight for each."""
         x, y, weights, first_row, groups = self
         x = matrix(x).block(rows)
         return Batch(
@@ -65,7 +72,35 @@ class Batch(NamedTuple):
             None if groups is None else groups[rows],
         )
 
-    def __sizeof__(self) -> int:  # Dask spills by this
+    def head(self) -> Batch:
+        """The first few rows, as a block."""
+        return self.block(slice(0, min(HEAD_ROWS, self.x.shape[0])))
+
+    def sample(self, probability: float | Array) -> Batch:
+        """Poisson sampling: keep each row with its probability. The weights stay as they are.
+
+        A row's random number is the Fibonacci hash of its index in the whole data. So the sample
+        is spread evenly, is the same each time, and does not depend on how the data is split.
+        """
+        hashes = np.arange(self.x.shape[0], dtype=np.uint32)
+        hashes += np.uint32(self.first_row % 2**32)
+        hashes *= FIBONACCI_HASH
+        return self.take(np.flatnonzero(hashes < probability * 2.0**32))
+
+    @staticmethod
+    def concatenate(batches: Sequence[tuple[Any, ...]]) -> Batch:
+        """The rows of several batches as one."""
+        if len(batches) == 1:
+            return Batch(*batches[0])
+        xs, ys, weights, _, groups = zip(*batches)
+        y, weight, group = (
+            None if columns[0] is None else np.concatenate(columns)
+            for columns in (ys, weights, groups)
+        )
+        return Batch(matrix(xs[0]).stack(xs), y, weight, 0, group)
+
+    def __sizeof__(self) -> int:
+        """Dask decides by this size when to move partitions to disk."""
         return 8 * (matrix(self.x).cells + 2 * self.x.shape[0])
 
 
@@ -73,165 +108,178 @@ BatchFunction = Callable[[Batch], Any]
 
 
 class Rows:
-    """Data in parts, each a `Batch`. Code that adds up its results over them runs on any kind.
+    """The base of `InMemory`, `Stream` and `OnDask`.
 
-    `reduce` and `map` work on the parts as the user gave them. Once those are numbers, `prepared`
-    measures them, and `sum`, `sample` and `batches` work too.
+    `map` and `reduce` work on the parts in any form, such as the user's frames. Once the parts
+    hold numbers, call `prepared`, and then `sum`, `gather`, `sample` and `batches` work too.
     """
 
-    example: Any  # X, perhaps without rows: its columns and their types
+    example: Any  # X, perhaps without rows, to show its columns and their types
     shape: tuple[int, ...]
     head: Batch  # a few rows, to try a model on
     total = 0.0  # the weight by which sums are divided; 0 until the rows are prepared
-    widest = work = 1  # for each row, the outputs of a model's widest layer and its multiplications
-    # What each block must pass. For large data it joins the first pass over the rows.
-    check: BatchFunction | None = None
-
-    def reduce(self, function: BatchFunction) -> Any:
-        """The function's results for the parts, added in their order."""
-        raise NotImplementedError
+    widest = 1  # the outputs of the model's widest layer, which limit the rows in a block
+    work = 1  # the model's multiplications for one row, which decide whether threads are used
+    check: BatchFunction | None = None  # raises on a bad block; None once every block has passed
 
     def map(self, function: Callable[[Batch], Batch]) -> Self:
+        """New rows, in which each part is replaced by `function(part)`."""
+        raise NotImplementedError
+
+    def reduce(self, function: BatchFunction) -> Any:
+        """The sum of `function(part)` over the parts, added in order as by `add_up`."""
+        raise NotImplementedError
+
+    def prepared(self) -> Self:
+        """These rows with their `shape`, `total` and `head` measured."""
         raise NotImplementedError
 
     def batches(self, size: int | None, rng: np.random.Generator) -> Iterable[Rows]:
-        """The rows of an epoch's steps. It is `[self]` if one step takes them all."""
-        raise NotImplementedError
-
-    def gather(self, function: BatchFunction) -> Any:
-        """As `sum`, for results that grow with the rows. Those that must travel are sampled."""
-        return self.sum(function)
-
-    def prepared(self) -> Self:
+        """The minibatches of one epoch, or `[self]` if one step takes all the rows."""
         raise NotImplementedError
 
     def sum(self, function: BatchFunction) -> Any:
-        """The function's results for every block of rows, added in their order."""
+        """The sum of `function(block)` over all blocks of all parts, added in order."""
         result = self.reduce(partial(sum_blocks, function, self.check, self.widest, self.work))
         self.check = None
         return result
 
+    def gather(self, function: BatchFunction) -> Any:
+        """As `sum`, for lists that grow with the rows. Data outside memory is sampled first."""
+        self.verify()
+        sum_part = partial(sum_blocks, function, None, self.widest, self.work)
+        return self.reduce(partial(_on_sample, sum_part, GATHERED_ROWS / self.shape[0]))
+
+    def sample(self, size: int, probability: BatchFunction | None = None) -> InMemory:
+        """About `size` rows, whose weighted means estimate those of all the rows.
+
+        If `probability(block)` is given, it sets each row's inclusion probability in place of
+        `size`, and the weights are divided by it (the Horvitz-Thompson estimator).
+        """
+        if probability:
+            parts = self.sum(partial(_weighted_sample, probability))
+            return self._subset(Batch.concatenate(parts), self.total)
+        parts = self.reduce(partial(sample_to_send, size / self.shape[0]))
+        return self._subset(Batch.concatenate(parts))
+
+    @cached_property
+    def pilot(self) -> InMemory:
+        """A small sample, which shows the usual values of the data."""
+        return self.sample(pilot_size(self.shape))
+
+    @cached_property
+    def samples(self) -> dict[Any, InMemory]:
+        """A cache for samples that were expensive to draw."""
+        return {}
+
     def require(self, check: BatchFunction) -> None:
-        """Hold every block to `check`: now, or in the first pass if another would be felt."""
+        """Make every block pass `check`: now, or for large data during the next `sum`."""
         self.check = check
         if math.prod(self.shape) <= MEMORY_CELLS:
             self.verify()
 
     def verify(self) -> None:
+        """Run the pending check, if there is one."""
         if self.check:
             self.sum(_nothing)
 
-    def sample(self, size: int, probability: BatchFunction | None = None) -> InMemory:
-        """About `size` rows from all over, weighted so that their sums estimate those of all.
-
-        They are the same each time. `probability` gives each row its own inclusion probability.
-        """
-        if probability:
-            parts = self.sum(partial(_poisson_sample, probability))
-            return self._subset(join(parts), self.total)
-        chosen = join(self.reduce(partial(stratified_sample, self.shape[0], size)))
-        return self._subset(chosen, self.total * chosen.x.shape[0] / self.shape[0])
-
-    @cached_property
-    def pilot(self) -> InMemory:
-        """A sample that shows what is usual in the data."""
-        return self.sample(pilot_size(math.prod(self.shape[1:])))
-
-    @cached_property
-    def samples(self) -> dict[Any, InMemory]:
-        """A place to keep those that were dear to draw."""
-        return {}
-
-    def _subset(self, batch: Batch, total: float) -> InMemory:
-        rows = InMemory(batch)
-        rows.shape, rows.total, rows.head = batch.x.shape, total, self.head
-        rows.widest, rows.work = self.widest, self.work
-        if self.check:
-            self.checked(batch.block(slice(0, rows.shape[0])))
-        return rows
-
     def checked(self, block: Batch) -> Batch:
-        """Some of these rows, once they have passed the check that is still due."""
+        """`block`, which was taken from these rows, after it has passed the pending check."""
         if self.check:
             try:
                 self.check(block)
             except ValueError:
-                self.verify()  # it names the first bad row, by its number among all
+                self.verify()  # raises too, and names the first bad row of the whole data
         return block
+
+    def _subset(self, batch: Batch, total: float | None = None) -> InMemory:
+        """Some of these rows, prepared. By default, `total` counts each at the mean weight of all.
+
+        With its own weight as the total, a minibatch of heavy rows would count as an average one.
+        """
+        rows = InMemory(batch)
+        rows.shape = shape = batch.x.shape
+        rows.total = self.total * shape[0] / self.shape[0] if total is None else total
+        rows.head, rows.widest, rows.work = self.head, self.widest, self.work
+        if self.check:
+            self.checked(batch.block(slice(0, shape[0])))
+        return rows
 
 
 class InMemory(Rows):
-    """Arrays, sparse matrices and memory maps. The data is referred to, not copied."""
+    """One part: an array, a sparse matrix, a memory map or a frame. It is not copied."""
+
+    is_block = False  # whether `batch` is already a checked block, and too small for threads
 
     def __init__(self, batch: Batch) -> None:
         self.batch, self.example = batch, batch.x
 
-    def reduce(self, function: BatchFunction) -> Any:
-        return function(self.batch)
-
     def map(self, function: Callable[[Batch], Batch]) -> Self:
         return type(self)(function(self.batch))
 
+    def reduce(self, function: BatchFunction) -> Any:
+        return function(self.batch)
+
     def prepared(self) -> Self:
-        self.shape, self.total = self.batch.x.shape, weight_of(self.batch)
+        self.shape, self.total = self.batch.x.shape, self.batch.total_weight
         check_total(self.shape[0], self.total)
-        self.head = head_of(self.batch)
+        self.head = self.batch.head()
         return self
+
+    @np.errstate(all="ignore")
+    def sum(self, function: BatchFunction) -> Any:
+        return function(self.batch) if self.is_block else super().sum(function)
+
+    def gather(self, function: BatchFunction) -> Any:
+        return self.sum(function)
 
     def sample(self, size: int, probability: BatchFunction | None = None) -> InMemory:
         return super().sample(size, probability) if probability or size < self.shape[0] else self
 
     def batches(self, size: int | None, rng: np.random.Generator) -> Iterable[Rows]:
-        """Each is scaled by the mean weight of all rows: a heavy row stays heavy when alone."""
         count = self.shape[0]
         if size is None or size >= count:
             return [self]
         self.verify()
-        return self._minibatches(rng.permutation(count), size)
+        order, row_cells = rng.permutation(count), max(1, matrix(self.batch.x).cells // count)
+        if size * max(row_cells, self.work) <= SERIAL_WORK:
+            return self._small_batches(order, size, size * (SERIAL_WORK // (size * row_cells)))
+        return (self._subset(self.batch.take(order[rows])) for rows in _slices(count, size))
 
-    def _minibatches(self, order: Array, size: int) -> Iterator[Rows]:
-        """Small ones are copied out many at a time, and are then slices of that block."""
-        count = len(order)
-        row_cells = max(1, matrix(self.batch.x).cells // count)
-        if size * max(row_cells, self.work) > SERIAL_WORK:
-            for chosen in _pieces(order, size):
-                yield self._subset(self.batch.take(chosen), self.total * len(chosen) / count)
-            return
-        for chosen in _pieces(order, size * (SERIAL_WORK // (size * row_cells))):
+    def _small_batches(self, order: Array, size: int, block_size: int) -> Iterator[Rows]:
+        """Copy the rows of many minibatches at once, so that each minibatch is only a slice."""
+        for shuffled in _slices(len(order), block_size):
+            chosen = order[shuffled]
             x, y, weights, _, groups = self.batch.take(chosen).block(slice(0, len(chosen)))
             for start in range(0, len(chosen), size):
                 rows = slice(start, start + size)
-                own = None if groups is None else groups[rows]
-                yield _SmallBatch(Batch(x[rows], y[rows], weights[rows], 0, own), self)
-
-
-class _SmallBatch(InMemory):
-    """Rows that are a checked block already, and too few for threads."""
-
-    def __init__(self, block: Batch, among: Rows) -> None:
-        self.batch, self.example, self.shape = block, block.x, block.x.shape
-        self.total = among.total * self.shape[0] / among.shape[0]
-        self.head, self.widest, self.work = among.head, among.widest, among.work
-
-    @np.errstate(all="ignore")
-    def sum(self, function: BatchFunction) -> Any:
-        return function(self.batch)
+                group = None if groups is None else groups[rows]
+                minibatch = self._subset(Batch(x[rows], y[rows], weights[rows], 0, group))
+                minibatch.is_block = True
+                yield minibatch
 
 
 def sum_blocks(
     function: BatchFunction, check: BatchFunction | None, widest: int, work: int, batch: Batch
 ) -> Any:
-    """`Rows.sum` for one part."""
+    """`Rows.sum` for one part. The other arguments are the attributes of `Rows`."""
     x, count = matrix(batch.x), batch.x.shape[0]
     work = max(x.cells, count * work)
     if work <= SERIAL_WORK:
-        return _of_block(function, check, batch, slice(0, count))
-    of_block = partial(_of_block, function, check, batch)
-    return threads.map_and_add(of_block, x.blocks(widest), threaded=work > THREADED_WORK)
+        return _on_block(function, check, batch, slice(0, count))
+    on_block = partial(_on_block, function, check, batch)
+    return map_and_add(on_block, x.blocks(widest), threaded=work > THREADED_WORK)
 
 
-@np.errstate(all="ignore")  # callers check the results, and can say what went wrong
-def _of_block(
+def in_pieces(function: BatchFunction, cells: int, block: Batch) -> Any:
+    """`function(block)` as a sum over smaller pieces, for one that needs `cells` cells per row."""
+    pieces = _slices(len(block.y), max(GRAM_ROWS, BLOCK_CELLS // cells))
+    on_piece = partial(_on_block, function, None, block)
+    return map_and_add(on_piece, pieces) if len(pieces) > 1 else function(block)
+
+
+@np.errstate(all="ignore")  # callers check their results, and give a better message than NumPy
+def _on_block(
     function: BatchFunction, check: BatchFunction | None, batch: Batch, rows: slice
 ) -> Any:
     block = batch.block(rows)
@@ -240,55 +288,35 @@ def _of_block(
     return function(block)
 
 
-def in_pieces(function: BatchFunction, cells: int, block: Batch) -> Any:
-    """The sum over a block of a function that needs this many cells for each row."""
-    size, count = max(GRAM_ROWS, BLOCK_CELLS // cells), len(block.y)
-    pieces = [slice(start, min(start + size, count)) for start in range(0, count, size)]
-    of_piece = partial(_of_block, function, None, block)
-    return threads.map_and_add(of_piece, pieces) if pieces[1:] else function(block)
+def pilot_size(shape: tuple[int, ...]) -> int:
+    """The rows of the pilot sample for data of this shape."""
+    return max(HEAD_ROWS, min(PILOT_ROWS, MEMORY_CELLS // max(1, math.prod(shape[1:]))))
 
 
-@functools.lru_cache(maxsize=2)
+def sample_to_send(probability: float | Array, batch: Batch) -> list[tuple[Any, ...]]:
+    """A sample in the form in which it is sent. Dask copies arrays inside a `Batch` repeatedly."""
+    return [tuple(batch.sample(probability))]
+
+
+def _weighted_sample(probability: BatchFunction, block: Batch) -> list[tuple[Any, ...]]:
+    inclusion = np.minimum(probability(block), 1)
+    return sample_to_send(inclusion, block._replace(weights=block.weights / inclusion))
+
+
+def _on_sample(function: BatchFunction, probability: float, batch: Batch) -> Any:
+    sample = batch.sample(probability)
+    return function(sample) if sample.x.shape[0] else None
+
+
+def _slices(count: int, size: int) -> list[slice]:
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+@lru_cache(maxsize=2)
 def _ones(count: int) -> Array:
     ones = np.ones(count)
     ones.flags.writeable = False
     return ones
-
-
-def _pieces(order: Array, size: int) -> Iterator[Array]:
-    return (order[start : start + size] for start in range(0, len(order), size))
-
-
-def head_of(batch: Batch) -> Batch:
-    return batch.block(slice(0, min(HEAD_ROWS, batch.x.shape[0])))
-
-
-def weight_of(batch: Batch) -> float:
-    return float(batch.x.shape[0] if batch.weights is None else batch.weights.sum())
-
-
-def pilot_size(width: int) -> int:
-    return max(HEAD_ROWS, min(PILOT_ROWS, MEMORY_CELLS // max(1, width)))
-
-
-# A sample travels as bare arrays in a list: Dask copies those inside other objects several times.
-def stratified_sample(count: int, size: int, batch: Batch) -> list[tuple[Any, ...]]:
-    return [tuple(batch.take(sample.stratified(count, size, batch.first_row, batch.x.shape[0])))]
-
-
-def _poisson_sample(probability: BatchFunction, block: Batch) -> list[tuple[Any, ...]]:
-    inclusion = np.minimum(probability(block), 1)
-    chosen = sample.poisson(inclusion, block.first_row)
-    return [tuple(block.take(chosen)._replace(weights=block.weights[chosen] / inclusion[chosen]))]
-
-
-def join(parts: list[tuple[Any, ...]]) -> Batch:
-    """The rows of several batches as one."""
-    if len(parts) == 1:
-        return Batch(*parts[0])
-    xs, ys, weights, _, groups = zip(*parts)
-    y, weight, group = (None if p[0] is None else np.concatenate(p) for p in (ys, weights, groups))
-    return Batch(matrix(xs[0]).stack(xs), y, weight, 0, group)
 
 
 def _nothing(block: Batch) -> None:

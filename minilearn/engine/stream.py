@@ -6,22 +6,13 @@ import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import chain
 from typing import Any, Self
 
 import numpy as np
 
-from minilearn.engine import sample, threads
 from minilearn.engine.inputs import check_total
-from minilearn.engine.rows import (
-    MOST_GATHERED,
-    Batch,
-    BatchFunction,
-    Rows,
-    head_of,
-    sum_blocks,
-    weight_of,
-)
+from minilearn.engine.rows import Batch, BatchFunction, Rows
+from minilearn.engine.threads import add_up
 
 AFRESH = "Pass a list of batches, or an object whose __iter__ yields them afresh each time."
 
@@ -62,8 +53,8 @@ class Stream(Rows):
             )
 
     def reduce(self, function: BatchFunction) -> Any:
-        results = ((function(batch), weight_of(batch)) for batch in self._parts())
-        result, self.total = functools.reduce(threads.add, results)
+        results = ((function(batch), batch.total_weight) for batch in self._parts())
+        result, self.total = add_up(results)
         check_total(1, self.total)
         return result
 
@@ -74,22 +65,13 @@ class Stream(Rows):
 
     def prepared(self) -> Self:
         """By its first batch. `require` reads the rest."""
-        self.head, self.shape = head_of(self._first), self._first.x.shape
+        self.head, self.shape = self._first.head(), self._first.x.shape
         return self
 
     def require(self, check: BatchFunction) -> None:
         self.check, self.steps = None, (*self.steps, partial(_passed, check))
         self.shape = self.reduce(lambda batch: batch.x.shape[0]), *self.shape[1:]
         self._mean_weight = self.total / self.shape[0]
-
-    def gather(self, function: BatchFunction) -> Any:
-        """Of a sample, if there are many rows."""
-        share, found = MOST_GATHERED / self.shape[0], []
-        for batch in self._parts():
-            chosen = sample.poisson(np.full(batch.x.shape[0], share), batch.first_row)
-            if len(chosen):
-                found.append(sum_blocks(function, None, self.widest, self.work, batch.take(chosen)))
-        return tuple(list(chain(*lists)) for lists in zip(*found))
 
     def batches(self, size: int | None, rng: np.random.Generator) -> Iterable[Rows]:
         if size is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache, reduce
@@ -82,22 +82,35 @@ def equal_runs(rows: int, count: int) -> list[slice]:
     return [slice(rows * i // count, rows * (i + 1) // count) for i in range(count)]
 
 
-def add(a: Any, b: Any) -> Any:
-    """`a + b`, but entry by entry for tuples, and None for None."""
-    if type(a) is tuple:
-        return tuple(map(add, a, b))
-    return None if a is None else a + b
+def add_up(results: Iterable[Any]) -> Any:
+    """The sum of the results, in order.
+
+    Tuples are added entry by entry, lists are joined, and None counts as nothing.
+    """
+    return reduce(_add, results, None)
+
+
+def _add(total: Any, result: Any) -> Any:
+    if result is None:
+        return total
+    if type(result) is tuple:
+        return tuple(map(_add, total or [None] * len(result), result))
+    if type(result) is list:  # extending a list of our own keeps the time linear
+        total = total or []
+        total.extend(result)
+        return total
+    return result if total is None else total + result
 
 
 def map_and_add(function: Callable[[Any], Any], items: Sequence[Any], threaded: bool = True) -> Any:
     """The results added in the order of the items, so the number of threads never shows."""
     if hasattr(_this_thread, "is_in_pool"):  # all threads are at work already
-        return reduce(add, map(function, items))
+        return add_up(map(function, items))
     with single_threaded_blas() as threads:
         if not threaded or min(threads, len(items)) <= 1:
-            return reduce(add, map(function, items))
+            return add_up(map(function, items))
         with ThreadPoolExecutor(threads, initializer=_hold_in_pool_thread) as pool:
             try:
-                return reduce(add, pool.map(function, items))
+                return add_up(pool.map(function, items))
             finally:
                 pool.shutdown(cancel_futures=True)
