@@ -33,14 +33,21 @@ class TakesTables(BaseEstimator):
 
     encoding_: Encoding
     categorical: Any
-    curves: bool
-    min_count: float
+    curves: Any
+    min_count: float | None
     max_levels: int | None
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan, tags.input_tags.sparse = True, not self.curves
+        tags.input_tags.allow_nan, tags.input_tags.sparse = True, not self._has_curves
         return tags
+
+    @property
+    def _has_curves(self) -> bool:
+        """`curves` is True, False, or the name or position of one column or of several."""
+        if isinstance(self.curves, bool | np.bool_):
+            return bool(self.curves)
+        return self.curves is not None and np.size(self.curves) > 0
 
     @property
     def n_features_in_(self) -> int:
@@ -74,13 +81,11 @@ class TakesTables(BaseEstimator):
         return pd.DataFrame(columns, pd.Index(encoding.names, name="column", tupleize_cols=False))
 
     def _survey(self, data: TrainingRows, standardize: bool, **more: Any) -> Survey:
-        if not isinstance(self.curves, bool | np.bool_):
-            raise ValueError(f"curves must be True or False, not {self.curves!r}.")
+        is_switch = isinstance(self.curves, bool | np.bool_) or not self._has_curves
+        curves = self._has_curves if is_switch else self.curves
         most = None if self.max_levels is None else check_count("max_levels", self.max_levels)
-        least = check_amount("min_count", self.min_count)
-        found = survey(
-            data, Settings(self.categorical, self.curves, standardize, least, most, **more)
-        )
+        least = None if self.min_count is None else check_amount("min_count", self.min_count)
+        found = survey(data, Settings(self.categorical, curves, standardize, least, most, **more))
         encoding, used = found.encoding, set(found.encoding.sources.tolist())
         leaks = [
             i for i, flag in sorted(encoding.flags.items()) if flags.LEAK in flag and i in used
@@ -116,9 +121,9 @@ class TableEncoder(TransformerMixin, TakesTables):
     def __init__(
         self,
         categorical: Any = None,
-        curves: bool = False,
+        curves: Any = False,
         standardize: bool = True,
-        min_count: float = 5,
+        min_count: float | None = None,
         max_levels: int | None = None,
     ) -> None:
         self.categorical = categorical
@@ -137,7 +142,7 @@ class TableEncoder(TransformerMixin, TakesTables):
         found = self._learn(X, y, sample_weight)
         if is_dask(X):
             return self.transform(X)
-        return found.cells.reduce(lambda batch: self._reported(batch.x, found.has_gaps))
+        return found.cells.reduce(lambda batch: self._reported(batch.x, found.has_missing))
 
     def _learn(self, X: Any, y: Any, sample_weight: Any) -> Survey:
         try:

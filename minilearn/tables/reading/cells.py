@@ -1,4 +1,4 @@
-"""Single cells: which are missing, and the text by which one is known as a level."""
+"""Single cells: which ones are missing values, and the text by which a level is looked up."""
 
 from __future__ import annotations
 
@@ -11,29 +11,42 @@ import pandas as pd
 
 from minilearn.engine.checks import Array
 
-GAPS = {"", "?"}  # in any column
-NUMBER_GAPS = GAPS | {"-", "--", "\u2013", "\u2014", ".", "na", "n/a", "n.a.", "#n/a", "<na>"}
-NUMBER_GAPS |= {"nan", "nat", "null", "none", "missing", "unknown"}  # among words, these are words
-NUMBER_GAPS |= {"#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}  # failed formulas
-FEW_CELLS = 16  # up to here, a loop in Python is over before pandas has started
-PROBED_CELLS, DISTINCT_SHARE = 4000, 0.9  # with fewer distinct ones, hashing the cells saves time
+MISSING_TEXTS = {"", "?"}  # missing in any column
+# Missing among numbers and dates. In a column of words, "none" or "unknown" is a level.
+MISSING_NUMBERS = MISSING_TEXTS | {"-", "--", "\u2013", "\u2014", ".", "na", "n/a", "n.a.", "#n/a"}
+MISSING_NUMBERS |= {"<na>", "nan", "nat", "null", "none", "missing", "unknown"}
+MISSING_NUMBERS |= {"#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}  # failed formulas
+FEW_CELLS = 16  # up to this many, a Python loop is faster than one call to pandas
 
 
-def is_gap(value: Any) -> bool:
+def is_missing(value: Any) -> bool:
     return value is None or value is pd.NA or value != value
 
 
-def is_number_gap(value: Any) -> bool:
-    """Whether the cell is missing, in a column of numbers, dates or durations."""
-    return as_text(value).lower() in NUMBER_GAPS if isinstance(value, str) else is_gap(value)
+def is_missing_number(value: Any) -> bool:
+    """Whether the cell is a missing value in a column of numbers, dates or durations."""
+    if isinstance(value, str):
+        return as_text(value).lower() in MISSING_NUMBERS
+    return is_missing(value)
+
+
+def is_blank(values: Any) -> Array:
+    """For each cell of a column, whether it is missing, empty, only spaces or "?"."""
+    if values.dtype.kind in "biufmM":
+        return np.array(pd.isna(values))
+    return map_cells(lambda value: not as_text(value), values, bool)
 
 
 def as_text(value: Any, exact: bool = False) -> str:
-    """The spelling by which a cell is known as a level. A gap is ""."""
+    """The cell as text, which is "" for a missing value.
+
+    Unless `exact`, white space and Unicode forms are normalised. A whole number loses its ".0",
+    because one blank cell makes pandas read the code 1 as 1.0.
+    """
     if not isinstance(value, str):
-        if is_gap(value):
+        if is_missing(value):
             return ""
-        if isinstance(value, float | np.floating):  # one blank turns the code 1 into 1.0
+        if isinstance(value, float | np.floating):
             return str(int(value) if float(value).is_integer() else float(value))
         if isinstance(value, np.datetime64 | np.timedelta64):
             return str(pd.Index([value])[0])
@@ -43,15 +56,7 @@ def as_text(value: Any, exact: bool = False) -> str:
     text = " ".join(unicodedata.normalize("NFKC", value).split())
     if text.endswith(".0") and text[:-2].lstrip("-").isdigit():
         return text[:-2]
-    return "" if text in GAPS else text
-
-
-def loosely(text: str) -> str:
-    """What spellings that may mean one level have in common."""
-    text = text.casefold().removesuffix(".")
-    return (
-        text.lstrip("0") or "0" if text.isdigit() else {"true": "1", "false": "0"}.get(text, text)
-    )
+    return "" if text in MISSING_TEXTS else text
 
 
 def as_array(values: Any) -> Any:
@@ -64,23 +69,23 @@ def as_array(values: Any) -> Any:
 
 
 def as_list(values: Any) -> list[Any]:
-    """Each cell as a Python object, with nothing rounded."""
+    """Each cell as a Python object. NumPy's own `tolist` would turn some times into integers."""
     is_time = isinstance(values, np.ndarray) and values.dtype.kind in "mM"
     return (pd.Index(values) if is_time else values).tolist()
 
 
 def as_strings(values: Any) -> pd.Series:
-    """The column for pandas' string methods. Cells that are not text are missing."""
+    """The column in a form that has pandas' string methods. Cells that are not text are missing."""
     if pd.api.types.infer_dtype(values) != "string":
         values = [value if isinstance(value, str) else None for value in as_list(values)]
     try:
         return pd.Series(values, dtype="string")
-    except UnicodeEncodeError:  # Arrow takes no surrogates, which stand for undecodable bytes
+    except UnicodeEncodeError:  # Arrow refuses the surrogates that stand for undecodable bytes
         return pd.Series(values, dtype="string[python]")
 
 
 def factorize(values: Any) -> tuple[Array, Any]:
-    """Each cell's place among the distinct ones, or -1 for a gap; and those as an array."""
+    """Each cell's index among the distinct values, or -1 if it is missing; and those values."""
     try:
         return pd.factorize(as_array(values))
     except TypeError as error:
@@ -88,6 +93,9 @@ def factorize(values: Any) -> tuple[Array, Any]:
             f"Each cell of the argument must be a string, a date or a number ({error}). "
             "Spread lists and dicts over columns of their own."
         ) from None
+
+
+PROBED_CELLS, DISTINCT_SHARE = 4000, 0.9
 
 
 def without_repeats(values: Any) -> tuple[Any, Any]:
@@ -99,14 +107,20 @@ def without_repeats(values: Any) -> tuple[Any, Any]:
 
 
 def map_cells(function: Callable[[Any], Any], values: Any, dtype: Any) -> Array:
-    """`function` of every cell. Where that saves time, it is called once for each distinct one."""
+    """`function` of every cell. In a long column it is called once for each distinct value."""
     values = as_array(values)
-    if len(values) <= FEW_CELLS or _mixes_types(values):
+    # Cells of different types may be equal and yet be spelled differently, as True and 1 are.
+    if len(values) <= FEW_CELLS or (
+        values.dtype == object and pd.api.types.infer_dtype(values).startswith("mixed")
+    ):
         return np.array([function(value) for value in as_list(values)], dtype)
     codes, distinct = factorize(values)
     return np.array([function(value) for value in [*as_list(distinct), None]], dtype)[codes]
 
 
-def _mixes_types(values: Any) -> bool:
-    """Then cells may be equal and yet spelled differently, as True and 1 are."""
-    return values.dtype == object and pd.api.types.infer_dtype(values).startswith("mixed")
+is_gap, is_number_gap, NUMBER_GAPS, GAPS = (  # ALIAS
+    is_missing,
+    is_missing_number,
+    MISSING_NUMBERS,
+    MISSING_TEXTS,
+)

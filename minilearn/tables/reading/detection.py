@@ -23,7 +23,7 @@ from minilearn.tables.reading.cells import (
     is_number_gap,
     without_repeats,
 )
-from minilearn.tables.reading.counts import Counts
+from minilearn.tables.reading.levels import Counts
 from minilearn.tables.reading.readings import NUMBER, PLAIN, Reading
 
 PROBE = 100  # rows tried first, which is where nearly every wrong reading fails

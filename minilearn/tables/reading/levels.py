@@ -1,147 +1,295 @@
-"""The levels of a categorical column: their spellings merged, and the rare ones pooled."""
+"""The levels of a categorical column: count its values, merge their spellings, pool the rare."""
 
 from __future__ import annotations
 
+import warnings
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cached_property, reduce
+from operator import add
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from minilearn.engine.checks import Array, listing
-from minilearn.tables.reading.cells import as_text, loosely, map_cells
-from minilearn.tables.reading.counts import UNSEEN, Counts, Spellings, merge_spellings
+from minilearn.tables.reading.cells import as_array, as_list, as_text, factorize, map_cells
 
-MANY_LEVELS = 20  # more than this are enough to learn their spread from, and too many to list
+UNSEEN = -1  # the code of a value that belongs to no level
+MISSING, OTHER = "(missing)", "(other)"  # the names of the blank level and of the pool
+IDENTIFIER = "an identifier or free text: next to no value recurs"
+
+MANY_LEVELS = 20  # more levels than this are enough to learn their variance from
 MOST_LEVELS = 100_000
-SMALL_SHARE = 0.01  # of the weight; in a small table, a level that has it needs fewer rows
-# If this share of the rows have a value that is in no other row, the column is mostly identifiers.
-IDENTIFIER_SHARE = 1 / 3
-MISSING, OTHER = "(missing)", "(other)"
-IDENTIFIER = "an identifier or free text: no value is frequent enough to learn from"
-ROUNDING = 1e-9  # of a sum of weights, which must not take a level below its limit
+RECURRING_FRACTION = 0.01  # a column is an identifier if fewer of its rows have a recurring value
+MOST_COUNTED = 200_000  # distinct values, which take about 15 MB as short texts
+BLOCK_ROWS = 2**20  # counted at a time, which bounds the hash table for a column of identifiers
+
+# When spellings that differ only in case are one level:
+USUAL_FRACTION = 0.95  # if one spelling has this much of the weight, the others are typing errors
+SHORT_WORDS = {"no", "y", "n", "ok", "on", "0", "1"}  # words, although as short as codes
+LONGEST_CODE = 4  # letters. A longer word may have one unusual spelling, such as McCoy
+
+
+@dataclass(frozen=True, eq=False)
+class Counts:
+    """The distinct values in the rows of positive weight, heaviest first. None is a missing value.
+
+    The counts of parts of a table add up to those of the whole. They are exact unless
+    `is_truncated`: then only the heaviest MOST_COUNTED values are listed, with lower bounds.
+    """
+
+    values: Array  # of Python objects
+    weights: Array
+    rows: Array
+    total: float  # the weight of all rows, listed or not
+    is_truncated: bool
+
+    @staticmethod
+    def of(values: Any, weights: Array | None = None) -> Counts:
+        values = as_array(values)
+        blocks = [slice(i, i + BLOCK_ROWS) for i in range(0, max(1, len(values)), BLOCK_ROWS)]
+        if weights is None:
+            return reduce(add, (_sum_by_value(values[b], None, None) for b in blocks))
+        return reduce(add, (_sum_by_value(values[b], weights[b], weights[b] > 0) for b in blocks))
+
+    def __add__(self, other: Counts) -> Counts:
+        both = _sum_by_value(
+            np.concatenate([self.values, other.values]),
+            np.concatenate([self.weights, other.weights]),
+            np.concatenate([self.rows, other.rows]),
+        )
+        is_truncated = both.is_truncated or self.is_truncated or other.is_truncated
+        return Counts(both.values, both.weights, both.rows, self.total + other.total, is_truncated)
+
+
+def _sum_by_value(values: Any, weights: Array | None, rows: Array | None) -> Counts:
+    """Add up the weights and the rows of equal values. None stands for 1 in every cell."""
+    codes, distinct = factorize(values)
+    codes += 1  # missing values now have the code 0
+    rows = np.bincount(codes, rows, len(distinct) + 1)
+    weights = rows.astype(float) if weights is None else np.bincount(codes, weights, len(rows))
+    present = np.count_nonzero(rows)
+    kept = np.argsort(-weights, kind="stable")[: min(present, MOST_COUNTED)]
+    cells = np.full(len(kept), None, object)
+    cells[kept > 0] = as_array(as_list(distinct.take(kept[kept > 0] - 1)))
+    total = float(weights.sum())
+    return Counts(cells, weights[kept], rows[kept].astype(int), total, bool(present > MOST_COUNTED))
+
+
+def loose_form(text: str) -> str:
+    """The text without its case, final full stop or leading zeros, and with booleans as digits."""
+    text = text.casefold().removesuffix(".")
+    if text.isdigit():
+        return text.lstrip("0") or "0"
+    return {"true": "1", "false": "0"}.get(text, text)
+
+
+def merge_spellings(counts: Counts, name: str, exact: bool) -> list[dict[Any, float]]:
+    """Group the values into levels. Each group maps its values to their weights, heaviest first."""
+    by_text: dict[str, dict[Any, float]] = {}
+    weighted = zip(counts.values.tolist(), counts.weights.tolist())
+    for value, weight in sorted(weighted, key=lambda item: (-item[1], str(item[0]))):
+        by_text.setdefault(as_text(value, exact), {})[value] = weight
+    by_loose_form: dict[str, list[str]] = {}
+    for text in by_text:
+        by_loose_form.setdefault(text if exact else loose_form(text), []).append(text)
+    groups = []
+    kept_apart: list[str] = []
+    for texts in by_loose_form.values():
+        if len(texts) == 1:
+            groups.append(by_text[texts[0]])
+        elif _case_is_accidental({text: sum(by_text[text].values()) for text in texts}):
+            groups.append({v: w for text in texts for v, w in by_text[text].items()})
+        else:
+            groups += [by_text[text] for text in texts]
+            kept_apart += texts
+    # Among identifiers, some differ only in case by chance, and that deserves no warning.
+    if kept_apart and not counts.is_truncated and len(counts.values) < counts.total / 2:
+        warnings.warn(
+            f"In {name}, {listing(kept_apart)} differ only in case or form, and stay apart. To "
+            "merge them, use .str.lower(); to confirm them, use .astype('category').",
+            stacklevel=2,
+        )
+    return groups
+
+
+def _case_is_accidental(weights: dict[str, float]) -> bool:
+    """Whether spellings are one word, as Yes and YES are, and not codes such as AA, Aa and aa."""
+    word = loose_form(next(iter(weights)))
+    if word in SHORT_WORDS or max(weights.values()) >= USUAL_FRACTION * sum(weights.values()):
+        return True
+    letters = [letter for letter in word if letter.isalpha()]
+    is_genotype = letters[::2] == letters[1::2]  # such as AaBb
+    if len(letters) <= 2 or len(set(letters)) == 1 or is_genotype:
+        return False
+    usual = {word, word.upper(), word.title(), word.capitalize()}
+    unusual = {text.removesuffix(".") for text in weights} - usual
+    return len(unusual) <= (1 if len(letters) > LONGEST_CODE else 0)
+
+
+class Spellings:
+    """Finds a cell's code by its text, or else by its loose form if only one level has that."""
+
+    def __init__(self, codes: dict[str, int], exact: bool) -> None:
+        self.codes, self.exact = codes, exact
+
+    @cached_property
+    def by_letters(self) -> dict[str, int]:
+        """The code of each loose form, or UNSEEN where several levels share the form."""
+        found: dict[str, int] = {}
+        for text, code in self.codes.items():
+            if found.setdefault(loose := loose_form(text), code) != code:
+                found[loose] = UNSEEN
+        return found
+
+    def __call__(self, value: Any) -> int:
+        text = as_text(value, self.exact)
+        if text in self.codes:
+            return self.codes[text]
+        is_literal = self.exact and isinstance(value, str)
+        return UNSEEN if is_literal else self.by_letters.get(loose_form(text), UNSEEN)
 
 
 @dataclass(eq=False)
 class Levels:
-    """How the cells of one column are read as levels."""
+    """How the cells of one column are read as the codes of levels."""
 
-    names: list[str]  # a pool of rare values comes last
-    shares: Array  # of the training weight
-    codes: dict[str, int]  # each kept spelling's level, both tidied and as it was written
-    pooled: list[Any] | None  # the outlines of the pool's values. None: it takes every other value
-    exact: bool  # it was a pandas categorical, whose values are taken as they are
+    names: list[str]
+    fractions: Array  # of the training weight, for each level
+    codes: dict[str, int]  # the level of each spelling, both normalised and as it was written
+    has_pool: bool  # the last level takes every value that is not in `codes`
+    exact: bool  # the column was a pandas categorical, whose values are not normalised
     is_ordered: bool = False
+    outlines: Sequence[Any] = ()  # only in files of formats 1 and 2: see `_has_outline`
 
     @cached_property
-    def _spellings(self) -> Spellings:
+    def spellings(self) -> Spellings:
         return Spellings(self.codes, self.exact)
 
     def find(self, value: Any) -> int:
-        """A cell's level, or UNSEEN."""
-        code = self._spellings(value)
-        if code == UNSEEN and self._is_pooled(as_text(value, self.exact)):
+        """The code of a cell's level, or UNSEEN."""
+        code = self.spellings(value)
+        if code == UNSEEN and (self.has_pool or (self.outlines and self._has_outline(value))):
             return len(self.names) - 1
         return code
-
-    def _is_pooled(self, text: str) -> bool:
-        if self.pooled is None or outline(text) in self.pooled:
-            return True
-        return zlib.crc32(loosely(text).encode(errors="replace")) in self.pooled  # in format 1
 
     def read(self, values: Any) -> Array:
         return map_cells(self.find, values, np.min_scalar_type(-len(self.names) - 1))
 
+    def _has_outline(self, value: Any) -> bool:
+        """Format 2 knew a pooled value by its ends and its length, and format 1 by a checksum."""
+        text = as_text(value, self.exact)
+        checksum = zlib.crc32(loose_form(text).encode(errors="replace"))
+        return f"{text[:1]}{len(text)}{text[-1:]}" in self.outlines or checksum in self.outlines
+
+    @property
+    def shares(self) -> Array:  # ALIAS
+        return self.fractions
+
+    @property
+    def pooled(self) -> Any:  # ALIAS
+        return None if self.has_pool else list(self.outlines)
+
     def to_saved(self) -> dict[str, Any]:
         return {
             "names": self.names,
-            "shares": self.shares,
+            "fractions": self.fractions,
             "codes": self.codes,
-            "pooled": self.pooled,
+            "pool": self.has_pool,
             "exact": self.exact,
             "ordered": self.is_ordered,
+            "outlines": list(self.outlines),
         }
 
     @staticmethod
     def from_saved(saved: dict[str, Any]) -> Levels:
-        return Levels(
-            *(saved[key] for key in ("names", "shares", "codes", "pooled", "exact", "ordered"))
-        )
+        keys = "names", "fractions", "codes", "pool", "exact", "ordered", "outlines"
+        return Levels(*(saved[key] for key in keys))
 
 
-def outline(text: str) -> str:
-    """Its ends and length: enough to know a rare value again without keeping it, in SQL too."""
-    return f"{text[:1]}{len(text)}{text[-1:]}"
+class Pooling(NamedTuple):
+    """Which values of a column get a level. The others share one, the pool."""
+
+    min_count: float
+    max_levels: int | None
+    weights_are_counts: bool  # or else they are sampling weights, and each row counts once
+
+
+class _Group(NamedTuple):
+    """The values that spell one level."""
+
+    texts: list[str]  # normalised, with the usual one first
+    values: dict[Any, float]
+    weight: float
+    count: float  # of observations
 
 
 def learn_levels(
-    name: Any, counts: Counts, dtype: Any, min_count: float, max_levels: int | None
+    name: Any, counts: Counts, dtype: Any, pooling: Pooling, is_named: bool
 ) -> tuple[Levels | None, str]:
-    """The levels, or None if the column is of no use, and the reason in words."""
-    exact, least = isinstance(dtype, pd.CategoricalDtype), _least_weight(counts, min_count)
-    if len(counts.weights) > MOST_LEVELS:  # settle what can be, before spellings are compared
-        _check_count(name, int(np.sum(counts.weights >= least)), max_levels)
-        if counts.weights[0] < least:
-            return None, IDENTIFIER
+    """The levels, or None if the column is of no use, and the reason in words.
+
+    A column that the user has named as categorical is never taken for an identifier.
+    """
+    observations = counts.weights if pooling.weights_are_counts else counts.rows
+    is_identifier = counts.weights[observations >= 2].sum() < RECURRING_FRACTION * counts.total
+    if is_identifier and not is_named and len(counts.values) > MANY_LEVELS:
+        return None, IDENTIFIER  # without the time that comparing its spellings would take
+    exact = isinstance(dtype, pd.CategoricalDtype)
+    count_of = dict(zip(counts.values.tolist(), observations.tolist()))
     groups = [
-        (sum(cells.values()), list(dict.fromkeys(as_text(value, exact) for value in cells)))
-        for cells in merge_spellings(counts, f"column {name!r}", exact)
+        _Group(
+            list(dict.fromkeys(as_text(value, exact) for value in values)),
+            values,
+            sum(values.values()),
+            sum(map(count_of.__getitem__, values)),
+        )
+        for values in merge_spellings(counts, f"column {name!r}", exact)
     ]
-    groups.sort(key=lambda group: (-group[0], group[1][0]))
+    groups.sort(key=lambda group: (-group.weight, group.texts[0]))
     if len(groups) == 1:
-        return None, "constant" if groups[0][1] != [""] else "empty"
-    count = min(sum(weight >= least for weight, _ in groups), max_levels or len(groups))
-    count += len(groups) == count + 1 and count > 0  # a pool of one is no gain
-    kept, rare = groups[:count], groups[count:]
+        return None, "empty" if groups[0].texts == [""] else "constant"
+    if all(group.count < 2 for group in groups):
+        if not is_named:
+            return None, IDENTIFIER
+        pooling = pooling._replace(min_count=0)  # one pool of all the rows would be a constant
+    kept = [group for group in groups if group.count >= pooling.min_count][: pooling.max_levels]
     if not kept:
-        return None, IDENTIFIER
+        return None, f"no value has min_count={pooling.min_count:g} rows"
+    if len(kept) > MOST_LEVELS:
+        raise ValueError(
+            f"Column {name!r} has more than {MOST_LEVELS:,} levels, which is the limit. Pool the "
+            f"rarer ones with max_levels={MOST_LEVELS} or a higher min_count, or drop the column."
+        )
+    kept = groups if len(groups) == len(kept) + 1 else kept  # a pool of one would be no gain
+    pooled = len(groups) - len(kept)
+    return _levels_of(kept, pooled > 0, counts.total, dtype), _reason(kept, pooled, counts)
+
+
+def _levels_of(groups: list[_Group], has_pool: bool, total: float, dtype: Any) -> Levels:
+    """Levels in the order of these groups, or in that of an ordered categorical."""
+    exact = isinstance(dtype, pd.CategoricalDtype)
     if is_ordered := exact and bool(dtype.ordered):
         ranks = {as_text(value, exact): rank for rank, value in enumerate(dtype.categories)}
-        kept.sort(key=lambda group: ranks.get(group[1][0], len(ranks)))
-    names, weights = [texts[0] or MISSING for _, texts in kept], [weight for weight, _ in kept]
-    if rare:
-        names, weights = [*names, OTHER], [*weights, counts.total - sum(weights)]
-    # Where many values were rare, the next new one is just another of them.
-    listed = groups if len(rare) <= MANY_LEVELS else kept
-    places = {text: place for place, (_, texts) in enumerate(listed) for text in texts}
-    cells = () if exact else (value for value in counts.values if isinstance(value, str))
-    places |= {cell.strip(): places[text] for cell in cells if (text := as_text(cell)) in places}
-    codes = {text: place for text, place in places.items() if place < count}
-    pooled = sorted({*map(outline, places.keys() - codes)}) if listed is groups else None
-    levels = Levels(names, np.array(weights) / counts.total, codes, pooled, exact, is_ordered)
-    return levels, _reason([texts for _, texts in kept], len(rare), counts.is_truncated)
+        groups = sorted(groups, key=lambda group: ranks.get(group.texts[0], len(ranks)))
+    names = [group.texts[0] or MISSING for group in groups]
+    weights = [group.weight for group in groups]
+    if has_pool:
+        names, weights = [*names, OTHER], [*weights, total - sum(weights)]
+    codes = {text: code for code, group in enumerate(groups) for text in group.texts}
+    if not exact:  # SQL cannot normalise text, so it needs the spellings as they were written
+        for code, group in enumerate(groups):
+            codes |= {value.strip(): code for value in group.values if isinstance(value, str)}
+    return Levels(names, np.array(weights) / total, codes, has_pool, exact, is_ordered)
 
 
-def _least_weight(counts: Counts, min_count: float) -> float:
-    """That of a level which is kept."""
-    singles = counts.rows == 1
-    are_many = singles.sum() > max(MANY_LEVELS, IDENTIFIER_SHARE * counts.rows.sum())
-    if are_many:  # then weights or oversampled rows must not make levels of names
-        return max(
-            min_count,
-            SMALL_SHARE * counts.total,
-            np.nextafter(counts.weights[singles].max(), np.inf),
-        )
-    # Rounding in scaled weights must not decide.
-    return min(min_count, max(2, SMALL_SHARE * counts.total)) * (1 - ROUNDING)
-
-
-def _check_count(name: Any, count: int, max_levels: int | None) -> None:
-    if min(count, max_levels or count) > MOST_LEVELS:
-        raise ValueError(
-            f"Column {name!r} has more than {MOST_LEVELS:,} recurring values, which is the limit "
-            f"on levels. Pool the rarer ones with max_levels={MOST_LEVELS} or a higher min_count, "
-            "or drop the column."
-        )
-
-
-def _reason(spellings: Sequence[list[str]], rare: int, is_truncated: bool) -> str:
-    reason = f"{len(spellings):,} levels"
-    if merged := [texts for texts in spellings if len(texts) > 1]:
+def _reason(kept: list[_Group], pooled: int, counts: Counts) -> str:
+    reason = f"{len(kept):,} levels"
+    if merged := [group.texts for group in kept if len(group.texts) > 1]:
         reason += "; spellings merged: " + "; ".join(listing(texts) for texts in merged[:3])
-    if rare:
-        reason += f"; {rare:,}{' or more' * is_truncated} rare ones pooled as one more, {OTHER}"
+    if pooled:
+        at_least = " or more" if counts.is_truncated else ""
+        reason += f"; {pooled:,}{at_least} rare ones pooled as one more, {OTHER}"
     return reason

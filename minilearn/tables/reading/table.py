@@ -16,7 +16,7 @@ from minilearn.engine.checks import Array, listing
 from minilearn.engine.frames import to_pandas
 from minilearn.engine.matrix import is_sparse
 from minilearn.engine.threads import map_and_add
-from minilearn.tables.reading.cells import FEW_CELLS, as_array, as_text, map_cells
+from minilearn.tables.reading.cells import FEW_CELLS, as_array, is_blank
 from minilearn.tables.reading.readings import NUMBER, Reading, UnreadableCell
 
 PREAMBLES = ("sep=", "```")  # the first lines of Excel's files, and of a table copied from Markdown
@@ -152,13 +152,6 @@ class Table:
 
 def clean_name(name: Any) -> Any:
     return name.strip() if isinstance(name, str) else name
-
-
-def is_blank(values: Any) -> Array:
-    """For each cell, whether it is missing, empty, only spaces or "?"."""
-    if values.dtype.kind in "biufmM":
-        return np.array(pd.isna(values))
-    return map_cells(lambda value: not as_text(value), values, bool)
 
 
 def _from_records(X: Any) -> Any:

@@ -127,11 +127,11 @@ class NumberSurvey:
             self._note(self.reasons, j, note)
         return [Indicator(self.columns[j], MISSING, self.gap_share[j]) for j in places]
 
-    def curves(self, room: int) -> list[Curve]:
+    def curves(self, columns: list[int], room: int) -> list[Curve]:
         """One for each column with three values or more, as far as there is room for its terms."""
         values = self._values()
         steps = np.array([len(np.unique(x[~np.isnan(x)])) - 1 for x in values.T], int)
-        places = np.flatnonzero(self.is_useful & (steps > 1))
+        places = np.flatnonzero(self.is_useful & (steps > 1) & np.isin(self.columns, columns))
         room, ramps = room - 1 - self.is_useful.sum() - np.count_nonzero(self.gap_share), RAMPS
         while ramps > FEWEST_RAMPS and np.minimum(steps[places], ramps).sum() > room:
             ramps -= 1

@@ -15,10 +15,9 @@ from minilearn.engine.checks import listing
 from minilearn.engine.matrix import is_sparse
 from minilearn.engine.rows import Batch, Rows
 from minilearn.tables.reading import flags
-from minilearn.tables.reading.counts import UNSEEN, Counts
 from minilearn.tables.reading.detection import Evidence, choose_readings, needs_counts
 from minilearn.tables.reading.labels import Labels
-from minilearn.tables.reading.levels import learn_levels
+from minilearn.tables.reading.levels import MOST_LEVELS, UNSEEN, Counts, Pooling, learn_levels
 from minilearn.tables.reading.readings import NUMBER, Reading
 from minilearn.tables.reading.table import Table, clean_name
 from minilearn.tables.reading.training_rows import TrainingRows
@@ -34,9 +33,9 @@ class Settings(NamedTuple):
     """`TableEncoder`'s, and those that only the classifier has."""
 
     categorical: Any
-    curves: bool
+    curves: Any
     standardize: bool
-    min_count: float
+    min_count: float | None
     max_levels: int | None
     reference: Any = None
     clips: bool = True  # far values are pulled in
@@ -47,7 +46,11 @@ class Survey(NamedTuple):
     encoding: Encoding
     labels: Labels | None
     cells: Rows  # each batch's x is its `Cells`
-    has_gaps: bool
+    has_missing: bool
+
+    @property
+    def has_gaps(self) -> bool:  # ALIAS
+        return self.has_missing
 
 
 class Kinds(NamedTuple):
@@ -64,23 +67,23 @@ def survey(data: TrainingRows, settings: Settings) -> Survey:
     table = Table(data.rows.example)
     names, by_name = [table.name(i) for i in range(table.width)], table.names is not None
     numbers, counts, reasons, labels = _kinds_of_columns(data, table, settings)
-    categories = _categories(table, counts, settings, reasons)
+    categories = _categories(table, counts, settings, data.weight_kind, reasons)
     spelled = {j: reading for j, reading in enumerate(numbers.values()) if reading != NUMBER}
     rows = data.rows.map(partial(_read, list(numbers), spelled, categories))
 
-    draw = partial(_drawn, labels, data.count, _sample_size(table, settings.curves))
+    draw = partial(_drawn, labels, data.count, _sample_size(table, settings.curves is not False))
     found = NumberSurvey(rows, {i: names[i] for i in numbers}, reasons, draw)
     found.flag_suspects()
     cells, _, classes = found.sample
     for i, codes in cells.codes.items():
         if classes is not None and flags.give_label_away(codes[None], classes):
             found.flags[i] = flags.LEAK
-    far, curves = found.far_values(settings.clips, settings.min_count), []
-    if settings.curves:
+    far, curves = found.far_values(settings.clips, settings.min_count or 0), []
+    if curved := _curved_columns(table, settings.curves, numbers):
         outputs = len(labels.classes) if labels and len(labels.classes) > 2 else 1
         levels = sum(len(c.means) for c in categories.values() if not c.prior().has_own_strength)
         room = DENSE_PARAMETERS // (2 if settings.has_pairs else 1) // outputs - levels
-        curves = found.curves(room)
+        curves = found.curves(curved, room)
     terms: list[Term] = [*curves, *found.gaps(), *far, *categories.values()]
     terms.sort(key=lambda term: term.columns)
     # An array keeps even its useless columns, so that each coefficient stays at its place.
@@ -95,7 +98,7 @@ def survey(data: TrainingRows, settings: Settings) -> Survey:
 
 def _kinds_of_columns(data: TrainingRows, table: Table, settings: Settings) -> Kinds:
     marked = set(positions(table, settings.categorical, "categorical"))
-    if is_sparse(table.X) and (marked or settings.curves):
+    if is_sparse(table.X) and (marked or settings.curves is not False):
         raise ValueError("categorical and curves would make a sparse X dense. Pass a DataFrame.")
     if found := [table.name(i) for i, dtype in enumerate(table.dtypes) if dtype.kind == "c"]:
         raise ValueError(f"Complex data not supported: split {listing(found)} into two parts.")
@@ -130,6 +133,19 @@ def positions(table: Table, wanted: Any, argument: str) -> list[int]:
     return [names.index(name) for name in wanted]
 
 
+def _curved_columns(table: Table, curves: Any, numbers: dict[int, Reading]) -> list[int]:
+    """The number columns that get a curve if they have three values or more."""
+    if isinstance(curves, bool):
+        return list(numbers) if curves else []
+    named = positions(table, curves, "curves")
+    if others := [table.name(i) for i in named if i not in numbers]:
+        raise ValueError(
+            f"curves names {listing(others)}, which is not read as numbers or dates, so it can "
+            "have no curve. Leave it out: each of its levels has an effect of its own."
+        )
+    return named
+
+
 def _sample_size(table: Table, curves: bool) -> int:
     width = 1 if is_sparse(table.X) else table.width
     return min(CURVE_ROWS if curves else SAMPLE_ROWS, max(FEWEST_ROWS, MEMORY_CELLS // 2 // width))
@@ -148,26 +164,36 @@ def _count(columns: list[int], batch: Batch) -> tuple[Counts, ...]:
 
 
 def _are_codes(reading: Reading | None, counts: Counts) -> bool:
-    """Whether a column with a name like `zip` holds whole numbers that recur."""
+    """Whether a column with a name like `zip` holds whole numbers, and is no indicator."""
     if not reading or reading.kind != "number":
         return False
     values = reading.read(counts.values)
-    are_whole = not np.nan_to_num(values % 1).any()
-    recur = 2 < len(values) <= flags.DISTINCT_SHARE * counts.rows.sum()
-    return are_whole and recur and not counts.is_truncated
+    return len(values) > 2 and not np.nan_to_num(values % 1).any()
 
 
 def _categories(
-    table: Table, counts: dict[int, Counts], settings: Settings, reasons: dict[int, str]
+    table: Table,
+    counts: dict[int, Counts],
+    settings: Settings,
+    weight_kind: str,
+    reasons: dict[int, str],
 ) -> dict[int, Category]:
     if not isinstance(settings.reference, Mapping | None):
         raise TypeError("reference must map columns to levels, as in reference={'race': 'white'}.")
     asked = settings.reference or {}
     references = dict(zip(positions(table, list(asked), "reference"), asked.values()))
     categories = {}
-    for i, own in counts.items():
-        limits = settings.min_count, settings.max_levels
-        levels, reasons[i] = learn_levels(table.name(i), own, table.dtypes[i], *limits)
+    named = set(positions(table, settings.categorical, "categorical"))
+    min_count = settings.min_count
+    if min_count is None:  # without a penalty, the fit must be that of the data as it is
+        min_count = 2 if settings.clips else 0
+    for i, values in counts.items():
+        # Too many levels are refused only where the user has asked for them.
+        max_levels = settings.max_levels or (None if i in named or not min_count else MOST_LEVELS)
+        pooling = Pooling(min_count, max_levels, weight_kind == "counts")
+        levels, reasons[i] = learn_levels(
+            table.name(i), values, table.dtypes[i], pooling, i in named
+        )
         if levels:
             first = _reference(table.name(i), levels, references.pop(i)) if i in references else 0
             categories[i] = Category(i, levels, first)
