@@ -18,7 +18,7 @@ from minilearn.tables.reading.cells import as_array, as_list, as_text, factorize
 
 UNSEEN = -1  # the code of a value that belongs to no level
 MISSING, OTHER = "(missing)", "(other)"  # the names of the blank level and of the pool
-IDENTIFIER = "an identifier or free text: next to no value recurs"
+IDENTIFIER = "an identifier or free text: next to no value recurs often enough"
 
 MANY_LEVELS = 20  # more levels than this are enough to learn their variance from
 MOST_LEVELS = 100_000
@@ -30,6 +30,11 @@ BLOCK_ROWS = 2**20  # counted at a time, which bounds the hash table for a colum
 USUAL_FRACTION = 0.95  # if one spelling has this much of the weight, the others are typing errors
 SHORT_WORDS = {"no", "y", "n", "ok", "on", "0", "1"}  # words, although as short as codes
 LONGEST_CODE = 4  # letters. A longer word may have one unusual spelling, such as McCoy
+
+# pandas reads these as missing values, and a database as text. DuckDB reads Yes and No as booleans.
+READ_AS_MISSING = ["NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "None", "NaN", "nan"]
+READ_AS_MISSING += ["-NaN", "-nan", "#N/A N/A", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"]
+READ_AS_BOOLEANS = [("t", "f"), ("yes", "no")]
 
 
 @dataclass(frozen=True, eq=False)
@@ -234,9 +239,10 @@ def learn_levels(
     A column that the user has named as categorical is never taken for an identifier.
     """
     observations = counts.weights if pooling.weights_are_counts else counts.rows
-    is_identifier = counts.weights[observations >= 2].sum() < RECURRING_FRACTION * counts.total
-    if is_identifier and not is_named and len(counts.values) > MANY_LEVELS:
-        return None, IDENTIFIER  # without the time that comparing its spellings would take
+    recurring = counts.weights[observations >= max(2, pooling.min_count)].sum() / counts.total
+    # Many values are judged at once, because merging their spellings is slow. A few, after that.
+    if recurring < RECURRING_FRACTION and len(counts.values) > MANY_LEVELS and not is_named:
+        return None, IDENTIFIER
     exact = isinstance(dtype, pd.CategoricalDtype)
     count_of = dict(zip(counts.values.tolist(), observations.tolist()))
     groups = [
@@ -282,7 +288,17 @@ def _levels_of(groups: list[_Group], has_pool: bool, total: float, dtype: Any) -
     if not exact:  # SQL cannot normalise text, so it needs the spellings as they were written
         for code, group in enumerate(groups):
             codes |= {value.strip(): code for value in group.values if isinstance(value, str)}
+    codes |= _synonyms(Spellings(codes, exact=False))
     return Levels(names, np.array(weights) / total, codes, has_pool, exact, is_ordered)
+
+
+def _synonyms(find: Spellings) -> dict[str, int]:
+    """Codes for what another CSV reader makes of the same file, unless those are levels too."""
+    found = dict.fromkeys(READ_AS_MISSING, find(""))
+    for yes, no in READ_AS_BOOLEANS:
+        if UNSEEN not in (find(yes), find(no)):
+            found |= {"True": find(yes), "true": find(yes), "False": find(no), "false": find(no)}
+    return {text: code for text, code in found.items() if code != UNSEEN == find(text)}
 
 
 def _reason(kept: list[_Group], pooled: int, counts: Counts) -> str:

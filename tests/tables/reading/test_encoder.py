@@ -166,12 +166,17 @@ def test_codes_survive_a_change_of_dtype():
     assert not encoder.transform(pd.DataFrame({"x": [np.nan] * 20})).any()
 
 
-def test_rare_levels_are_pooled_and_unseen_ones_are_not():
+def test_values_that_occur_once_are_pooled_and_unseen_ones_join_them():
     encoder, encoded = encode(["a"] * 50 + ["b"] * 30 + list("cdefg"))
     assert encoded.sum().to_dict() == {"x=b": 30, "x=(other)": 5}
-    with pytest.warns(UserWarning, match="1 of 2 rows"):
-        rows = encoder.transform(pd.DataFrame({"x": ["c", "z"]}))
-    assert rows == pytest.approx(np.array([[0, 1], [30 / 85, 5 / 85]]))
+    assert encoder.transform(pd.DataFrame({"x": ["c", "z"]})).tolist() == [[0, 1], [0, 1]]
+
+
+def test_what_another_csv_reader_makes_of_a_level_is_that_level():
+    encoder, _ = encode(["Yes", "No", None, "None"] * 5)
+    known = encoder.transform(pd.DataFrame({"x": ["Yes", "No", None, None, "None"]}))
+    others = pd.DataFrame({"x": [True, "false", "n/a", "NULL", "None"]})
+    assert np.array_equal(encoder.transform(others), known)
 
 
 def test_useless_columns_are_reported_and_cost_little():
