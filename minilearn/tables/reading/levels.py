@@ -228,7 +228,7 @@ class _Group(NamedTuple):
     texts: list[str]  # normalised, with the usual one first
     values: dict[Any, float]
     weight: float
-    count: float  # of observations
+    observations: float
 
 
 def learn_levels(
@@ -257,11 +257,13 @@ def learn_levels(
     groups.sort(key=lambda group: (-group.weight, group.texts[0]))
     if len(groups) == 1:
         return None, "empty" if groups[0].texts == [""] else "constant"
-    if all(group.count < 2 for group in groups):
+    if all(group.observations < 2 for group in groups):
         if not is_named:
             return None, IDENTIFIER
         pooling = pooling._replace(min_count=0)  # one pool of all the rows would be a constant
-    kept = [group for group in groups if group.count >= pooling.min_count][: pooling.max_levels]
+    kept = [group for group in groups if group.observations >= pooling.min_count][
+        : pooling.max_levels
+    ]
     if not kept:
         return None, f"no value has min_count={pooling.min_count:g} rows"
     if len(kept) > MOST_LEVELS:
