@@ -169,7 +169,8 @@ class Uncertainty:
             kind = f"random effect of {len(term.means):,} levels, standard deviation {sd:.2f}"
         elif isinstance(term, Curve):
             line = np.outer(term.knots, self.places[[place]] @ self.coefficients)
-            values = (line + term.transform @ self.coefficients[span]) @ self.contrasts
+            ramps = (term.transform @ self.coefficients[span])[: len(term.knots)]
+            values = (line + ramps) @ self.contrasts
             kind = f"curve: spans {np.ptp(values, axis=0).max():.2f} in log-odds"
         return p_values, f"{kind}, {self.shares[own].sum() / len(units):.1f} degrees of freedom"
 
