@@ -6,13 +6,15 @@ Terms write their parts from those, as they build their bases from `Cells`.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 LONGEST_SUM = 100  # each + nests an expression deeper, and SQLite and DuckDB stop at 1,000
+LONGEST_CASE = 100  # a lookup with more keys is a join
+MOST_JOINS = 60  # in one SELECT; SQLite allows 64 tables
 
 
 def number(column: int) -> str:
@@ -45,6 +47,8 @@ def real(value: float | str) -> str:
     """
     if isinstance(value, str):
         return f"({value})"
+    if isinstance(value, int):
+        return f"({value})" if value < 0 else str(value)
     digits = repr(float(value))
     digits += "e0" * ("e" not in digits)
     return f"({digits})" if digits.startswith("-") else digits
@@ -57,10 +61,6 @@ def total(parts: Sequence[str], plus: str = " + ") -> str:
     return f"({total(parts[:half], plus)}){plus}({total(parts[half:], plus)})"
 
 
-def filled(x: str, value: float) -> str:
-    return f"COALESCE({x}, {real(value)})"
-
-
 def clipped(x: str, low: float, high: float) -> str:
     """Either bound may be infinite."""
     ends = [(sign, real(end)) for sign, end in zip("<>", (low, high)) if np.isfinite(end)]
@@ -68,10 +68,36 @@ def clipped(x: str, low: float, high: float) -> str:
     return f"CASE {cases} ELSE {x} END" if ends else x
 
 
-def lookup(code: str, values: Iterable[Any], otherwise: Any) -> str:
-    """`values[code]`, or `otherwise` for any other code, such as UNSEEN."""
-    cases = " ".join(f"WHEN {k} THEN {real(value)}" for k, value in enumerate(values))
-    return f"CASE {code} {cases} ELSE {real(otherwise)} END"
+class Joins:
+    """Writes the lookups of one SELECT, and collects the joins that the long ones need.
+
+    A CASE with thousands of branches takes PostgreSQL minutes to compile, and every database tries
+    its branches one by one. So a long lookup becomes a join on a table of values.
+    """
+
+    def __init__(self) -> None:
+        self.tables: dict[tuple[str, ...], list[list[str]]] = {}  # columns, by (x, *keys)
+
+    def lookup(self, x: str, mapping: Mapping[Any, Any], otherwise: Any) -> str:
+        """`mapping.get(x, otherwise)`. Keys are text or numbers, and values are as for `real`."""
+        keys = [string(key) if isinstance(key, str) else real(key) for key in mapping]
+        values = [real(value) for value in mapping.values()]
+        are_constants = not any(isinstance(value, str) for value in mapping.values())
+        if len(keys) > LONGEST_CASE and are_constants and len(self.tables) < MOST_JOINS:
+            (columns := self.tables.setdefault((x, *keys), [keys])).append(values)
+            table = list(self.tables).index((x, *keys))
+            return f"COALESCE(lookup{table}.c{len(columns) - 1}, {real(otherwise)})"
+        cases = " ".join(f"WHEN {key} THEN {value}" for key, value in zip(keys, values))
+        return f"CASE {x} {cases} ELSE {real(otherwise)} END" if keys else real(otherwise)
+
+    def __str__(self) -> str:
+        joins = ""
+        for k, ((x, *_), columns) in enumerate(self.tables.items()):
+            names = ", ".join(f"c{j}" for j in range(len(columns)))
+            rows = ", ".join(f"({', '.join(row)})" for row in zip(*columns))
+            table = f"(WITH known({names}) AS (VALUES {rows}) SELECT * FROM known)"
+            joins += f"\nLEFT JOIN {table} AS lookup{k} ON lookup{k}.c0 = {x}"
+        return joins
 
 
 def interpolated(x: str, knots: Any, values: Any) -> str:

@@ -14,7 +14,7 @@ from minilearn.engine import inputs
 from minilearn.engine.checks import Array
 from minilearn.tables.reading.cells import as_list
 from minilearn.tables.reading.table import Table
-from minilearn.tables.reports.effects import row_effects
+from minilearn.tables.terms.effects import row_effects
 from minilearn.tables.terms.encoding import Encoding
 
 MOST_EXPLAINED = 2**28  # cells in one result: 2 GB

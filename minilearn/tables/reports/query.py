@@ -67,8 +67,13 @@ def _reading(encoding: Encoding) -> tuple[Step, Step]:
 
 
 def _logit(encoding: Encoding, coefficients: Array) -> str:
-    parts = [sql.real(coefficients[-1]), *encoding.numbers.sql(coefficients)]
-    parts += [term.sql(coefficients[span]) for term, span in encoding.spans.items()]
+    joins, parts = sql.Joins(), [sql.real(coefficients[-1])]
+    joins.tables = dict.fromkeys([(str(k),) for k in range(sql.MOST_JOINS)], [])
+    lines = {encoding.numbers.line(i): slice(j, j + 1) for i, j in encoding.numbers.places.items()}
+    for term, span in [*lines.items(), *encoding.spans.items()]:
+        parts.append(term.sql(term.transform @ coefficients[span], joins))
+    for i in encoding.numbers.places:
+        parts.append(f"CASE WHEN {sql.number(i)} IS NOT NULL OR {sql.is_gap(i)} THEN 0 END")
     return sql.total(parts, "\n    + ")
 
 

@@ -1,4 +1,4 @@
-"""The Term interface: each kind builds its own columns, prior, effect and saved form."""
+"""The terms of a model. Each builds its own columns, prior, grid, constraints and SQL."""
 
 from minilearn.tables.terms.base import Term
 from minilearn.tables.terms.category import Category

@@ -2,96 +2,163 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import accumulate
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 from scipy import sparse
 
 from minilearn.engine.checks import Array
 from minilearn.engine.matrix import is_sparse, matrix
+from minilearn.tables.sql import Joins
 
-# An indicator has no units, so it is penalised as a balanced one. Its own standard deviation would
-# leave the rarest levels, which have the least evidence, the least restrained.
+# Every indicator is penalised as if it were 1 in half of the rows. Scaling each by its own standard
+# deviation would give the weakest penalty to the rarest levels, which have the least evidence.
 INDICATOR_SCALE = 0.5
 
 
 @dataclass
 class Cells:
-    """Some rows of a table once they are read: numbers with NaN for gaps, and levels' codes."""
+    """Rows of a table after parsing, which is what terms read. Input columns go by position."""
 
-    numbers: Any  # a matrix
-    places: Mapping[int, int]  # of each input column in it
-    codes: Mapping[int, Array]  # by input column
+    numbers: Any  # a dense or sparse matrix, with NaN for missing values
+    places: Mapping[int, int]  # for each numeric input column, its index in `numbers`
+    codes: Mapping[int, Array]  # for each categorical input column, the level of each row
 
     def number(self, column: int) -> Array:
         if is_sparse(self.numbers):
             return self.numbers[:, [self.places[column]]].toarray()[:, 0]
         return self.numbers[:, self.places[column]].astype(float, copy=False)
 
+    def replace(self, column: int, value: float) -> Cells:
+        """A copy in which every row has this number, or this level's code, in one column."""
+        rows = self.numbers.shape[0]
+        if column in self.codes:
+            return Cells(self.numbers, self.places, {**self.codes, column: np.full(rows, value)})
+        numbers = self.numbers.astype(float)
+        numbers = numbers.tolil() if is_sparse(numbers) else numbers
+        numbers[:, self.places[column]] = value
+        return Cells(numbers.tocsr() if is_sparse(numbers) else numbers, self.places, self.codes)
+
     def take(self, rows: slice | Array) -> Cells:
-        codes = {i: own[rows] for i, own in self.codes.items()}
+        codes = {column: codes[rows] for column, codes in self.codes.items()}
         return Cells(matrix(self.numbers).take(rows), self.places, codes)
 
     @staticmethod
     def stack(parts: Sequence[Cells]) -> Cells:
-        """The rows of all these, in float64."""
+        """The rows of all the parts, in float64."""
         numbers = matrix(parts[0].numbers).stack([part.numbers for part in parts])
         codes = {i: np.concatenate([part.codes[i] for part in parts]) for i in parts[0].codes}
         return Cells(numbers.astype(float, copy=False), parts[0].places, codes)
 
 
 class Prior(NamedTuple):
-    """Each coefficient times its scale is normal about 0, with a precision called the strength."""
+    """Each coefficient times its scale is normal with mean 0. Its precision is the strength."""
 
     scales: Array
-    has_own_strength: bool = False  # or else it shares the one that `l2` sets
+    has_own_strength: bool = False  # otherwise the term shares the strength that `l2` sets
 
 
 class Term:
-    """A part of the log-odds: `basis(rows) @ transform @ coefficients`.
+    """An additive part of the log-odds: `basis(cells) @ transform @ coefficients`.
 
-    The basis is local, with a few entries in each row, so that a term with thousands of
-    coefficients costs no more than one with a few. The transform keeps the prior diagonal.
+    The basis has only a few nonzero entries in each row, so a term with thousands of coefficients
+    is as quick as a term with a few. The transform is chosen so that the coefficients are
+    independent under the prior.
     """
 
     kind: ClassVar[str]
-    columns: tuple[int, ...]  # the input columns that it reads
-    means: Array  # of its columns of the design matrix, in training
-    reference: int | None = None  # the coefficient that reports measure the others from
-    is_exclusive = False  # no training row has two of its columns
+    columns: tuple[int, ...]  # the input columns that the term reads
+    transform: Any  # a matrix of shape (basis functions, coefficients)
+    means: Array  # the training means of the term's columns of the design matrix
+    reference: int | None = None  # the coefficient that reports compare the others with
+    missing: int | None = None  # the coefficient that marks missing values
+    is_exclusive = False  # whether each training row is nonzero in only one of the term's columns
+    marks_far_values = False
+    is_searched = False  # whether a search chose the term, which invalidates tests of it
+    note = ""  # a remark for the summary's row of the term's input column
 
-    def basis(self, cells: Cells) -> tuple[Array, Array]:
-        """The places and the values of each row's entries, both of shape (rows, entries)."""
+    # The design matrix
+
+    def basis(self, cells: Cells, by: int | None = None) -> tuple[Array, Array]:
+        """The indices and values of each row's nonzero basis functions: two (rows, entries) arrays.
+
+        If `by` is a numeric column that the term reads, the values are derivatives by that column.
+        """
         raise NotImplementedError
 
-    @cached_property
-    def transform(self) -> Any:
-        """A sparse matrix of shape (basis functions, coefficients)."""
-        return sparse.eye_array(len(self.means), format="csr")
+    def design(self, cells: Cells) -> Any:
+        """The term's columns of the design matrix. They are sparse if `transform` is."""
+        return local_basis([self], cells) @ self.transform
+
+    def derivative(self, cells: Cells, column: int) -> Any:
+        """The derivative of `design` by one of the term's numeric input columns."""
+        return local_basis([self], cells, column) @ self.transform
+
+    def design_at(self, values: Array) -> Any:
+        """`design` for a term of one column, at the given numbers or codes of levels."""
+        (column,) = self.columns
+        return self.design(Cells(values[:, None], {column: 0}, {column: values}))
+
+    def effect(self, cells: Cells, weight: Array) -> Array:
+        """The term's part of each row's logits, less its mean in training."""
+        indices, values = self.basis(cells)
+        heights = (self.transform @ weight)[indices]
+        return np.einsum("ne,nek->nk", values, heights) - self.means @ weight
+
+    # Fitting
 
     def prior(self) -> Prior:
         raise NotImplementedError
 
-    def names(self, columns: Sequence[Any]) -> list[str]:
-        """Of its coefficients, given those of the input columns."""
+    def breakpoints(self, column: int) -> Array:
+        """The values of one of its input columns between which the term is linear."""
         raise NotImplementedError
 
-    def effect(self, cells: Cells, weight: Array) -> Array:
-        """Its part in each row's logits, measured from the average training row's."""
-        places, values = self.basis(cells)
-        at_places = (self.transform @ weight)[places]
-        return np.einsum("ne,nek->nk", values, at_places) - self.means @ weight
+    def constraints(self, column: int, x: Array) -> Array:
+        """Rows that, times the coefficients, give the term's rise from each of `x` to the next.
 
-    def design(self, cells: Cells) -> Any:
-        """Its columns of the design matrix, sparse."""
-        return local_basis([self], cells) @ self.transform
+        The shape is (len(x) - 1, cases, coefficients). A term of one column has a single case. A
+        pair has one for each value of its other column at which the rise could be smallest.
+        """
+        return np.diff(self.design_at(x).toarray(), axis=0)[:, None]
 
-    def sql(self, weight: Array) -> str:
-        """`design(cells) @ weight` for one output, written with `minilearn.tables.sql`."""
+    # Reports
+
+    def names(self, columns: Any) -> list[str]:
+        """The names of the coefficients. `columns[i]` is the name of input column i."""
+        raise NotImplementedError
+
+    def grid(self, points: int) -> dict[str, Array]:
+        """The values at which to show the term, by their label. Ordinary values have the label "".
+
+        A term without natural values of its own gives about `points` evenly spaced ones.
+        """
+        return {}
+
+    def as_given(self, values: Array) -> Any:
+        """Values of the input column in the form that the user knows, such as dates or names."""
+        return values
+
+    def describe(self, span: float, deviation: float) -> str:
+        """The term in words, given the range of its effect and its prior's standard deviation."""
+        return self.kind
+
+    def main_effect(self) -> tuple[Array, Array, float]:
+        """What a product multiplies: the indices of all coefficients but the reference, the means
+        of their columns in the user's units, and the factor by which those units were scaled.
+        """
+        indices = np.flatnonzero(np.arange(len(self.means)) != self.reference)
+        return indices, self.means[indices], 1.0
+
+    def uncentring(self, main_term: MainTerm, span: slice, size: int) -> Any:
+        """What the term adds to `Encoding.to_own_units`. Only a product adds anything."""
+        return 0
+
+    def sql(self, heights: Sequence[Any], joins: Joins) -> str:
+        """The sum of the basis functions times `heights`, which are numbers or SQL expressions."""
         raise NotImplementedError
 
     def to_saved(self) -> dict[str, Any]:
@@ -102,16 +169,26 @@ class Term:
         raise NotImplementedError
 
 
-def local_basis(terms: Sequence[Term], cells: Cells) -> Any:
+# For an input column, its line or category, and that term's columns of the design matrix.
+MainTerm = Callable[[int], tuple[Term, slice]]
+Kind = TypeVar("Kind", bound=Term)
+
+
+def by_column(terms: Iterable[Term], kind: type[Kind]) -> dict[int, Kind]:
+    """The terms of one kind, such as `Category`, by the input column that each reads."""
+    return {term.columns[0]: term for term in terms if isinstance(term, kind)}
+
+
+def local_basis(terms: Sequence[Term], cells: Cells, by: int | None = None) -> Any:
     """The bases of these terms side by side, as one CSR matrix."""
-    places, values = zip(*(term.basis(cells) for term in terms))
+    indices, values = zip(*(term.basis(cells, by) for term in terms))
     *offsets, width = accumulate((term.transform.shape[0] for term in terms), initial=0)
-    rows, entries = len(places[0]), [own.shape[1] for own in places]
-    index = np.int32 if rows * sum(entries) < 2**31 else np.int64
-    all_places: Array = np.hstack(places, dtype=index)
-    all_places += np.array(offsets, index).repeat(entries)
-    starts = np.arange(rows + 1, dtype=index) * sum(entries)
-    basis = sparse.csr_array((np.hstack(values).ravel(), all_places.ravel(), starts), (rows, width))
+    rows, entries = len(indices[0]), [part.shape[1] for part in indices]
+    dtype = np.int32 if rows * sum(entries) < 2**31 else np.int64
+    columns: Array = np.hstack(indices, dtype=dtype)
+    columns += np.array(offsets, dtype).repeat(entries)
+    starts = np.arange(rows + 1, dtype=dtype) * sum(entries)
+    basis = sparse.csr_array((np.hstack(values).ravel(), columns.ravel(), starts), (rows, width))
     basis.eliminate_zeros()
-    basis.data = basis.data.astype(float, copy=False)  # last, since levels need only a byte each
+    basis.data = basis.data.astype(float, copy=False)  # converted last: levels need one byte each
     return basis

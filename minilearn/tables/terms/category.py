@@ -1,9 +1,8 @@
-"""A column of levels."""
+"""Terms that give each level of a categorical column, or each group of levels, an effect."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -11,44 +10,85 @@ from scipy import sparse
 
 from minilearn.engine.checks import Array
 from minilearn.tables import sql
-from minilearn.tables.reading.counts import UNSEEN
-from minilearn.tables.reading.levels import MANY_LEVELS, Levels
+from minilearn.tables.reading.levels import MANY_LEVELS, MISSING, UNSEEN, Levels
 from minilearn.tables.terms.base import INDICATOR_SCALE, Cells, Prior, Term
 
 LEVEL_SCALE = INDICATOR_SCALE * 2**0.5  # the difference of two levels has an indicator's prior
 
 
-class Category(Term):
-    """A coefficient for every level, the reference too, so that the prior treats all alike.
+class Groups(Term):
+    """The basis has an indicator for each group of levels. Level k is in group `groups[k]`.
 
-    Many levels are a random effect, which learns its own strength. An unseen one is the average.
+    Group 0 holds only the levels that training never saw.
+    """
+
+    def __init__(self, column: int, groups: Array, transform: Any) -> None:
+        self.columns, self.groups, self.transform = (column,), groups, transform
+        self._group_of_code = np.append(groups, 0).astype(np.int32)  # UNSEEN is -1: the last
+
+    def basis(self, cells: Cells, by: int | None = None) -> tuple[Array, Array]:
+        indices = self._group_of_code[cells.codes[self.columns[0]]][:, None]
+        return indices, np.ones(indices.shape, bool)
+
+    def breakpoints(self, column: int) -> Array:
+        """The first level of each group."""
+        return np.sort(np.unique(self.groups, return_index=True)[1])
+
+    def sql(self, heights: Sequence[Any], joins: sql.Joins) -> str:
+        largest = np.bincount(self.groups).argmax()  # its levels need not be listed
+        groups = dict(enumerate(self.groups.tolist())) | {UNSEEN: 0}
+        listed = {code: heights[group] for code, group in groups.items() if group != largest}
+        return joins.lookup(sql.code(self.columns[0]), listed, heights[largest])
+
+    def to_saved(self) -> dict[str, Any]:
+        return {"column": self.columns[0], "groups": self.groups, "transform": self.transform}
+
+    @classmethod
+    def from_saved(cls, saved: dict[str, Any]) -> Self:
+        return cls(saved["column"], saved["groups"], saved["transform"])
+
+    @property
+    def column(self) -> int:
+        return self.columns[0]
+
+    @property
+    def corners(self) -> Array:
+        return self.breakpoints(self.columns[0])
+
+
+class Category(Groups):
+    """A coefficient for every level, including the reference, so that the prior treats all alike.
+
+    A column with many levels is a random effect, whose prior's strength is learned. A level that
+    training never saw gets the mean effect of the training rows.
     """
 
     kind, is_exclusive = "category", True
 
     def __init__(self, column: int, levels: Levels, reference: int = 0) -> None:
-        self.columns, self.levels, self.reference = (column,), levels, reference
-        self.means = levels.shares
-
-    def basis(self, cells: Cells) -> tuple[Array, Array]:
-        """The first function is that of unseen levels."""
-        places = cells.codes[self.columns[0]][:, None] - UNSEEN
-        return places, np.ones(places.shape, bool)
-
-    @cached_property
-    def transform(self) -> Any:
+        self.levels, self.reference, self.means = levels, reference, levels.shares
+        self.missing = levels.names.index(MISSING) if MISSING in levels.names else None
         count = len(self.means)
-        values, places = np.append(self.means, np.ones(count)), np.tile(np.arange(count), 2)
-        return sparse.csr_array((values, places, np.append(0, np.arange(count, 2 * count + 1))))
+        # The means as the first row, above an identity matrix.
+        values, indices = np.append(self.means, np.ones(count)), np.tile(np.arange(count), 2)
+        starts = np.append(0, np.arange(count, 2 * count + 1))
+        groups = np.arange(1, count + 1, dtype=np.int32)
+        super().__init__(column, groups, sparse.csr_array((values, indices, starts)))
 
     def prior(self) -> Prior:
         return Prior(np.full(len(self.means), LEVEL_SCALE), len(self.means) > MANY_LEVELS)
 
-    def names(self, columns: Sequence[Any]) -> list[str]:
+    def names(self, columns: Any) -> list[str]:
         return [f"{columns[self.columns[0]]}={level}" for level in self.levels.names]
 
-    def sql(self, weight: Array) -> str:
-        return sql.lookup(sql.code(self.columns[0]), weight, self.means @ weight)
+    def grid(self, points: int) -> dict[str, Array]:
+        return {"": np.arange(len(self.means))}
+
+    def as_given(self, values: Array) -> Any:
+        return np.array(self.levels.names, object)[values]
+
+    def describe(self, span: float, deviation: float) -> str:
+        return f"random effect of {len(self.means):,} levels, standard deviation {deviation:.2f}"
 
     def to_saved(self) -> dict[str, Any]:
         return {"column": self.columns[0], "reference": self.reference} | self.levels.to_saved()

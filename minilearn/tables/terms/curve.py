@@ -1,9 +1,8 @@
-"""What a number's effect has beyond a straight line."""
+"""Piecewise-linear functions of a number, on a basis of hat functions (linear B-splines)."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -13,79 +12,122 @@ from minilearn.engine.checks import Array
 from minilearn.tables import sql
 from minilearn.tables.terms.base import INDICATOR_SCALE, Cells, Prior, Term
 
-CAPPING_ROUNDS = 10  # each lowers the total, and with it the cap
+CAPPING_ROUNDS = 10  # capping weights lowers their total, and so the cap; this many rounds suffice
 
 
-class Curve(Term):
-    """A piecewise-linear function. Coefficient k is its rise from `knots[k]` to `knots[k + 1]`.
+class Spline(Term):
+    """The basis has a hat function for each knot, and last an indicator of missing values.
 
-    So the design matrix holds ramps from 0 to 1, and the prior is a random walk about the line.
-    A gap counts as `fill`.
+    A spline is constant beyond its `bounds`, which are its outer knots unless it is a straight
+    line. `Curve`, `Line` and the numeric margins of a pair differ only in their transforms.
+    """
+
+    def __init__(self, column: int, knots: Array, bounds: Array, transform: Any) -> None:
+        self.columns, self.knots, self.bounds, self.transform = (column,), knots, bounds, transform
+
+    def basis(self, cells: Cells, by: int | None = None) -> tuple[Array, Array]:
+        x = cells.number(self.columns[0])
+        left = np.searchsorted(self.knots[1:-1], x, "right")
+        clipped, widths = x.clip(*self.bounds), np.diff(self.knots)[left]
+        indices, missing = np.array([left, left + 1], np.int32), np.flatnonzero(np.isnan(x))
+        indices[:, missing] = len(self.knots)
+        if by is not None:
+            slope = (clipped == x) / widths
+            return indices.T, np.array([-slope, slope]).T
+        fraction = (clipped - self.knots[left]) / widths
+        fraction[missing] = 0
+        return indices.T, np.array([1 - fraction, fraction]).T
+
+    def breakpoints(self, column: int) -> Array:
+        """The knots and bounds, and NaN, since a missing value has a height of its own."""
+        return np.append(np.union1d(self.knots.clip(*self.bounds), self.bounds), np.nan)
+
+    def grid(self, points: int) -> dict[str, Array]:
+        return {"": self.knots} if len(self.knots) > 2 else {}
+
+    def sql(self, heights: Sequence[Any], joins: sql.Joins) -> str:
+        x, (*at_knots, if_missing) = sql.number(self.columns[0]), heights
+        if len(self.knots) > 2:
+            if_present = sql.interpolated(x, self.knots, at_knots)
+        else:
+            (a, b), (at_a, at_b) = map(sql.real, self.knots), map(sql.real, at_knots)
+            fraction = f"({sql.clipped(x, *self.bounds)} - {a}) / ({b} - {a})"
+            if_present = f"{at_a} + ({at_b} - {at_a}) * {fraction}"
+        return f"CASE WHEN {x} IS NULL THEN {sql.real(if_missing)} ELSE {if_present} END"
+
+    def to_saved(self) -> dict[str, Any]:
+        arrays = {"knots": self.knots, "bounds": self.bounds, "transform": self.transform}
+        return {"column": self.columns[0]} | arrays
+
+    @classmethod
+    def from_saved(cls, saved: dict[str, Any]) -> Self:
+        return cls(saved["column"], saved["knots"], saved["bounds"], saved["transform"])
+
+    @property
+    def column(self) -> int:
+        return self.columns[0]
+
+    @property
+    def corners(self) -> Array:
+        return self.breakpoints(self.columns[0])
+
+
+class Curve(Spline):
+    """A number's effect beyond its line. Coefficient k is the rise from knot k to knot k + 1.
+
+    So each column of the design matrix is a ramp from 0 to 1, and independent priors on the
+    coefficients make the curve a random walk. A missing value counts as `fill`.
     """
 
     kind = "curve"
 
     def __init__(self, column: int, knots: Array, fill: float, means: Array) -> None:
-        self.columns, self.knots, self.fill, self.means = (column,), knots, fill, means
+        ramps = ((np.append(knots, fill)[:, None] - knots[:-1]) / np.diff(knots)).clip(0, 1)
+        super().__init__(column, knots, knots[[0, -1]], sparse.csr_array(ramps))
+        self.fill, self.means = fill, means
 
     @classmethod
     def learn(cls, column: int, x: Array, weights: Array, fill: float, ramps: int) -> Self:
-        """Knots at the weighted quantiles of a sample."""
-        present = ~np.isnan(x)
-        knots = quantile_knots(x[present], weights[present], ramps)
+        """A curve with its knots at the weighted quantiles of the sample `x`."""
+        knots = quantile_knots(x, weights, ramps)
         curve = cls(column, knots, fill, np.zeros(len(knots) - 1))
-        places, values = curve.basis(Cells(x[:, None], {column: 0}, {}))
-        shares = np.bincount(places.ravel(), (values * weights[:, None]).ravel(), len(knots))
-        curve.means = shares / weights.sum() @ curve.transform
+        indices, values = curve.basis(Cells(x[:, None], {column: 0}, {}))
+        totals = np.bincount(indices.T.ravel(), (values.T * weights).ravel(), len(knots) + 1)
+        curve.means = totals / weights.sum() @ curve.transform
         return curve
-
-    def basis(self, cells: Cells) -> tuple[Array, Array]:
-        x = cells.number(self.columns[0])
-        return hat_functions(np.where(np.isnan(x), self.fill, x), self.knots)
-
-    @cached_property
-    def transform(self) -> Any:
-        """At a knot, the curve is the sum of the rises before it."""
-        return sparse.csr_array(np.tri(len(self.knots), len(self.knots) - 1, -1))
 
     def prior(self) -> Prior:
         return Prior(np.full(len(self.means), INDICATOR_SCALE), has_own_strength=True)
 
-    def names(self, columns: Sequence[Any]) -> list[str]:
+    def names(self, columns: Any) -> list[str]:
         return [f"{columns[self.columns[0]]}:ramp{k}" for k in range(len(self.means))]
 
-    def sql(self, weight: Array) -> str:
-        x = sql.filled(sql.number(self.columns[0]), self.fill)
-        return sql.interpolated(x, self.knots, self.transform @ weight)
+    def describe(self, span: float, deviation: float) -> str:
+        return f"curve: spans {span:.2f} in log-odds"
 
     def to_saved(self) -> dict[str, Any]:
-        return {
-            "column": self.columns[0],
-            "knots": self.knots,
-            "fill": self.fill,
-            "means": self.means,
-        }
+        column = self.columns[0]
+        return {"column": column, "knots": self.knots, "fill": self.fill, "means": self.means}
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> Self:
         return cls(saved["column"], saved["knots"], saved["fill"], saved["means"])
 
 
-def hat_functions(x: Array, knots: Array) -> tuple[Array, Array]:
-    """The two knots around each value, and its nearness to each. Beyond the ends it is flat."""
-    left = np.searchsorted(knots[1:-1], x, "right")
-    share = ((x - knots[left]) / np.diff(knots)[left]).clip(0, 1)
-    return np.stack([left, left + 1], axis=1, dtype=np.int16), np.stack([1 - share, share], axis=1)
-
-
 def quantile_knots(x: Array, weights: Array, ramps: int) -> Array:
-    """No value counts for more than one ramp's share, or a spike at 0 would take most knots."""
-    distinct, inverse = np.unique(x, return_inverse=True)
+    """At most `ramps + 1` values of `x`, at its weighted quantiles. Missing values are ignored.
+
+    Each distinct value's weight is capped at one ramp's fraction of the total. Otherwise a value
+    that fills most of the column, as 0 often does, would take most of the knots.
+    """
+    is_present = ~np.isnan(x)
+    distinct, inverse = np.unique(x[is_present], return_inverse=True)
     if len(distinct) <= ramps + 1:
         return distinct
-    mass = np.bincount(inverse, weights)
+    mass = np.bincount(inverse, weights[is_present])
     for _ in range(CAPPING_ROUNDS):
         mass = np.minimum(mass, mass.sum() / ramps)
     middle = np.cumsum(mass) - mass / 2
-    places = np.interp(np.linspace(middle[0], middle[-1], ramps + 1), middle, range(len(mass)))
-    return np.unique(distinct[np.floor(places.round(6) + 0.5).astype(int)])  # ties fall one way
+    ranks = np.interp(np.linspace(middle[0], middle[-1], ramps + 1), middle, range(len(mass)))
+    # A rank halfway between two values always rounds up, whatever the rounding error in it.
+    return np.unique(distinct[np.floor(ranks.round(6) + 0.5).astype(int)])

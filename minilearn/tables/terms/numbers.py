@@ -1,124 +1,147 @@
-"""The linear terms of the number columns. A table may have a million, so they are one object."""
+"""The linear terms of the numeric columns."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from scipy import sparse
 
 from minilearn.engine.checks import Array
 from minilearn.engine.matrix import is_sparse
-from minilearn.tables import sql
-from minilearn.tables.reading.readings import Reading
+from minilearn.tables.reading.dates import DAY
+from minilearn.tables.reading.readings import NUMBER, Reading
 from minilearn.tables.terms.base import Prior
+from minilearn.tables.terms.curve import Spline
 
-ROUNDING = 1e-6  # of a variance, for numbers that came as float32
+VARIANCE_RTOL = 1e-6  # the rounding error in the variance of float32 numbers
 
 
 @dataclass(eq=False)
 class Numbers:
-    """Each becomes `(clip(x, *bounds) - shift) * factor`, with `mean` for a gap."""
+    """The lines of all numeric columns, as arrays, since a table may have a million such columns.
 
-    columns: Array
-    readings: dict[int, Reading]  # of those that are not typed numbers, by their place in `columns`
+    A number x enters the design matrix as `(clip(x, *bounds) - shift) * factor`, and a missing
+    value counts as `mean`. `line` gives one column's line as an ordinary term.
+    """
+
+    columns: Array  # the input columns. Entry j of every other field belongs to `columns[j]`
+    readings: dict[int, Reading]  # by j, for the columns that do not hold plain numbers
     mean: Array
-    std: Array  # of the cells that are present, once clipped
-    scale: Array  # what its coefficient is multiplied by for the penalty, in the column's units
-    bounds: Array  # shape (2, columns); infinite unless it has far values or a curve
-    ranges: Array  # the least and the greatest value in a sample, in the same shape
+    std: Array  # of the clipped values that are not missing
+    scale: Array  # the prior's scale, in the units of the input column
+    bounds: Array  # shape (2, columns); infinite unless the column has far values or a curve
+    ranges: Array  # shape (2, columns); the least and greatest values in a sample
     shift: Array
     factor: Array
 
     @cached_property
     def places(self) -> dict[int, int]:
+        """For each input column, its index j in the arrays and in the design matrix."""
         return {column: j for j, column in enumerate(self.columns.tolist())}
 
     @cached_property
     def means(self) -> Array:
-        return (self.mean - self.shift) * self.factor
+        return self.scaled(self.mean.copy())
 
     @cached_property
     def is_two_valued(self) -> Array:
-        """Only a column that is always at one end of its range or the other has this variance."""
+        """Whether each column has the largest variance that its mean and range allow."""
         low, high = self.ranges
-        return np.isclose(self.std**2, (self.mean - low) * (high - self.mean), ROUNDING, atol=0)
+        largest = (self.mean - low) * (high - self.mean)
+        return np.isclose(self.std**2, largest, VARIANCE_RTOL, atol=0)
 
     @cached_property
-    def _clipped(self) -> Array:
-        return np.flatnonzero(np.isfinite(self.bounds).any(axis=0))
+    def _is_clipped(self) -> bool:
+        return bool(np.isfinite(self.bounds).any())
 
     @cached_property
-    def _is_plain(self) -> bool:
-        return not (len(self._clipped) or self.shift.any() or (self.factor != 1).any())
+    def _is_scaled(self) -> bool:
+        return bool(self.shift.any() or (self.factor != 1).any())
 
-    def design(self, values: Any, has_gaps: bool) -> Any:
-        """Their columns of the design matrix. Values that need no change are not copied."""
-        if self._is_plain and not has_gaps:
+    def design(self, values: Any, has_missing: bool) -> Any:
+        """The lines' columns of the design matrix. Values that need no change are not copied."""
+        if not (self._is_clipped or self._is_scaled or has_missing):
             return values
-        if is_sparse(values):
-            values = clipped(values, self.bounds) if len(self._clipped) else values
+        if is_sparse(values):  # a sparse matrix is never shifted, and has no missing values
+            values = clipped(values, self.bounds) if self._is_clipped else values
             return values.multiply(self.factor).tocsr()
-        values = clipped(values, self.bounds) if len(self._clipped) else values.astype(float)
-        if has_gaps:
+        values = clipped(values, self.bounds) if self._is_clipped else values.astype(float)
+        if has_missing:
             np.copyto(values, self.mean, where=np.isnan(values))
-        if not self._is_plain:
-            values -= self.shift
-            values *= self.factor
+        return self.scaled(values) if self._is_scaled else values
+
+    def scaled(self, values: Array, j: int | slice = slice(None)) -> Array:
+        """Shift and scale, in place, the values of all columns or of column j."""
+        values -= self.shift[j]
+        values *= self.factor[j]
         return values
+
+    def line(self, column: int) -> Line:
+        return Line(self, self.places[column])
 
     def prior(self) -> Prior:
         return Prior(self.scale * self.factor)
 
-    def names(self, columns: Sequence[Any]) -> list[str]:
+    def names(self, columns: Any) -> list[str]:
         return [str(columns[i]) for i in self.columns.tolist()]
 
-    def sql(self, weight: Array) -> list[str]:
-        """Each column's part of `design(values) @ weight`, for one output.
-
-        It is NULL where a cell could not be read, and so then is the row's probability.
-        """
-        parts = []
-        for j, column in enumerate(self.columns.tolist()):
-            x = sql.clipped(sql.number(column), *self.bounds[:, j])
-            x = f"CASE WHEN {sql.is_gap(column)} THEN {sql.real(self.mean[j])} ELSE {x} END"
-            x = f"({x} - {sql.real(self.shift[j])})" if self.shift[j] else x
-            parts.append(f"{sql.real(weight[j] * self.factor[j])} * {x}")
-        return parts
-
     def to_saved(self) -> dict[str, Any]:
-        return {
-            "columns": self.columns,
-            "readings": {j: reading.to_saved() for j, reading in self.readings.items()},
-            "mean": self.mean,
-            "std": self.std,
-            "scale": self.scale,
-            "bounds": self.bounds,
-            "ranges": self.ranges,
-            "shift": self.shift,
-            "factor": self.factor,
+        readings = {j: reading.to_saved() for j, reading in self.readings.items()}
+        return {field.name: getattr(self, field.name) for field in fields(self)} | {
+            "readings": readings
         }
 
     @staticmethod
     def from_saved(saved: dict[str, Any]) -> Numbers:
         readings = {j: Reading.from_saved(reading) for j, reading in saved["readings"].items()}
-        keys = "mean", "std", "scale", "bounds", "ranges", "shift", "factor"
-        return Numbers(saved["columns"], readings, *(saved[key] for key in keys))
+        return Numbers(**saved | {"readings": readings})
+
+
+class Line(Spline):
+    """Column j of `Numbers` as a term: a spline with a knot at each end of its range."""
+
+    kind = "line"
+
+    def __init__(self, numbers: Numbers, j: int) -> None:
+        self.numbers, self.j, self.means = numbers, j, numbers.means[[j]]
+        low, high = numbers.ranges[:, j]
+        knots = np.array([low, high if high > low else low + max(1, abs(low))])
+        heights = numbers.scaled(np.append(knots, numbers.mean[j]), j)
+        transform = sparse.csr_array(heights[:, None])
+        super().__init__(int(numbers.columns[j]), knots, numbers.bounds[:, j], transform)
+
+    def prior(self) -> Prior:
+        return Prior(self.numbers.prior().scales[[self.j]])
+
+    def names(self, columns: Any) -> list[str]:
+        return [str(columns[self.columns[0]])]
+
+    def grid(self, points: int) -> dict[str, Array]:
+        points = 2 if self.numbers.is_two_valued[self.j] else points
+        return {"": np.linspace(*self.numbers.ranges[:, self.j], points)}
+
+    def as_given(self, values: Array) -> Any:
+        is_date = self.numbers.readings.get(self.j, NUMBER).kind == "date"
+        return pd.to_datetime(np.round(values * DAY), unit="s") if is_date else values
+
+    def main_effect(self) -> tuple[Array, Array, float]:
+        return np.array([0]), self.numbers.mean[[self.j]], self.numbers.factor[self.j]
 
 
 def clipped(values: Any, bounds: Array) -> Any:
-    """A float64 copy of a matrix, with each column within its bounds. Gaps stay."""
+    """A float64 copy of a matrix, with each column clipped to its bounds. NaN stays NaN."""
     if not is_sparse(values):
         return values.clip(*bounds, dtype=float)
     values = values.astype(float)
     values.sum_duplicates()
     values.data = values.data.clip(*bounds[:, values.indices])
-    if (at_zero := np.clip(0, *bounds)).any():  # 0 is itself far, which it is only if it is rare
-        moved = np.flatnonzero(at_zero)
-        rows, places = np.nonzero(values[:, moved].toarray() == 0)
-        values = values + type(values)(
-            (at_zero[moved[places]], (rows, moved[places])), values.shape
-        )
+    # A column's bounds exclude 0 only if few of its cells are 0, so storing those cells is cheap.
+    if (clipped_zeros := np.clip(0, *bounds)).any():
+        moved = np.flatnonzero(clipped_zeros)
+        rows, k = np.nonzero(values[:, moved].toarray() == 0)
+        values = values + type(values)((clipped_zeros[moved[k]], (rows, moved[k])), values.shape)
     return values

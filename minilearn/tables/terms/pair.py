@@ -1,115 +1,121 @@
-"""What two columns do together, beyond the sum of their own effects."""
+"""Interactions: what two columns do together, beyond the sum of their separate effects."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
 
 from minilearn.engine.checks import Array
-from minilearn.tables.terms.base import Cells, Prior, Term
-from minilearn.tables.terms.margin import Margin
+from minilearn.tables.sql import Joins
+from minilearn.tables.terms.base import Cells, MainTerm, Prior, Term
+from minilearn.tables.terms.category import Groups
+from minilearn.tables.terms.curve import Spline
 
 
 class Pair(Term):
-    """A tensor product: each coefficient multiplies a function of one column by one of the other.
+    """The tensor product of two terms of one column each, which are called its margins.
 
-    Those functions are centred, so the pair averages to 0 over either column, at every value of
-    the other. It learns its own strength.
+    Coefficient c multiplies column `products[0, c]` of the first margin's design by column
+    `products[1, c]` of the second's. The margins have dense transforms, which centre those columns.
+    So at any value of one input column, the pair averages to 0 over the other.
     """
 
     kind = "pair"
 
     def __init__(
-        self, margins: Sequence[Margin], products: Array, means: Array, is_searched: bool = False
+        self, margins: Sequence[Term], products: Array, means: Array, is_searched: bool = False
     ) -> None:
-        """`products` has a row for each margin, with the function that each coefficient takes."""
         self.margins, self.products, self.means = margins, products, means
-        self.columns, self.is_searched = tuple(margin.column for margin in margins), is_searched
+        self.columns, self.is_searched = margins[0].columns + margins[1].columns, is_searched
+        u, v = (margin.transform[:, chosen] for margin, chosen in zip(margins, products))
+        self.transform = sparse.csr_array((u[:, None] * v).reshape(-1, len(means)))
 
-    def basis(self, cells: Cells) -> tuple[Array, Array]:
+    def basis(self, cells: Cells, by: int | None = None) -> tuple[Array, Array]:
         """The Kronecker product of the margins' bases, row by row."""
-        (i, u), (j, v) = (margin.basis(margin.read(cells)) for margin in self.margins)
-        places, shape = (
-            i[:, None] * len(self.margins[1].transform) + j,
-            (len(i) * len(j), i.shape[1]),
-        )
-        return places.reshape(shape).T, (u[:, None] * v).reshape(shape).T
+        (i, u), (j, v) = (m.basis(cells, by if by in m.columns else None) for m in self.margins)
+        shape = i.shape[1] * j.shape[1], len(i)  # with the rows last, NumPy's inner loops are long
+        indices = i.T[:, None] * len(self.margins[1].transform) + j.T
+        return indices.reshape(shape).T, (u.T[:, None] * v.T).reshape(shape).T
 
-    @cached_property
-    def transform(self) -> Any:
-        u, v = (margin.transform[:, own] for margin, own in zip(self.margins, self.products))
-        return sparse.csr_array((u[:, None] * v).reshape(-1, len(self.means)))
-
-    def on_grid(self, first: Array, second: Array) -> Array:
-        """Its columns of the design matrix, for each value of one column with each of the other."""
-        u, v = (
-            margin.functions(x)[:, own]
-            for margin, x, own in zip(self.margins, (first, second), self.products)
-        )
+    def design_at(self, *values: Array) -> Array:
+        """The design at each value of the first column with each of the second, on three axes."""
+        u, v = (m.design_at(x)[:, k] for m, x, k in zip(self.margins, values, self.products))
         return u[:, None] * v
+
+    on_grid = design_at
 
     def prior(self) -> Prior:
         return Prior(np.ones(len(self.means)), has_own_strength=True)
 
-    def names(self, columns: Sequence[Any]) -> list[str]:
+    def breakpoints(self, column: int) -> Array:
+        return self.margins[self.columns.index(column)].breakpoints(column)
+
+    def constraints(self, column: int, x: Array) -> Array:
+        design = self.design_at(*(x if i == column else self.breakpoints(i) for i in self.columns))
+        return np.diff(np.moveaxis(design, self.columns.index(column), 0), axis=0)
+
+    def names(self, columns: Any) -> list[str]:
         first, second = (columns[i] for i in self.columns)
         return [f"{first}[{j}]:{second}[{k}]" for j, k in self.products.T.tolist()]
 
-    def sql(self, weight: Array) -> str:
+    def sql(self, heights: Sequence[Any], joins: Joins) -> str:
         first, second = self.margins
-        table = (self.transform @ weight).reshape(len(first.transform), -1)
-        return first.sql([second.sql(row) for row in table])
+        rows = np.reshape(heights, (len(first.transform), -1))
+        return first.sql([second.sql(row, joins) for row in rows], joins)
 
     def to_saved(self) -> dict[str, Any]:
-        return {
-            "margins": [margin.to_saved() for margin in self.margins],
-            "products": self.products,
-            "means": self.means,
-            "searched": self.is_searched,
-        }
+        shared = {"margins": [margin.to_saved() for margin in self.margins], "means": self.means}
+        return shared | {"products": self.products, "searched": self.is_searched}
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> Self:
-        margins = [Margin.from_saved(margin) for margin in saved["margins"]]
-        return cls(margins, saved["products"], saved["means"], saved["searched"])
+        return cls(_saved_margins(saved), saved["products"], saved["means"], saved["searched"])
 
 
 class Product(Pair):
     """The textbook interaction: a number, or each level but the reference, times the other's.
 
-    It shares the strength that `l2` sets. It is fitted centred, and `Encoding.to_own_units`
-    multiplies it out.
+    It shares the strength that `l2` sets. It is fitted centred, and reported multiplied out.
     """
 
     kind = "product"
 
     def __init__(
-        self, margins: Sequence[Margin], labels: Sequence[list[str]], scale: float, means: Array
+        self, margins: Sequence[Term], labels: Sequence[list[str]], scale: float, means: Array
     ) -> None:
-        """`labels` follow the column's name, for each function of each margin: "" or "=level"."""
-        super().__init__(margins, np.indices([len(own) for own in labels]).reshape(2, -1), means)
+        """For each margin, `labels` has what follows the column's name: "" or each "=level"."""
+        super().__init__(margins, np.indices([*map(len, labels)]).reshape(2, -1), means)
         self.labels, self.scale = labels, scale
 
     def prior(self) -> Prior:
         return Prior(np.full(len(self.means), self.scale))
 
-    def names(self, columns: Sequence[Any]) -> list[str]:
+    def names(self, columns: Any) -> list[str]:
         first, second = (columns[i] for i in self.columns)
         return [f"{first}{a}:{second}{b}" for a in self.labels[0] for b in self.labels[1]]
 
+    def uncentring(self, main_term: MainTerm, span: slice, size: int) -> Any:
+        """`(u - a)(v - b) = uv - bu - av + ab` changes both main effects and the bias."""
+        (first, first_span), (second, second_span) = map(main_term, self.columns)
+        (u, a, u_factor), (v, b, v_factor) = first.main_effect(), second.main_effect()
+        (j, k), factor = self.products, u_factor * v_factor
+        products, bias = np.arange(span.start, span.stop), np.full(len(j), size)
+        rows = np.concatenate([products, first_span.start + u[j], second_span.start + v[k], bias])
+        changes = factor * np.concatenate([-b[k], -a[j], a[j] * b[k]])
+        values = np.append(np.full(len(j), factor - 1), changes)
+        return sparse.csr_array((values, (rows, np.tile(products, 4))), (size + 1, size + 1))
+
     def to_saved(self) -> dict[str, Any]:
-        return {
-            "margins": [margin.to_saved() for margin in self.margins],
-            "labels": list(self.labels),
-            "scale": self.scale,
-            "means": self.means,
-        }
+        shared = {"margins": [margin.to_saved() for margin in self.margins], "means": self.means}
+        return shared | {"labels": list(self.labels), "scale": self.scale}
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> Self:
-        margins = [Margin.from_saved(margin) for margin in saved["margins"]]
-        return cls(margins, saved["labels"], saved["scale"], saved["means"])
+        return cls(_saved_margins(saved), saved["labels"], saved["scale"], saved["means"])
+
+
+def _saved_margins(saved: dict[str, Any]) -> list[Term]:
+    return [(Groups if "groups" in m else Spline).from_saved(m) for m in saved["margins"]]

@@ -12,10 +12,11 @@ import numpy as np
 
 from minilearn.engine.checks import Array
 from minilearn.tables.fitting.pairs.case_control import CaseControl
-from minilearn.tables.terms import Curve, Pair
-from minilearn.tables.terms.curve import quantile_knots
+from minilearn.tables.terms import Category, Curve, Pair, Term
+from minilearn.tables.terms.base import by_column
+from minilearn.tables.terms.category import Groups
+from minilearn.tables.terms.curve import Spline, quantile_knots
 from minilearn.tables.terms.encoding import Encoding
-from minilearn.tables.terms.margin import LevelMargin, Margin, NumberMargin
 
 RAMPS, LEVELS = 32, 32  # of a margin; the rarer levels are pooled
 MOST_PRODUCTS = 150  # of one pair
@@ -26,27 +27,32 @@ NEGLIGIBLE = 1e-9  # a variance, where the whole prior has 1
 
 
 class Components(NamedTuple):
-    margin: Margin
-    values: Array  # of its functions in the sample; their variances add up to 1
+    """The margin of one column, and its design matrix in the sample."""
+
+    margin: Term
+    values: Array  # the variances of its columns add up to 1
 
     @staticmethod
     def of(encoding: Encoding, sample: CaseControl, column: int) -> Components:
-        margin = _indicators(encoding, sample, column)
-        basis, root = margin.functions(margin.read(sample.cells)), margin.transform
+        category = encoding.categories.get(column)
+        margin = _level_groups(category) if category else _hat_functions(encoding, sample, column)
+        basis = margin.design(sample.cells)
         means, gram = sample.shares @ basis, (basis.T * sample.shares) @ basis
-        if isinstance(margin, NumberMargin) and (present := means[:-1].sum()):
-            walk = np.tri(len(margin.knots), k=-1)
+        root = np.eye(len(means))  # the prior covariance of the basis functions is root @ root.T
+        if not category and (present := means[:-1].sum()):
+            walk = np.tri(len(means) - 1, k=-1)
             walk -= means[:-1] @ walk / present
             variance = np.sum(gram[:-1, :-1] @ walk * walk) / present
             root[:-1, :-1] = walk / np.sqrt(variance + NEGLIGIBLE)
         root -= means @ root
-        root[margin.unknown] *= means[margin.unknown] > 0  # what was never seen is the average
+        # Unseen levels have no effect, and neither have missing values if training had none.
+        unknown = 0 if category else -1
+        root[unknown] *= means[unknown] > 0
         variances, directions = np.linalg.eigh(root.T @ gram @ root)
         kept = np.flatnonzero(variances > NEGLIGIBLE)[::-1]
-        wanted = variances[kept] ** (ROUGHENING if isinstance(margin, NumberMargin) else 1)
-        margin.transform = (
-            root @ directions[:, kept] * np.sqrt(wanted / wanted.sum() / variances[kept])
-        )
+        wanted = variances[kept] ** (1 if category else ROUGHENING)
+        scales = np.sqrt(wanted / wanted.sum() / variances[kept])
+        margin.transform = root @ directions[:, kept] * scales
         return Components(margin, basis @ margin.transform)
 
 
@@ -60,17 +66,19 @@ def smooth_pair(
     return Pair([side.margin for side in sides], products, means[*products], searched)
 
 
-def _indicators(encoding: Encoding, sample: CaseControl, column: int) -> Margin:
-    """A margin whose functions are still its basis. A number without a curve has one ramp."""
-    if category := encoding.categories.get(column):
-        ranks = np.argsort(np.argsort(-category.means, kind="stable"))
-        groups = np.minimum(ranks + 1, LEVELS, dtype=np.int32)
-        return LevelMargin(column, groups, np.eye(groups.max() + 1))
-    numbers, j = encoding.numbers, encoding.numbers.places[column]
-    low, high = numbers.ranges[:, j]
-    knots = np.array([low, high if high > low else low + max(1, abs(low))])
-    if any(isinstance(term, Curve) for term in encoding.terms_of((column,))):
-        x = sample.cells.number(column).clip(*numbers.bounds[:, j])
-        quantiles = quantile_knots(x[~np.isnan(x)], sample.shares[~np.isnan(x)], RAMPS)
+def _level_groups(category: Category) -> Term:
+    """An indicator for each of the most frequent levels, and one for all the others."""
+    ranks = np.argsort(np.argsort(-category.means, kind="stable"))
+    groups = np.minimum(ranks + 1, LEVELS, dtype=np.int32)
+    return Groups(category.columns[0], groups, np.eye(groups.max() + 1))
+
+
+def _hat_functions(encoding: Encoding, sample: CaseControl, column: int) -> Term:
+    """Hat functions at a number's quantiles if it has a curve, and otherwise at its two ends."""
+    line = encoding.numbers.line(column)
+    knots = line.knots
+    if column in by_column(encoding.terms, Curve):
+        x = sample.cells.number(column).clip(*line.bounds)
+        quantiles = quantile_knots(x, sample.shares, RAMPS)
         knots = quantiles if len(quantiles) > 1 else knots
-    return NumberMargin(column, knots, knots[[0, -1]], np.eye(len(knots) + 1))
+    return Spline(column, knots, knots[[0, -1]], np.eye(len(knots) + 1))

@@ -13,8 +13,10 @@ from minilearn.tables.fitting.pairs.case_control import CaseControl
 from minilearn.tables.fitting.pairs.components import Components, smooth_pair
 from minilearn.tables.terms import Product, Term
 from minilearn.tables.terms.base import INDICATOR_SCALE
+from minilearn.tables.terms.category import Groups
+from minilearn.tables.terms.curve import Spline
+from minilearn.tables.terms.effects import terms_reading
 from minilearn.tables.terms.encoding import Encoding
-from minilearn.tables.terms.margin import LevelMargin, Margin, NumberMargin
 
 MOST_TERMS = DENSE_PARAMETERS // 2  # of one product, or of all smooth pairs together
 
@@ -62,7 +64,7 @@ def product(
     encoding: Encoding, sample: CaseControl, columns: tuple[int, int], is_clipped: bool
 ) -> Product:
     """If `is_clipped`, it is flat beyond each number's range in training."""
-    first, second = (len(encoding.main_effect(column)[0]) for column in columns)
+    first, second = (len(next(iter(terms_reading(encoding, i))).main_effect()[0]) for i in columns)
     if first * second > MOST_TERMS:
         raise ValueError(
             f"The product of {listing(encoding.names[i] for i in columns)} has {first * second:,} "
@@ -70,21 +72,20 @@ def product(
             "curves=True, which keeps every pair small."
         )
     margins, labels, scales = zip(*(_margin(encoding, column, is_clipped) for column in columns))
-    u, v = (margin.functions(margin.read(sample.cells)) for margin in margins)
+    u, v = (margin.design(sample.cells) for margin in margins)
     return Product(margins, labels, scales[0] * scales[1], ((u.T * sample.shares) @ v).ravel())
 
 
-def _margin(encoding: Encoding, column: int, is_clipped: bool) -> tuple[Margin, list[str], float]:
-    """The column's own part of the design matrix, centred, with its labels and its scale."""
+def _margin(encoding: Encoding, column: int, is_clipped: bool) -> tuple[Term, list[str], float]:
+    """The column's line or levels, centred, with their labels and the scale of their prior."""
     if category := encoding.categories.get(column):
-        count = len(category.means)
-        others = encoding.main_effect(column)[0] - encoding.spans[category].start
-        transform = np.vstack([np.zeros(count), np.eye(count) - category.means])[:, others]
+        others = category.main_effect()[0]
+        centred = category.transform[:, others].toarray() - category.means[others]
         labels = [f"={category.levels.names[k]}" for k in others]
-        groups = np.arange(1, count + 1, dtype=np.int32)
-        return LevelMargin(column, groups, transform), labels, INDICATOR_SCALE
-    numbers, j = encoding.numbers, encoding.numbers.places[column]
-    knots = numbers.mean[j] + np.array([0, numbers.std[j] or 1])
-    transform = np.array([[0], np.diff(knots) * numbers.factor[j], [0]])
-    bounds = (numbers.ranges if is_clipped else numbers.bounds)[:, j]
-    return NumberMargin(column, knots, bounds, transform), [""], numbers.prior().scales[j]
+        return Groups(column, category.groups, centred), labels, INDICATOR_SCALE
+    line = encoding.numbers.line(column)
+    bounds, centred = (
+        line.knots if is_clipped else line.bounds,
+        line.transform.toarray() - line.means,
+    )
+    return Spline(column, line.knots, bounds, centred), [""], line.prior().scales[0]

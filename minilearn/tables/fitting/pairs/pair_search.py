@@ -13,6 +13,7 @@ from minilearn.callbacks import ProgressBar
 from minilearn.engine.budgets import DENSE_PARAMETERS
 from minilearn.engine.checks import Array
 from minilearn.solvers.curvature.linear import LinearCurvature
+from minilearn.tables.fitting.logistic import probabilities
 from minilearn.tables.fitting.pairs.case_control import CaseControl
 from minilearn.tables.fitting.pairs.screening import (
     MOST_COLUMNS,
@@ -25,9 +26,9 @@ from minilearn.tables.fitting.pairs.selection import Selection
 from minilearn.tables.fitting.priors.prior import Priors
 from minilearn.tables.fitting.priors.search import Search
 from minilearn.tables.fitting.priors.strengths import maximise_evidence
-from minilearn.tables.fitting.problem import probabilities, training_objective
-from minilearn.tables.reports.effects import spreads
+from minilearn.tables.fitting.problem import training_objective
 from minilearn.tables.terms import Pair, Term
+from minilearn.tables.terms.effects import spreads
 from minilearn.tables.terms.encoding import Encoding
 from minilearn.tables.terms.survey import Survey
 

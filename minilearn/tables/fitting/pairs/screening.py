@@ -17,6 +17,7 @@ from minilearn.tables.fitting.pairs.case_control import CaseControl
 from minilearn.tables.fitting.pairs.components import Components, smooth_pair
 from minilearn.tables.fitting.priors.evidence import evidence, log_strengths
 from minilearn.tables.terms import Curve, Pair, Term
+from minilearn.tables.terms.base import by_column
 from minilearn.tables.terms.encoding import Encoding
 
 MOST_COLUMNS, MOST_FUNCTIONS = 50, 12  # whose pairs are screened, and for each of those
@@ -84,7 +85,7 @@ class Screen:
     def pair(self, candidate: Candidate, residuals: Residuals, most: int) -> Pair:
         """With the products that the rows say most about."""
         margins = (self.margins[column] for column in candidate.columns)
-        u, v = (Components(m, m.functions(m.read(self.sample.cells))) for m in margins)
+        u, v = (Components(m, m.design(self.sample.cells)) for m in margins)
         sizes = (u.values.T**2 * residuals.curvatures.mean(axis=0)) @ v.values**2
         count = max(1, min(most, int(np.sum(sizes > FAINT * candidate.strength))))
         return smooth_pair((u, v), self.sample.shares, sizes, count, searched=True)
@@ -95,9 +96,8 @@ def finer_curves(
 ) -> list[tuple[float, Term, Term]]:
     """Each curve beside the finer one for whose knots the residuals show most evidence."""
     found: list[tuple[float, Term, Term]] = []
-    for curve in (term for term in encoding.terms if isinstance(term, Curve)):
-        (column,), numbers = curve.columns, encoding.numbers
-        x = sample.cells.number(column).clip(*numbers.bounds[:, numbers.places[column]])
+    for column, curve in by_column(encoding.terms, Curve).items():
+        x = sample.cells.number(column).clip(*encoding.numbers.line(column).bounds)
         if len(np.unique(x[~np.isnan(x)])) > len(curve.knots):
             finer = [Curve.learn(column, x, sample.shares, curve.fill, n) for n in FINER_RAMPS]
             values = [_evidence_at_knots(term, sample, residuals) for term in finer]

@@ -1,0 +1,163 @@
+"""A column's effect is the sum of all terms that read it: its values, grid and constraints."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from minilearn.engine.budgets import SAMPLE_ROWS
+from minilearn.engine.checks import Array
+from minilearn.engine.matrix import matrix
+from minilearn.engine.rows import Rows
+from minilearn.tables.terms import Curve, Term
+from minilearn.tables.terms.base import Cells, by_column
+from minilearn.tables.terms.encoding import Encoding
+from minilearn.tables.terms.indicator import MISSING
+
+GRID_POINTS, PAIR_POINTS = 50, 11  # along a number, to show its own effect and to show a pair's
+MOST_GRID_CELLS = 2**24  # grid points times coefficients: 128 MB
+SPREAD_ROWS = SAMPLE_ROWS // 4  # enough rows to measure a standard deviation to about 1%
+
+
+def terms_reading(encoding: Encoding, column: int) -> dict[Term, slice]:
+    """The terms that read a column, with their spans. The column's line or category is first."""
+    terms = {term: span for term, span in encoding.spans.items() if column in term.columns}
+    if (j := encoding.numbers.places.get(column)) is None:
+        return terms
+    return {encoding.numbers.line(column): slice(j, j + 1)} | terms
+
+
+def row_effects(encoding: Encoding, weight: Array, cells: Cells, has_missing: bool) -> Array:
+    """Each effect in each row, less its mean in training. The shape is (rows, outputs, effects)."""
+    numbers = encoding.numbers
+    values = matrix(numbers.design(cells.numbers, has_missing)).dense() - numbers.means
+    parts = np.zeros((len(values), weight.shape[1], len(encoding.effects)))
+    parts[:, :, numbers.columns] = values[:, None, :] * weight[: len(numbers.columns)].T
+    for term, span in encoding.spans.items():
+        parts[:, :, encoding.sources[span.start]] += term.effect(cells, weight[span])
+    return parts
+
+
+def spreads(encoding: Encoding, weight: Array, rows: Rows) -> Array:
+    """The standard deviation of each effect over the training rows.
+
+    A line's and a category's have formulas. The others are measured on a sample of the rows. With
+    several classes, the logits are centred over the classes and their variances are summed.
+    """
+    numbers, count = encoding.numbers, len(encoding.numbers.columns)
+    weight = weight - weight.mean(axis=1, keepdims=True) * (weight.shape[1] > 1)
+    variances = np.zeros(len(encoding.effects))
+    variances[numbers.columns] = (weight[:count] ** 2).sum(1) * (numbers.std * numbers.factor) ** 2
+    for i, category in encoding.categories.items():
+        levels = weight[encoding.spans[category]]
+        variances[i] = category.means @ ((levels - category.means @ levels) ** 2).sum(axis=1)
+    if others := sorted(set(encoding.sources[count:].tolist()) - set(encoding.categories)):
+        rows = rows.sample(SPREAD_ROWS)
+        block = rows.batch.block(slice(0, rows.shape[0]))
+        for effect in others:
+            values = matrix(block.x).times(weight * (encoding.sources == effect)[:, None])
+            variances[effect] = np.sum(matrix(values).moments(block.weights).std ** 2)
+    return np.sqrt(variances)
+
+
+def design_derivative(encoding: Encoding, cells: Cells, column: int) -> Any:
+    """The derivative of the whole design matrix by a numeric input column, as a sparse matrix."""
+    terms, identity = terms_reading(encoding, column), sparse.eye_array(encoding.size, format="csr")
+    return sum(term.derivative(cells, column) @ identity[span] for term, span in terms.items())
+
+
+def effect_grid(encoding: Encoding, columns: tuple[int, ...]) -> tuple[dict[str, Any], Any]:
+    """The values at which to show the effect of a column or a pair, and the design matrix there.
+
+    The values are the columns of `LogisticClassifier.effect`'s table. The design matrix is sparse,
+    and has only the effect's own columns.
+    """
+    if len(columns) > 1:
+        return _pair_grid(encoding, next(t for t in encoding.terms if t.columns == columns))
+    terms, grid = _column_grid(encoding, columns[0], GRID_POINTS)
+    x, notes = np.concatenate([*grid.values()]), np.repeat([*grid], [*map(len, grid.values())])
+    shown = x if len(grid) == 1 else np.where(notes == "", x, np.nan)
+    design = sparse.hstack([term.design_at(x) for term in terms], "csr")
+    return {"value": terms[0].as_given(shown), "note": notes.tolist()}, design
+
+
+def _column_grid(
+    encoding: Encoding, column: int, points: int
+) -> tuple[list[Term], dict[str, Array]]:
+    """The terms that read only this column, and the union of their grids."""
+    terms = [term for term in terms_reading(encoding, column) if len(term.columns) == 1]
+    grid: dict[str, Array] = {}
+    for term in terms:
+        for label, x in term.grid(points).items():
+            grid[label] = np.union1d(grid.get(label, x), x)
+    return terms, grid
+
+
+def _pair_grid(encoding: Encoding, pair: Any) -> tuple[dict[str, Any], Any]:
+    axes, shown = [], []
+    for column, margin in zip(pair.columns, pair.margins):
+        terms, grid = _column_grid(encoding, column, PAIR_POINTS)
+        grid |= margin.grid(PAIR_POINTS)
+        axes.append(np.concatenate([grid[label] for label in ("", MISSING) if label in grid]))
+        shown.append(terms[0].as_given(axes[-1]))
+    first, second = map(len, axes)
+    if first * second * len(pair.means) > MOST_GRID_CELLS:
+        raise ValueError(
+            f"This pair has {first:,} by {second:,} values, which are too many to list. "
+            "Use explain(X) on the rows of interest."
+        )
+    i, j = np.indices((first, second)).reshape(2, -1)
+    design = sparse.csr_array(pair.design_at(*axes).reshape(len(i), -1))
+    return {"value": shown[0][i], "second_value": shown[1][j]}, design
+
+
+def number_notes(encoding: Encoding, with_units: bool = True) -> dict[int, str]:
+    """What was done to the cells of each number, by its column of the design matrix."""
+    numbers, notes = encoding.numbers, dict[int, list[str]]()
+    curved = [numbers.places[column] for column in by_column(encoding.terms, Curve)]
+    for j, reading in numbers.readings.items():
+        if with_units and reading.kind in ("date", "duration") and j not in curved:
+            notes[j] = [f"{reading.kind}: per day"]
+    for term in encoding.terms:
+        if term.note:
+            notes.setdefault(numbers.places[term.columns[0]], []).append(term.note)
+    for j in np.setdiff1d(np.flatnonzero(np.isfinite(numbers.bounds).any(axis=0)), curved).tolist():
+        low, high = numbers.bounds[:, j]
+        notes.setdefault(j, []).append(f"clipped to between {low:.4g} and {high:.4g}")
+    notes |= dict.fromkeys(np.flatnonzero(numbers.std == 0).tolist(), ["constant"])
+    return {j: "; ".join(parts) for j, parts in notes.items()}
+
+
+class MonotoneConstraints:
+    """Conditions on the coefficients and bias, β, under which `sign * logit` rises with a column.
+
+    The logit is piecewise linear in the column, so it is enough that it rises over each piece. If a
+    coefficient is the only one in all of its pieces, it just needs the sign that `bounds` gives it.
+    The other pieces are inequalities `A β ≥ 0` on the coefficients that `is_involved` marks.
+    """
+
+    def __init__(self, encoding: Encoding, column: int, sign: float) -> None:
+        terms = terms_reading(encoding, column)
+        x = np.unique(np.concatenate([term.breakpoints(column) for term in terms]))
+        rises = [sign * term.constraints(column, x[np.isfinite(x)]) for term in terms]
+        indices = np.concatenate([np.arange(span.start, span.stop) for span in terms.values()])
+        is_used = np.hstack([rise.any(axis=1) for rise in rises])  # (pieces, coefficients)
+        # A pair's rise depends on its other column, so a pair is never just bounded.
+        is_pair = np.concatenate([np.full(r.shape[2], r.shape[1] > 1) for r in rises])
+        is_shared = is_used[is_used.sum(axis=1) > 1].any(axis=0) | is_pair
+        totals = np.concatenate([rise[:, 0].sum(axis=0) for rise in rises])
+        is_bounded = is_used.any(axis=0) & ~is_shared
+        self.bounds = dict(zip(indices[is_bounded].tolist(), np.sign(totals[is_bounded])))
+        self.is_involved = np.zeros(encoding.size + 1, bool)
+        self.is_involved[indices[is_shared]] = True
+        pieces = is_used[:, is_shared].any(axis=1)
+        self._rises = [(span, rise[pieces]) for span, rise in zip(terms.values(), rises)]
+
+    def least(self, vector: Array) -> Array:
+        """For each piece, the row of A for the values of the other columns where it rises least."""
+        rows = np.zeros((len(self._rises[0][1]), len(vector)))
+        for span, rises in self._rises:
+            rows[:, span] = rises[np.arange(len(rows)), (rises @ vector[span]).argmin(axis=1)]
+        return rows
