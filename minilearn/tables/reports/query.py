@@ -68,7 +68,7 @@ def _reading(encoding: Encoding) -> tuple[Step, Step]:
 
 def _logit(encoding: Encoding, coefficients: Array) -> str:
     joins, parts = sql.Joins(), [sql.real(coefficients[-1])]
-    joins.tables = dict.fromkeys([(str(k),) for k in range(sql.MOST_JOINS)], [])
+    joins.tables = {(str(k),): [] for k in range(sql.MOST_JOINS)}
     lines = {encoding.numbers.line(i): slice(j, j + 1) for i, j in encoding.numbers.places.items()}
     for term, span in [*lines.items(), *encoding.spans.items()]:
         parts.append(term.sql(term.transform @ coefficients[span], joins))

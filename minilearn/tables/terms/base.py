@@ -10,8 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 import numpy as np
 from scipy import sparse
 
-from minilearn.engine.checks import Array
-from minilearn.engine.matrix import is_sparse, matrix
+from minilearn.engine import Array, Matrix, is_sparse, matrix
 from minilearn.tables.sql import Joins
 
 # Every indicator is penalised as if it were 1 in half of the rows. Scaling each by its own standard
@@ -20,12 +19,20 @@ INDICATOR_SCALE = 0.5
 
 
 @dataclass
-class Cells:
+class Cells(Matrix):
     """Rows of a table after parsing, which is what terms read. Input columns go by position."""
 
     numbers: Any  # a dense or sparse matrix, with NaN for missing values
     places: Mapping[int, int]  # for each numeric input column, its index in `numbers`
     codes: Mapping[int, Array]  # for each categorical input column, the level of each row
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.numbers.shape[0], self.numbers.shape[1] + len(self.codes)
+
+    @property
+    def cells(self) -> int:
+        return matrix(self.numbers).cells + self.shape[0] * len(self.codes)
 
     def number(self, column: int) -> Array:
         if is_sparse(self.numbers):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -34,7 +33,7 @@ class Groups(Term):
         """The first level of each group."""
         return np.sort(np.unique(self.groups, return_index=True)[1])
 
-    def sql(self, heights: Sequence[Any], joins: sql.Joins) -> str:
+    def sql(self, heights: Any, joins: sql.Joins) -> str:
         largest = np.bincount(self.groups).argmax()  # its levels need not be listed
         groups = dict(enumerate(self.groups.tolist())) | {UNSEEN: 0}
         listed = {code: heights[group] for code, group in groups.items() if group != largest}
@@ -66,7 +65,7 @@ class Category(Groups):
     kind, is_exclusive = "category", True
 
     def __init__(self, column: int, levels: Levels, reference: int = 0) -> None:
-        self.levels, self.reference, self.means = levels, reference, levels.shares
+        self.levels, self.reference, self.means = levels, reference, levels.fractions
         self.missing = levels.names.index(MISSING) if MISSING in levels.names else None
         count = len(self.means)
         # The means as the first row, above an identity matrix.

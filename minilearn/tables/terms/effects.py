@@ -126,7 +126,7 @@ def number_notes(encoding: Encoding, with_units: bool = True) -> dict[int, str]:
     for j in np.setdiff1d(np.flatnonzero(np.isfinite(numbers.bounds).any(axis=0)), curved).tolist():
         low, high = numbers.bounds[:, j]
         notes.setdefault(j, []).append(f"clipped to between {low:.4g} and {high:.4g}")
-    notes |= dict.fromkeys(np.flatnonzero(numbers.std == 0).tolist(), ["constant"])
+    notes |= {j: ["constant"] for j in np.flatnonzero(numbers.std == 0).tolist()}
     return {j: "; ".join(parts) for j, parts in notes.items()}
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -91,14 +91,13 @@ class Numbers:
 
     def to_saved(self) -> dict[str, Any]:
         readings = {j: reading.to_saved() for j, reading in self.readings.items()}
-        return {field.name: getattr(self, field.name) for field in fields(self)} | {
-            "readings": readings
-        }
+        arrays = {field.name: getattr(self, field.name) for field in fields(self)}
+        return arrays | {"readings": readings}
 
     @staticmethod
     def from_saved(saved: dict[str, Any]) -> Numbers:
         readings = {j: Reading.from_saved(reading) for j, reading in saved["readings"].items()}
-        return Numbers(**saved | {"readings": readings})
+        return replace(Numbers(**saved), readings=readings)
 
 
 class Line(Spline):
@@ -122,7 +121,8 @@ class Line(Spline):
 
     def grid(self, points: int) -> dict[str, Array]:
         points = 2 if self.numbers.is_two_valued[self.j] else points
-        return {"": np.linspace(*self.numbers.ranges[:, self.j], points)}
+        low, high = self.numbers.ranges[:, self.j]
+        return {"": np.linspace(low, high, points)}
 
     def as_given(self, values: Array) -> Any:
         is_date = self.numbers.readings.get(self.j, NUMBER).kind == "date"

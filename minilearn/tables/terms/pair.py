@@ -26,7 +26,7 @@ class Pair(Term):
     kind = "pair"
 
     def __init__(
-        self, margins: Sequence[Term], products: Array, means: Array, is_searched: bool = False
+        self, margins: Sequence[Any], products: Array, means: Array, is_searched: bool = False
     ) -> None:
         self.margins, self.products, self.means = margins, products, means
         self.columns, self.is_searched = margins[0].columns + margins[1].columns, is_searched
