@@ -1,4 +1,8 @@
-"""Rows that stay on Dask's workers. Only sums and bounded samples come back."""
+"""`Rows` that stay on Dask's workers. Only sums and samples of bounded size come back.
+
+A round is one task for each partition, with the results added up. A handle keeps a computed
+partition alive: it is a `Future` under a `Client`, and a persisted `Delayed` without one.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +14,11 @@ from functools import cached_property, partial
 from typing import Any, Self
 
 import dask
+import dask.array
+import dask.dataframe
 import numpy as np
 from dask._task_spec import Alias
+from dask.base import collections_to_expr
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 
@@ -19,69 +26,75 @@ from minilearn.engine import inputs, pickling
 from minilearn.engine.rows import Batch, BatchFunction, InMemory, Rows, pilot_size, sample_to_send
 from minilearn.engine.threads import add_up
 
-FAN_IN = 32  # the most results that one task, or the client, adds up
+FAN_IN = 32  # the most results that one task, or the client, has to hold and add up
 PIN_CELLS, PINS = 15_000, 40  # under malloc's 128 KB for a mapping, and enough to reach the top
 
 
 class OnDask(Rows):
-    """Tasks made each partition, so a lost one is made again."""
+    """Every partition is the result of tasks, so Dask computes it again if its worker dies."""
 
-    _pilot_batch: Batch  # fetched along with the total weight, which saves a round of tasks
+    _pilot_batch: Batch  # fetched along with the total weight, which saves a round
 
     def __init__(self, parts: list[Any], handle: Any, count: int, example: Any) -> None:
         self.parts, self.count, self.example = parts, count, example
-        self.handle = handle  # one of those in the parts: it knows their client
-        self.steps: tuple[Any, ...] = (_as_batch,)  # what each part goes through when it is used
+        self.handle = handle  # any handle in `parts`, from which to find the client
+        self.steps: tuple[Any, ...] = (_as_batch,)  # applied to each part in every round
         self._last_round: list[Any] = []
 
     @staticmethod
     def of(X: Any, y: Any, sample_weight: Any, groups: Any) -> OnDask:
-        """The user's collections, lined up. Empty partitions are left out."""
+        """Start computing the user's collections, and match their partitions with one another.
+
+        Arguments that are in memory are cut to the partitions of X. Empty partitions are dropped.
+        """
         given = {"X": X, "y": y, "sample_weight": sample_weight, "clusters": groups}
         lazy = {name: data for name, data in given.items() if inputs.is_dask(data)}
         local = {n: data for n, data in given.items() if n not in lazy and data is not None}
-        parts, lengths = _lined_up(lazy)
+        partitions = _to_delayed(lazy)
+        _check_same_shuffles(partitions, local)
+        parts = _persist_by_partition(partitions)
+        lengths = _partition_lengths(lazy, parts)
         inputs.check_total(count := sum(lengths), 1)
         for name, data in local.items():
             inputs.check_aligned(None, count, data, name)
-        kept, start = [], 0
+        kept, first_row = [], 0
         for part, length in zip(parts, lengths):
-            own = {
-                n: getattr(data, "iloc", data)[start : start + length] for n, data in local.items()
-            }
-            kept += [(part | own, start)] * (length > 0)
-            start += length
+            rows = slice(first_row, first_row + length)
+            if length:
+                cut = {name: getattr(data, "iloc", data)[rows] for name, data in local.items()}
+                kept.append((part | cut, first_row))
+            first_row += length
         return OnDask(kept, parts[0]["X"], count, _example(X))
-
-    def _start(self, *functions: Callable[..., Any]) -> list[Any]:
-        run = partial(_run, pickling.dumps((*self.steps, *functions)))
-        return _client(self.handle).map(run, self.parts, key="minilearn", pure=False)
-
-    def reduce(self, function: BatchFunction) -> Any:
-        """One round of tasks."""
-        client, results = _client(self.handle), self._start(function)
-        while len(results) > FAN_IN:
-            groups = [results[i : i + FAN_IN] for i in range(0, len(results), FAN_IN)]
-            results = client.map(add_up, groups, key="minilearn-add", pure=False)
-        # A client sends one batch of messages in 10 ms: releasing these would delay the next round.
-        self._last_round = results
-        try:
-            return add_up(client.gather(results))
-        except ValueError as error:  # that of the earliest partition, whichever failed first
-            errors = (
-                future.exception() for future in results if hasattr(type(future), "exception")
-            )
-            raise next(filter(None, errors), error) from None
 
     def map(self, function: Callable[[Batch], Batch]) -> Self:
         other = type(self)(self.parts, self.handle, self.count, self.example)
         other.steps = (*self.steps, function)
         return other
 
+    def reduce(self, function: BatchFunction) -> Any:
+        client, results = _client(self.handle), self._submit(function)
+        while len(results) > FAN_IN:
+            groups = [results[i : i + FAN_IN] for i in range(0, len(results), FAN_IN)]
+            results = client.map(add_up, groups, key="minilearn-add", pure=False)
+        # A client sends its messages at most every 10 ms. If these results were released now,
+        # that message would delay the next round.
+        self._last_round = results
+        try:
+            return add_up(client.gather(results))
+        except ValueError as error:  # name the earliest bad row, whichever task failed first
+            errors = (
+                future.exception() for future in results if hasattr(type(future), "exception")
+            )
+            raise next(filter(None, errors), error) from None
+
+    def _submit(self, *functions: Callable[..., Any]) -> list[Any]:
+        run = partial(_run, pickling.dumps((*self.steps, *functions)))
+        return _client(self.handle).map(run, self.parts, key="minilearn", pure=False)
+
     def prepared(self) -> Self:
-        """Do the steps once, and keep the results on the workers."""
+        """The steps are applied once, and their results are kept on the workers."""
         rows = copy.copy(self)
-        rows.parts, rows.steps = self._start(), ()
+        rows.parts, rows.steps = self._submit(), ()
         rows.handle = rows.parts[0]
         rows.total, samples = rows.reduce(partial(_weight_and_pilot, self.count))
         inputs.check_total(self.count, rows.total)
@@ -102,119 +115,111 @@ class OnDask(Rows):
         return [self]
 
 
-def _weight_and_pilot(count: int, batch: Batch) -> tuple[float, list[Any]]:
-    return batch.total_weight, sample_to_send(pilot_size(batch.x.shape) / count, batch)
-
-
-def _lined_up(lazy: dict[str, Any]) -> tuple[list[dict[str, Any]], list[int]]:
-    """For each partition, a handle on each collection's part of it, and its number of rows."""
-    delayed = {name: _delayed(data) for name, data in lazy.items()}
-    count = len(delayed["X"])
-    for name, own in delayed.items():
-        if len(own) != count:
-            raise _out_of_line(name, f"X has {count} partitions, but {name} {len(own)}")
-    held = _hold([part for own in delayed.values() for part in own])
-    parts = [dict(zip(lazy, held[i::count])) for i in range(count)]
-    chunks = [data.chunks[0] for data in lazy.values() if hasattr(type(data), "rechunk")]
-    if len(chunks) == len(lazy) and not np.isnan(chunks).any():  # known without a round of tasks
-        lengths = [dict(zip(lazy, own)) for own in zip(*chunks)]
-    else:
-        client = _client(held[0])
-        lengths = client.gather(client.map(_lengths, parts, pure=False))
-    for i, length in enumerate(lengths):
-        for name, rows in length.items():
-            if rows != length["X"]:
-                found = f"In partition {i}, X has {length['X']} rows, but {name} has {rows}"
-                raise _out_of_line(name, found)
-    return parts, [length["X"] for length in lengths]
-
-
-def _out_of_line(name: str, found: str) -> ValueError:
-    return ValueError(
-        f"{found}. Give one {name} for each row, in partitions that line up: take both from one "
-        "frame, or rechunk them alike. From Parquet, pass the columns as they are, without "
-        ".values, .to_dask_array() or .persist(), which let Dask merge partitions."
-    )
-
-
-def _lengths(part: dict[str, Any]) -> dict[str, int]:
-    return {name: data.shape[0] for name, data in part.items()}
-
-
-def _as_batch(numbered: tuple[dict[str, Any], int]) -> Batch:
-    part, first_row = numbered
-    X = part["X"]
-    for name, other in part.items():
-        if inputs.is_pandas(X) and inputs.is_pandas(other) and not X.index.equals(other.index):
-            raise ValueError(
-                f"{name} has another index than X, or has it in another order, so rows would be "
-                f"mismatched. Take both from one Dask frame, or pass {name}.values."
-            )
-    return Batch(X, part.get("y"), part.get("sample_weight"), first_row, part.get("clusters"))
-
-
-def _delayed(data: Any) -> list[Any]:
-    if hasattr(type(data), "rechunk"):
-        data = data.rechunk(dict.fromkeys(range(1, data.ndim), -1))
-        return list(np.ravel(data.to_delayed(optimize_graph=False)))
-    # Only the chosen columns are read. Optimising in full would also merge partitions.
-    parts = data.simplify().to_delayed(optimize_graph=False)
-    # The aliases that `.loc` makes bear the wrong key, so Dask loses them when it fuses tasks.
-    tasks = {
-        key: Alias(key, task.target) if isinstance(task, Alias) else task
-        for key, task in parts[0].dask.items()
-    }
-    (layer,) = parts[0].__dask_layers__()
-    graph = HighLevelGraph.from_collections(layer, tasks)  # one for all, so it is merged once
-    return [Delayed(part.key, graph, layer=layer) for part in parts]
+def map_partitions(function: Callable[[Any], Any], X: Any) -> Any:
+    """`function` of each partition, as a lazy Dask array, or a frame if it returns frames."""
+    example, call = function(_example(X)), dask.delayed(_run, name="minilearn")
+    pickled = pickling.dumps((partial(_naming_partition, function),))
+    parts = [call(pickled, (part, i)) for i, part in enumerate(_to_delayed({"X": X})["X"])]
+    if inputs.is_pandas(example):
+        return dask.dataframe.from_delayed(parts, example, getattr(X, "divisions", None))
+    lengths = X.chunks[0] if isinstance(X, dask.array.Array) else [np.nan] * len(parts)
+    shapes = [(length, *example.shape[1:]) for length in lengths]
+    blocks = [dask.array.from_delayed(p, shape, example.dtype) for p, shape in zip(parts, shapes)]
+    return dask.array.concatenate(blocks)
 
 
 def _example(X: Any) -> Any:
     return X._meta if inputs.is_pandas(X._meta) else np.empty((0, *X.shape[1:]), X.dtype)
 
 
-def map_partitions(function: Callable[[Any], Any], X: Any) -> Any:
-    """`function` of each partition, as a lazy Dask array, or a frame if it returns frames."""
-    import dask.array
-    import dask.dataframe
-
-    example, call = function(_example(X)), dask.delayed(_run, name="minilearn")
-    packed = pickling.dumps((partial(_numbered, function),))
-    parts = [call(packed, (part, i)) for i, part in enumerate(_delayed(X))]
-    if inputs.is_pandas(example):
-        return dask.dataframe.from_delayed(parts, example, getattr(X, "divisions", None))
-    lengths = X.chunks[0] if hasattr(type(X), "rechunk") else [np.nan] * len(parts)
-    shapes = [(length, *example.shape[1:]) for length in lengths]
-    blocks = [dask.array.from_delayed(p, shape, example.dtype) for p, shape in zip(parts, shapes)]
-    return dask.array.concatenate(blocks)
+# Matching the partitions of X, y, the weights and the clusters.
 
 
-def _numbered(function: Callable[[Any], Any], numbered: tuple[Any, int]) -> Any:
-    part, number = numbered
-    try:
-        return function(part)
-    except ValueError as error:
-        raise ValueError(f"In partition {number}, counting from its first row: {error}") from error
+def _to_delayed(lazy: dict[str, Any]) -> dict[str, list[Delayed]]:
+    """The partitions of each collection. Arrays are rechunked so that each chunk has whole rows."""
+    frames = {name: data for name, data in lazy.items() if not isinstance(data, dask.array.Array)}
+    partitions = dict(zip(frames, _frames_to_delayed(list(frames.values())))) if frames else {}
+    for name in lazy.keys() - frames:
+        array = lazy[name].rechunk(dict.fromkeys(range(1, lazy[name].ndim), -1))
+        partitions[name] = list(np.ravel(array.to_delayed(optimize_graph=False)))
+    return {name: partitions[name] for name in lazy}
 
 
-def _run(packed: bytes, part: Any) -> Any:
-    """Put a part through pickled functions, each of which takes what the one before returned."""
-    # Dask tells its workers' malloc to give back all that it can. Each block of rows would then get
-    # its scratch arrays as new pages, which costs more than the arithmetic on them. While this
-    # array lives, the memory freed below it stays. Each is too small for a mapping of its own.
-    _pin = [np.empty(PIN_CELLS) for _ in range(PINS)][-1]
-    for function in pickle.loads(packed):
-        part = function(part)
-    return part
+def _frames_to_delayed(frames: list[Any]) -> list[list[Delayed]]:
+    """The frames are simplified together, so that they share one read and one shuffle.
+
+    Simplifying drops the columns that no frame uses. Optimising in full would merge partitions.
+    """
+    expression = collections_to_expr(frames).simplify().lower_completely()
+    # The aliases that `.loc` makes have the wrong key, so Dask loses them when it fuses tasks.
+    tasks = {
+        key: Alias(key, task.target) if isinstance(task, Alias) else task
+        for key, task in expression.__dask_graph__().items()
+    }
+    graph = HighLevelGraph.from_collections(layer := expression._name, tasks)
+    return [[Delayed(k, graph, layer=layer) for k in keys] for keys in expression.__dask_keys__()]
 
 
-def _hold(lazy: list[Any]) -> list[Any]:
-    """Start on these delayed values, and return a handle for each that keeps it."""
-    held = dask.persist(*lazy, optimize_graph=False)
-    if (distributed := sys.modules.get("distributed")) and (found := distributed.futures_of(held)):
+def _check_same_shuffles(partitions: dict[str, list[Delayed]], local: Iterable[str]) -> None:
+    """Dask's shuffle on disk, its default without a `Client`, orders the rows anew in every run.
+
+    So the arguments' rows match only if all of them come out of the same run.
+    """
+    shuffles = {name: _shuffles_on_disk(parts) for name, parts in partitions.items()}
+    for name in [*partitions, *local]:
+        if shuffles.get(name, set()) != shuffles["X"]:
+            raise ValueError(
+                f"X and {name} do not come from the same run of a Dask shuffle (as in merge, "
+                "set_index or groupby), so their rows would be in different orders. Pass the "
+                "columns of one Dask frame as they are, without .values, .to_dask_array() or "
+                ".compute(), or call .persist() on the whole frame first."
+            )
+
+
+def _shuffles_on_disk(parts: list[Delayed]) -> set[Any]:
+    """Each run of such a shuffle has a task with a unique key, which opens its `partd` store."""
+    graph = parts[0].dask.cull({part.key for part in parts})
+    return {key for key in graph if isinstance(key, tuple) and str(key[0]).startswith("zpartd-")}
+
+
+def _persist_by_partition(partitions: dict[str, list[Delayed]]) -> list[dict[str, Any]]:
+    """Start computing. For each partition, return a handle on each argument's part of it."""
+    count = len(partitions["X"])
+    for name, parts in partitions.items():
+        if len(parts) != count:
+            raise _misaligned(name, f"X has {count} partitions, but {name} {len(parts)}")
+    everything = [part for parts in partitions.values() for part in parts]
+    handles = dask.persist(*everything, optimize_graph=False)
+    if (distributed := sys.modules.get("distributed")) and (
+        found := distributed.futures_of(handles)
+    ):
         futures = {future.key: future for future in found}
-        return [futures[value.key] for value in held]
-    return list(held)
+        handles = [futures[handle.key] for handle in handles]
+    return [dict(zip(partitions, handles[i::count])) for i in range(count)]
+
+
+def _partition_lengths(lazy: dict[str, Any], parts: list[dict[str, Any]]) -> list[int]:
+    """The rows of each partition, which must be the same for every argument."""
+    chunks = [data.chunks[0] for data in lazy.values() if isinstance(data, dask.array.Array)]
+    if len(chunks) == len(lazy) and not np.isnan(chunks).any():  # known without a round
+        lengths = [dict(zip(lazy, sizes)) for sizes in zip(*chunks)]
+    else:
+        client = _client(parts[0]["X"])
+        lengths = client.gather(client.map(_lengths, parts, pure=False))
+    for i, length in enumerate(lengths):
+        for name, rows in length.items():
+            if rows != length["X"]:
+                found = f"In partition {i}, X has {length['X']} rows, but {name} has {rows}"
+                raise _misaligned(name, found)
+    return [length["X"] for length in lengths]
+
+
+def _misaligned(name: str, found: str) -> ValueError:
+    return ValueError(
+        f"{found}. Give one {name} for each row, in partitions that line up: take both from one "
+        "frame, or rechunk them alike. From Parquet, pass the columns as they are, without "
+        ".values, .to_dask_array() or .persist(), which let Dask merge partitions."
+    )
 
 
 def _client(handle: Any) -> Any:
@@ -224,10 +229,53 @@ def _client(handle: Any) -> Any:
 
 
 class _LocalClient:
-    """What we use of a `Client`, on a scheduler that has none."""
+    """The two methods that we need of a `Client`, on Dask's local scheduler."""
 
     def map(self, function: Callable[[Any], Any], items: Iterable[Any], **_: Any) -> list[Any]:
         return list(dask.persist(*map(dask.delayed(function), items), optimize_graph=False))
 
-    def gather(self, held: list[Any]) -> list[Any]:
-        return list(dask.compute(*held, optimize_graph=False))
+    def gather(self, handles: list[Any]) -> list[Any]:
+        return list(dask.compute(*handles, optimize_graph=False))
+
+
+# What runs on the workers.
+
+
+def _run(pickled: bytes, part: Any) -> Any:
+    """Apply the pickled functions in turn, each to the result of the one before."""
+    # Dask tells its workers' malloc to give back all that it can. Each block of rows would then get
+    # its scratch arrays as new pages, which costs more than the arithmetic on them. While this
+    # array lives, the memory freed below it stays. Each is too small for a mapping of its own.
+    _pin = [np.empty(PIN_CELLS) for _ in range(PINS)][-1]
+    for function in pickle.loads(pickled):
+        part = function(part)
+    return part
+
+
+def _lengths(part: dict[str, Any]) -> dict[str, int]:
+    return {name: data.shape[0] for name, data in part.items()}
+
+
+def _as_batch(part_and_first_row: tuple[dict[str, Any], int]) -> Batch:
+    part, first_row = part_and_first_row
+    X = part["X"]
+    for name, other in part.items():
+        if inputs.is_pandas(X) and inputs.is_pandas(other) and not X.index.equals(other.index):
+            raise ValueError(
+                f"{name} has another index than X, or has it in another order, so rows would be "
+                f"mismatched. Take both from one Dask frame, or pass {name}.values to match them "
+                "by position."
+            )
+    return Batch(X, part.get("y"), part.get("sample_weight"), first_row, part.get("clusters"))
+
+
+def _weight_and_pilot(count: int, batch: Batch) -> tuple[float, list[Any]]:
+    return batch.total_weight, sample_to_send(pilot_size(batch.x.shape) / count, batch)
+
+
+def _naming_partition(function: Callable[[Any], Any], part_and_index: tuple[Any, int]) -> Any:
+    part, index = part_and_index
+    try:
+        return function(part)
+    except ValueError as error:
+        raise ValueError(f"In partition {index}, counting from its first row: {error}") from error
