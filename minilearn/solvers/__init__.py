@@ -1,1 +1,32 @@
-"""A model, a loss and rows, as one function of the parameters."""
+"""Second-order solvers: `minimize`, the optimizers built on it, and a linear model's posterior.
+
+Other packages import only the names below. docs/internals/solvers.md describes the methods.
+"""
+
+from minilearn.solvers.factors import unit_scales
+from minilearn.solvers.hessian import hessian_product
+from minilearn.solvers.line_search import Point
+from minilearn.solvers.optimizers import LBFGS, Newton
+from minilearn.solvers.plan import Plan
+from minilearn.solvers.posterior import Posterior
+from minilearn.solvers.saturation import VISIBLE_MOVE, largest_move, separating_direction
+from minilearn.solvers.solver import Minimum, minimize
+from minilearn.solvers.structure import InputLayer, layer_inputs, structure_of
+
+__all__ = [
+    "LBFGS",
+    "VISIBLE_MOVE",
+    "InputLayer",
+    "Minimum",
+    "Newton",
+    "Plan",
+    "Point",
+    "Posterior",
+    "hessian_product",
+    "largest_move",
+    "layer_inputs",
+    "minimize",
+    "separating_direction",
+    "structure_of",
+    "unit_scales",
+]

@@ -33,12 +33,15 @@ def point_at(objective: Objective, vector: Array) -> Point:
         return Point(vector, math.inf, np.zeros_like(vector))
 
 
-def line_search(objective: Objective, start: Point, direction: Array, flatten: float) -> Point:
+def line_search(
+    objective: Objective, start: Point, direction: Array, flatten: float, is_capped: bool = False
+) -> Point:
     """A point along `direction` that meets Wolfe's conditions, or else the lowest one found.
 
     It is never higher than `start`, and is `start` if no step helps.
     """
     slope, penalty = float(start.gradient @ direction), objective.penalty
+    is_capped = is_capped or not penalty.is_smooth
     if not -math.inf < slope <= 0:
         return start
     # Losses are rarely negative, so a step that promises to fall far below 0 is too long.
@@ -49,7 +52,7 @@ def line_search(objective: Objective, start: Point, direction: Array, flatten: f
         if point.value <= min(best.value, start.value + SUFFICIENT_DECREASE * t * slope):
             best, short = point, t
             left = point.gradient @ direction / slope if slope else 0
-            is_at_kink = t == 1 and not penalty.is_smooth
+            is_at_kink = t == 1 and is_capped
             if is_at_kink or left <= (flatten if t <= 1 and long == math.inf else LOOSE):
                 break
         else:
@@ -58,7 +61,7 @@ def line_search(objective: Objective, start: Point, direction: Array, flatten: f
             break  # rounding would hide whatever a shorter step gains
         if long == math.inf:
             t /= max(1 - OVERSHOOT * left, 1 / MOST_GROWTH)
-            t = t if penalty.is_smooth else min(t, 1)
+            t = min(t, 1) if is_capped else t
         elif short:
             t = (short + long) / 2
         else:  # the bottom of the parabola through what we know

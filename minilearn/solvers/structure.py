@@ -6,6 +6,8 @@ solver the units of the weights, and if one such layer gives the logits, the mod
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +16,14 @@ from autograd.tracer import isbox
 from minilearn.engine.autodiff import vjp
 from minilearn.engine.checks import Array
 from minilearn.engine.forward import Link, Output
-from minilearn.engine.matrix import matrix
+from minilearn.engine.matrix import matrix, scipy_sparse
+from minilearn.engine.moments import Moments
+from minilearn.engine.primitives import weighted_sum
 from minilearn.engine.rows import Batch
+from minilearn.losses import as_columns
 from minilearn.nn.layout import Layout
-from minilearn.objective import Objective
+from minilearn.nn.penalty import Penalty
+from minilearn.objective import BatchLoss, Objective
 
 
 class InputLayer(NamedTuple):
@@ -103,3 +109,71 @@ class Centring(NamedTuple):
                 "jk,k...->jk...", centre, gradient[layer.bias]
             )
         return gradient
+
+    def as_matrix(self, size: int) -> Any:
+        """`to_parameters` as a sparse matrix."""
+        sparse = scipy_sparse()
+        result = sparse.eye_array(size, format="csr")
+        for layer, centre in self.centres:
+            assert layer.bias is not None
+            cells = np.broadcast_to(layer.bias, centre.shape).ravel(), layer.weight.ravel()
+            result = result - sparse.csr_array((centre.ravel(), cells), (size, size))
+        return result
+
+
+def input_scales(
+    objective: Objective, vector: Array, structure: Structure
+) -> tuple[Centring, Array]:
+    """The centring of the input layers, and the scale of the input that each parameter multiplies.
+
+    The scale is a standard deviation, or a root mean square in a layer without a bias. It is 1 for
+    the parameters of other layers.
+    """
+    layers, centres, scales = structure.input_layers, [], np.ones(len(vector))
+    of_block = partial(_input_moments, objective.layout, layers, vector)
+    for layer, moments in zip(layers, objective.rows.sum(of_block) if layers else ()):
+        if layer.bias is not None:
+            centres.append((layer, np.broadcast_to(moments.mean[:, None], layer.weight.shape)))
+        scales[layer.weight] = np.hypot(moments.std, moments.mean * (layer.bias is None))[:, None]
+    return Centring(centres), scales
+
+
+def _input_moments(
+    layout: Layout, layers: list[InputLayer], vector: Array, block: Batch
+) -> tuple[Moments, ...]:
+    inputs, _ = layer_inputs(layout, layers, vector, block)
+    return tuple(matrix(x).moments(block.weights) for x in inputs)
+
+
+class BlockLoss(NamedTuple):
+    """An objective's loss on one block of rows. It holds no rows, so it can be sent to them."""
+
+    batch_loss: BatchLoss
+    row_losses: Callable[[Output, Array], Any]  # of the model's output and the labels
+
+    @staticmethod
+    def of(objective: Objective) -> BlockLoss:
+        return BlockLoss(objective.batch_loss, objective.loss.per_sample)
+
+    @property
+    def layout(self) -> Layout:
+        return self.batch_loss.layout
+
+    def output(self, block: Batch, vector: Array) -> Output:
+        """The model's scores at `vector`, of shape (rows, outputs), and their link."""
+        scores, link = self.batch_loss.output(block, self.layout.split(vector))
+        return Output(as_columns(scores, len(block.y)), link)
+
+    def of_scores(self, block: Batch, link: Link | None, arrays: list[Any]) -> Any:
+        """The weighted sum of the rows' losses, as a function of the scores in `arrays[0]`."""
+        scores = as_columns(arrays[0], len(block.y))
+        return weighted_sum(self.row_losses(Output(scores, link), block.y), block.weights)
+
+    def of_parameters(self, block: Batch, arrays: list[Any]) -> Any:
+        """The same sum, as a function of the parameters' arrays."""
+        scores, link = self.batch_loss.output(block, arrays)
+        return self.of_scores(block, link, [scores])
+
+
+def with_penalty(objective: Objective, penalty: Penalty) -> Objective:
+    return objective.replace(own_penalty=penalty)

@@ -1,0 +1,188 @@
+"""The Hessian of any objective, through Hessian-vector products from autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any, Self
+
+import numpy as np
+
+from minilearn.engine.autodiff import hvp
+from minilearn.engine.checks import Array
+from minilearn.engine.rows import Batch
+from minilearn.nn.penalty import Penalty
+from minilearn.objective import Objective
+from minilearn.solvers.factors import Cholesky, unit_scales
+from minilearn.solvers.plan import Plan
+from minilearn.solvers.structure import BlockLoss, input_scales, with_penalty
+
+MAX_ITERATIONS = 250  # of conjugate gradients, each of which is a pass over the rows
+TYPICAL_CURVATURE = 0.2  # p (1 - p), the second derivative of a log loss, before it is measured
+
+
+class Hessian:
+    """The Hessian H of an objective at `vector`. Entries that are not `free` count as constants.
+
+    By default, the entries that are off the penalty's kinks and bounds are free. `block_loss`
+    replaces the objective's loss.
+    """
+
+    def __init__(
+        self, objective: Objective, vector: Array, free: Array | None, block_loss: BlockLoss | None
+    ) -> None:
+        self.objective, self.vector, self.penalty = objective, vector, objective.penalty
+        self.free = ~self.penalty.is_at_edge(vector) if free is None else free
+        self.block_loss = block_loss or BlockLoss.of(objective)
+
+    @property
+    def is_formed(self) -> bool:
+        """Whether H is held as a matrix, so that `precondition` solves exactly."""
+        return False
+
+    @property
+    def is_singular(self) -> bool:
+        """Whether it is only the damping that makes the matrix invertible."""
+        return False
+
+    def precondition(self, gradient: Array) -> Array:
+        """`H^-1 gradient`, as nearly as it is known without a pass over the rows."""
+        raise NotImplementedError
+
+    def solve(self, gradient: Array, accuracy: float = 1e-6) -> Array:
+        """`H^-1 gradient`, for a vector or for each column of a matrix.
+
+        If H is not formed, conjugate gradients solve it to that relative accuracy.
+        """
+        if self.is_formed:
+            return self.precondition(gradient)
+        solve = partial(conjugate_gradients, self.product, self.precondition, accuracy=accuracy)
+        return np.apply_along_axis(lambda column: solve(column)[0], 0, gradient)
+
+    def product(self, directions: Array) -> Array:
+        """H times a vector, or times each column of a matrix, in one pass over the rows."""
+        rows, free = self.objective.rows, self.free[:, None]
+        columns = directions.reshape(len(directions), -1) * free
+        product = rows.sum(partial(self._block_product(), columns)) / rows.total
+        product += self.penalty.product(self.vector, columns)
+        return (product * free).reshape(directions.shape)
+
+    def _block_product(self) -> Callable[[Array, Batch], Array]:
+        return partial(_product_by_autograd, self.block_loss, self.vector)
+
+    def under(self, penalty: Penalty, free: Array | None = None) -> Self:
+        """The same measurement of the loss, with another penalty or other free entries."""
+        free = ~penalty.is_at_edge(self.vector) if free is None else free
+        if penalty is self.penalty and np.array_equal(free, self.free):
+            return self
+        other = object.__new__(type(self))
+        for name, value in vars(self).items():
+            if not hasattr(type(self), name):  # cached properties depend on the penalty
+                setattr(other, name, value)
+        other.objective = with_penalty(self.objective, penalty)
+        other.penalty, other.free = penalty, free
+        return other
+
+
+class GeneralHessian(Hessian):
+    """The Hessian of a model that is not linear. It is formed one column at a time, if at all."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        vector: Array,
+        plan: Plan,
+        free: Array | None = None,
+        max_dense: int | None = None,
+        block_loss: BlockLoss | None = None,
+    ) -> None:
+        super().__init__(objective, vector, free, block_loss)
+        self.centring, self.scales = input_scales(objective, vector, plan.structure)
+        self.max_dense = plan.max_dense if max_dense is None else max_dense
+        if self.is_formed:
+            whole = self.under(self.penalty, np.ones(len(vector), bool))
+            products = whole.product(self.centring.to_parameters(np.eye(len(vector))))
+            self.matrix = self.centring.to_centred(products)
+
+    @property
+    def is_formed(self) -> bool:
+        return len(self.vector) <= self.max_dense
+
+    @cached_property
+    def factor(self) -> Cholesky:
+        matrix = self.matrix[np.ix_(self.free, self.free)]
+        if not self.centring.centres:  # only the Hessian itself shows the parameters' units
+            return Cholesky(matrix, unit_scales(matrix.diagonal()))
+        # A saturated hidden unit has almost no curvature. Scaled by its own diagonal, it would be
+        # given a huge step, so all entries share one scale apart from the units of their inputs.
+        scales = np.where(self.scales > 0, self.scales, 1)[self.free]
+        largest = np.abs(matrix / scales / scales[:, None]).max(initial=0)
+        return Cholesky(matrix, scales * np.sqrt(largest or 1))
+
+    def precondition(self, gradient: Array) -> Array:
+        gradient = self.centring.to_centred(gradient)
+        step = np.zeros_like(gradient)
+        if self.is_formed:
+            step[self.free] = self.factor.solve(gradient[self.free])
+        else:
+            diagonal = TYPICAL_CURVATURE * self.scales**2 + self.penalty.diagonal
+            known = self.free & (diagonal > 0)  # the weight of a constant column has no curvature
+            step[known] = (gradient[known].T / diagonal[known]).T
+        return self.centring.to_parameters(step)
+
+    def negative_direction(self, accuracy: float) -> Array | None:
+        """A direction in which the objective curves downwards, of length 1 in standardised units.
+
+        If there is one, conjugate gradients almost surely meet it on a random right-hand side.
+        """
+        target = np.random.default_rng(0).normal(size=len(self.vector)) * self.scales * self.free
+        _, direction = conjugate_gradients(self.product, self.precondition, target, accuracy)
+        if direction is None:
+            return None
+        return direction / np.linalg.norm(direction * self.scales)
+
+
+def hessian_product(objective: Objective, vector: Array, directions: Array) -> Array:
+    """The Hessian of an objective at `vector`, times each column of `directions`."""
+    return Hessian(objective, vector, np.ones(len(vector), bool), None).product(directions)
+
+
+def _product_by_autograd(
+    block_loss: BlockLoss, vector: Array, directions: Array, block: Batch
+) -> Array:
+    layout = block_loss.layout
+    times = hvp(partial(block_loss.of_parameters, block), layout.split(vector))
+    return np.column_stack([layout.join(times(direction)) for direction in directions.T])
+
+
+def conjugate_gradients(
+    product: Callable[[Array], Array],
+    precondition: Callable[[Array], Array],
+    target: Array,
+    accuracy: float,
+    negligible: float = 0,
+) -> tuple[Array, Any]:
+    """Solve `H x = target` by preconditioned conjugate gradients.
+
+    It stops when the residual has shrunk by the factor `accuracy`, or its square is `negligible`.
+    Unlike SciPy's `cg`, it also stops at a direction without positive curvature, with an x that
+    still leads downhill. It returns x, and that direction or None.
+    """
+    solution, residual = np.zeros_like(target), target
+    direction = precondition(residual)
+    size = first_size = residual @ direction
+    if size <= negligible:
+        return direction, None
+    for iteration in range(MAX_ITERATIONS):
+        image = product(direction)
+        curvature = direction @ image
+        if not curvature > 0:
+            return solution if iteration else direction, direction
+        solution = solution + size / curvature * direction
+        residual = residual - size / curvature * image
+        preconditioned = precondition(residual)
+        size, previous_size = residual @ preconditioned, size
+        if size <= max(accuracy**2 * first_size, negligible):
+            break
+        direction = preconditioned + size / previous_size * direction
+    return solution, None

@@ -1,0 +1,179 @@
+"""`Plan`: every choice of method that depends on the size of a problem, made once for each fit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from minilearn.engine.budgets import (
+    CHEAP_WORK,
+    DENSE_PARAMETERS,
+    HEAD_ROWS,
+    MEMORY_CELLS,
+    PILOT_ROWS,
+    SAMPLE_ROWS,
+)
+from minilearn.engine.checks import Array
+from minilearn.engine.matrix import matrix
+from minilearn.engine.rows import Batch, Rows
+from minilearn.losses import class_numbers
+from minilearn.objective import Objective
+from minilearn.solvers.structure import Structure, structure_of
+
+# The default tolerance is tight unless passes over the rows are expensive. Below the loose one,
+# rounding can make any step fail.
+TIGHT_TOL, LOOSE_TOL = 1e-11, 2e-9
+# A matrix for this many parameters is always affordable, even at one Hessian-vector product for
+# each of its columns.
+FEW_PARAMETERS = 250
+# With more parameters, a Hessian of all rows costs more than the L-BFGS steps that it saves.
+LBFGS_PARAMETERS = 400
+# A sample must have this many times fewer rows than the data, or it saves too little, and this many
+# rows for each parameter, or its Hessian is too noisy.
+SAMPLE_RATIO = 8
+# The fraction of a sample that is spread evenly over the classes, and again over the rare columns.
+BALANCED_FRACTION = 0.3
+# For each nearly constant column, a sample should hold this many of the rows in which it differs.
+RARE_ROWS = 200
+
+_overrides: ContextVar[dict[str, Any]] = ContextVar("overrides of Plan")
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """How to solve one model on one set of rows, under any penalty.
+
+    These choices change the time that a fit takes. They never change which input is accepted.
+    """
+
+    rows: Rows
+    structure: Structure
+    has_classes: bool  # the labels look like classes, so that a sample should be balanced
+    is_linear: bool  # the Hessian is `X^T diag(h) X` plus a diagonal
+    has_cheap_hessian: bool  # forming the Hessian costs about as much as a gradient does
+    has_expensive_passes: bool  # a pass over the rows outweighs Python's overhead
+    max_dense: int  # the most parameters whose Hessian is formed as a dense matrix
+    max_sample_size: int  # the most rows that fit in the memory for one sample
+    sample_size: int  # the rows of the sample that stands in for the data, or 0 for no sample
+    prefers_lbfgs: bool
+
+    @staticmethod
+    def of(objective: Objective) -> Plan:
+        plan = Plan.by_size(objective, structure_of(objective))
+        return replace(plan, **_overrides.get({}))
+
+    @staticmethod
+    def by_size(objective: Objective, structure: Structure) -> Plan:
+        """The plan for a model whose structure is known. It ignores `override`."""
+        rows, parameters = objective.rows, objective.layout.size
+        count = rows.shape[0]
+        is_linear = structure.is_linear and not objective.penalty.function
+        has_cheap_hessian = count * parameters**2 <= CHEAP_WORK
+
+        max_dense = FEW_PARAMETERS
+        if is_linear:
+            # With more parameters than the Hessian's rank, conjugate gradients are faster.
+            max_rank = (count + 1) * structure.input_layers[0].weight.shape[1]
+            max_dense = min(max(max_rank, FEW_PARAMETERS), DENSE_PARAMETERS)
+
+        fitting_rows = MEMORY_CELLS * len(rows.head.y) // max(1, matrix(rows.head.x).cells)
+        max_sample_size = min(fitting_rows, SAMPLE_ROWS)
+        sample_size = min(count // SAMPLE_RATIO, max_sample_size)
+        is_too_small = sample_size < max(PILOT_ROWS, SAMPLE_RATIO * parameters)
+        if is_too_small or has_cheap_hessian or not is_linear:
+            sample_size = 0
+
+        return Plan(
+            rows=rows,
+            structure=structure,
+            has_classes=objective.loss.has_minimum is False,
+            is_linear=is_linear,
+            has_cheap_hessian=has_cheap_hessian,
+            has_expensive_passes=count * parameters > CHEAP_WORK,
+            max_dense=max_dense,
+            max_sample_size=max_sample_size,
+            sample_size=sample_size,
+            prefers_lbfgs=parameters > LBFGS_PARAMETERS and not sample_size,
+        )
+
+    @staticmethod
+    @contextmanager
+    def override(**choices: Any) -> Iterator[None]:
+        """Force these fields of each plan made inside `with`, to test any path on small data."""
+        token = _overrides.set(_overrides.get({}) | choices)
+        try:
+            yield
+        finally:
+            _overrides.reset(token)
+
+    @property
+    def tol(self) -> float:
+        """The default tolerance of `minimize`."""
+        return LOOSE_TOL if self.has_expensive_passes else TIGHT_TOL
+
+    def sampled(self, objective: Objective) -> Objective:
+        """The objective on the sample, or the objective itself if the plan has no sample."""
+        return objective.replace(rows=self._sample) if self.sample_size else objective
+
+    @cached_property
+    def _sample(self) -> Rows:
+        return _draw_sample(self.rows, self.sample_size, self.has_classes)
+
+
+def _draw_sample(rows: Rows, size: int, has_classes: bool) -> Rows:
+    """An importance sample of about `size` rows, which favours rare classes and rare columns.
+
+    A uniform sample would miss their rows, and with them whole directions of the Hessian. What is
+    rare is estimated on the pilot sample.
+    """
+    pilot = rows.pilot.batch.block(slice(0, rows.pilot.shape[0]))
+    weights = pilot.weights * rows.shape[0] / len(pilot.y)
+    unseen_weight = rows.total / len(pilot.y)  # assumed for whatever the pilot does not hold
+    rate = size / rows.total
+
+    classes, class_rates = np.zeros(0, int), np.full(1, rate)
+    if has_classes:
+        classes, indices = np.unique(class_numbers(pilot.y), return_inverse=True)
+        totals = np.append(np.bincount(indices, weights), 0) + unseen_weight
+        rows_per_class = BALANCED_FRACTION * size / max(2, len(classes))
+        class_rates = np.maximum((1 - BALANCED_FRACTION) * rate, rows_per_class / totals)
+
+    rare, usual, column_rates = np.zeros(0, int), np.zeros(0), np.zeros(0)
+    if isinstance(pilot.x, np.ndarray) and pilot.x.ndim == 2:
+        usual = np.median(pilot.x[:: len(pilot.y) // HEAD_ROWS + 1], axis=0)
+        totals = weights @ (pilot.x != usual) + unseen_weight
+        rare = np.flatnonzero(totals * rate < RARE_ROWS / 2)
+        rows_per_column = min(RARE_ROWS, BALANCED_FRACTION * size / max(1, len(rare)))
+        column_rates = rows_per_column / totals[rare]
+
+    if rows.pilot.batch.weights is None and not has_classes and not len(rare):
+        return rows.sample(size)
+    rates = _InclusionRates(classes, class_rates, rare, usual[rare], column_rates)
+    return rows.sample(size, partial(_InclusionRates.probabilities, rates))
+
+
+@dataclass
+class _InclusionRates:
+    """The probability of being sampled, for each unit of a row's weight."""
+
+    classes: Array  # the classes in the pilot sample, sorted
+    class_rates: Array  # one for each of those classes, and a last one for any other label
+    rare_columns: Array
+    usual_values: Array
+    column_rates: Array  # added for each rare column in which a row lacks the usual value
+
+    def probabilities(self, block: Batch) -> Array:
+        rates = self.class_rates[-1]
+        if len(self.classes):
+            labels = class_numbers(block.y)
+            nearest = np.searchsorted(self.classes[:-1], labels)
+            rates = np.where(self.classes[nearest] == labels, self.class_rates[nearest], rates)
+        if len(self.rare_columns):
+            rates = rates + (block.x[:, self.rare_columns] != self.usual_values) @ self.column_rates
+        return rates * block.weights

@@ -1,0 +1,242 @@
+"""`Posterior`: the Hessian of a linear model, and the covariances that follow from it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from minilearn.engine.budgets import MAX_BLOCK_CELLS
+from minilearn.engine.checks import Array
+from minilearn.engine.grams import dense_forms, pair_numbers
+from minilearn.engine.matrix import is_sparse, matrix, scipy_sparse
+from minilearn.engine.primitives import softmax
+from minilearn.engine.rows import Batch
+from minilearn.nn.penalty import Penalty
+from minilearn.objective import Objective
+from minilearn.solvers.factors import DAMPING, Schur, block_whitener, unit_scales
+from minilearn.solvers.hessian import GeneralHessian, Hessian
+from minilearn.solvers.information import Columns, Information, RowCurvatures
+from minilearn.solvers.plan import FEW_PARAMETERS, Plan
+from minilearn.solvers.structure import BlockLoss, Centring
+
+
+class Posterior(Hessian):
+    """The Laplace approximation at `vector`: a normal distribution with covariance `(n H)^-1`.
+
+    H is the Hessian of the mean objective, with the penalty as the prior, and n is the weight of
+    all the plan's rows. The objective may be on a sample of them.
+
+    Beyond `max_dense` parameters H is not formed, and some columns have only their diagonal. Then
+    `solve` is still exact, but the covariances leave out those columns' correlations.
+    """
+
+    def __init__(
+        self,
+        objective: Objective,
+        vector: Array,
+        plan: Plan,
+        free: Array | None = None,
+        max_dense: int | None = None,
+        block_loss: BlockLoss | None = None,
+    ) -> None:
+        super().__init__(objective, vector, free, block_loss)
+        (self.layer,), _, self.link = plan.structure
+        self.plan, self.total = plan, plan.rows.total
+        self.max_dense = plan.max_dense if max_dense is None else max_dense
+        weight, bias = self.layer.weight, self.layer.bias
+        self.outputs = weight.shape[1]
+
+        self.offsets = self.layer.offsets * self._can_centre()
+        needed, room = self.free[weight].any(axis=1), self.max_dense // self.outputs - 1
+        self.columns = Columns.choose(objective.rows.head.x, needed, room)
+        self.curvatures = RowCurvatures(self.block_loss, self.layer, vector)
+        self.information = Information.measure(
+            objective.rows, self.curvatures, self.columns, self.offsets
+        )
+
+        # The indices in the parameter vector of each kind of column.
+        dense, self.levels, self.diagonal_only = (weight[kind].ravel() for kind in self.columns)
+        self.dense = dense if bias is None else np.append(dense, bias)
+        self.centring, self._centred_squares = self._centre()
+
+    def _can_centre(self) -> bool:
+        """Centred columns need a free, unpenalised bias to absorb their means."""
+        weight, bias = self.layer.weight, self.layer.bias
+        if bias is None or self.penalty.diagonal[bias].any():
+            return False
+        return bool(self.free[bias].all() or not self.free[weight[:, ~self.free[bias]]].any())
+
+    def _centre(self) -> tuple[Centring, Array]:
+        """The centring of all columns, and the centred diagonal of the diagonal-only ones.
+
+        Centring removes a column's correlation with the bias, which the diagonal cannot show.
+        """
+        dense, _, _, sums, squares = self.information
+        centre = np.repeat(self.offsets[:, None], self.outputs, axis=1)
+        if len(self.diagonal_only) and self._can_centre():
+            means = sums / unit_scales(dense.diagonal()[-self.outputs :]) ** 2
+            centre[self.columns.diagonal_only] += means
+            squares = squares - means * sums
+        return Centring([(self.layer, centre)] if centre.any() else []), np.abs(squares).ravel()
+
+    @cached_property
+    def factor(self) -> Schur:
+        """The factorisation of H over the free entries that are dense or levels."""
+        ridge, k, is_free = self.penalty.diagonal, self.outputs, self.free[self.dense]
+        dense, block = self.dense[is_free], self.information.dense
+        block = block.copy() if is_free.all() else block.compress(is_free, 0).compress(is_free, 1)
+        block.flat[:: len(block) + 1] += ridge[dense]
+        if self.link is softmax and self._can_centre() and is_free[-k:].all():
+            # Adding one number to all biases changes no probability, so give that move curvature.
+            block[-k:, -k:] += block[-k:, -k:].trace() / k**2
+        if not len(levels := self.levels):
+            return Schur(dense, block, levels)
+        whitener = block_whitener(self.information.level_blocks, ridge[levels], self.free[levels])
+        border = self.information.border[:, np.flatnonzero(is_free)]
+        return Schur(dense, block, levels, whitener, border)
+
+    @cached_property
+    def diagonal_inverse(self) -> Array:
+        """1 over the diagonal of H for the free diagonal-only entries, and 0 for all others."""
+        entries, inverse = self.diagonal_only, np.zeros(len(self.vector))
+        diagonal = self._centred_squares + self.penalty.diagonal[entries]
+        is_above_rounding = diagonal > DAMPING * np.abs(self.information.squares).ravel()
+        inverse[entries] = (is_above_rounding & self.free[entries]) / unit_scales(diagonal) ** 2
+        return inverse
+
+    @property
+    def is_formed(self) -> bool:
+        return not self.free[self.diagonal_only].any()
+
+    @property
+    def is_singular(self) -> bool:
+        return self.factor.cholesky.is_singular
+
+    @property
+    def dense_size(self) -> int:
+        """The number of free entries in the dense part of H."""
+        return len(self.factor.dense)
+
+    def under(self, penalty: Penalty, free: Array | None = None) -> Self:
+        """It measures again only if it frees columns that were left out, or holds a bias."""
+        other = super().under(penalty, free)
+        if other is self:
+            return self
+        measured = np.concatenate([self.dense, self.levels, self.diagonal_only])
+        is_measured = other.free[measured].sum() == other.free.sum()
+        if is_measured and (not self.centring.centres or other._can_centre()):
+            return other
+        return type(self)(
+            other.objective, self.vector, self.plan, other.free, self.max_dense, self.block_loss
+        )
+
+    def _block_product(self) -> Callable[[Array, Batch], Array]:
+        return self.curvatures.product
+
+    def precondition(self, gradient: Array) -> Array:
+        gradient = self.centring.to_centred(gradient)
+        step = self.factor.solve(gradient)
+        if len(self.diagonal_only):
+            step += (gradient.T * self.diagonal_inverse).T
+        return self.centring.to_parameters(step)
+
+    def log_determinant(self, units: Array) -> float:
+        """The log-determinant of the dense part of H, for the parameters times their `units`."""
+        cholesky = self.factor.cholesky
+        pivots = np.abs(cholesky.upper.diagonal()) * cholesky.scales / units[self.factor.dense]
+        return float(2 * np.log(pivots).sum())
+
+    def covariance(self, combinations: Any) -> Array:
+        """The covariance matrix of `C @ parameters`, for a dense or sparse matrix C.
+
+        In place of C, an array of indices selects single parameters.
+        """
+        root, *sparse_roots = self._roots(combinations)
+        products = (matrix(other @ other.T).dense() for other in sparse_roots)
+        return sum(products, root @ root.T) / self.total
+
+    def variances(self, combinations: Any) -> Array:
+        """The diagonal of `covariance(combinations)`, in bounded memory."""
+        variances = np.zeros(combinations.shape[0])
+        size = MAX_BLOCK_CELLS // (self.dense_size + 1)
+        for start in range(0, len(variances), size):
+            for root in self._roots(combinations[start : start + size]):
+                variances[start : start + size] += (root * root).sum(axis=1)
+        return variances / self.total
+
+    def _roots(self, combinations: Any) -> list[Any]:
+        """Matrices R whose products `R R^T` add up to `C H^-1 C^T`."""
+        size, sparse = len(self.vector), scipy_sparse()
+        if size <= FEW_PARAMETERS:  # SciPy's overhead would outweigh the arithmetic
+            c = np.eye(size)[combinations] if combinations.ndim == 1 else combinations
+            c = self.centring.to_centred(matrix(c).dense().T.astype(float)).T
+        else:
+            c = sparse.csr_array(_selection(combinations, size))
+            c = c @ self.centring.as_matrix(size) if self.centring.centres else c
+        roots = self.factor.roots(c)
+        if not self.is_formed:
+            roots.append(c @ sparse.diags_array(np.sqrt(self.diagonal_inverse)))
+        return roots
+
+    def row_covariances(self, x: Any) -> Array:
+        """The covariance of the scores of each row of x: (rows, outputs, outputs).
+
+        x is the linear layer's input, and H must be formed. A row's leverage follows from this.
+        """
+        x = matrix(matrix(x).minus(self.offsets) if self.offsets.any() else x)
+        k, factor, dense_x = self.outputs, self.factor, matrix(x.columns(self.columns.dense))
+        if k > 1 and not len(self.levels):
+            # One quadratic form for each pair of outputs takes far fewer products than the roots.
+            ones = np.ones((x.x.shape[0], int(self.layer.bias is not None)))
+            forms = dense_forms(np.hstack([dense_x.dense(), ones]), self._inverse_by_outputs)
+            return forms.take(pair_numbers(k), 1) / self.total
+
+        # This is `Schur.roots` for the combinations that give each row's scores.
+        root, width = self._dense_root.reshape(len(self.dense) // k, -1), len(self.columns.dense)
+        roots = dense_x.times(root[:width]) + root[width:].sum(axis=0)  # the bias's row, if any
+        roots, of_levels = roots.reshape(len(roots), k, -1), np.zeros((len(roots), k, k))
+        if len(self.levels):
+            levels = matrix(x.columns(self.columns.levels)).sparse()
+            identities = np.tile(np.eye(k), (levels.shape[1], 1))
+            inverse_blocks = factor.whitener.T @ (factor.whitener @ identities)
+            for output in range(k):
+                coupled = matrix(levels @ factor.coupling[output::k])
+                roots[:, output] -= coupled.times(factor.cholesky.inverse_root)
+                of_levels[:, output] = matrix(levels).squared() @ inverse_blocks[output::k]
+        return (np.einsum("nap,nbp->nab", roots, roots) + of_levels) / self.total
+
+    @property
+    def _dense_root(self) -> Array:
+        """The root of the dense part's inverse, with a row of zeros for each held entry."""
+        root = np.zeros((len(self.dense), self.dense_size))
+        root[self.free[self.dense]] = self.factor.cholesky.inverse_root
+        return root
+
+    @cached_property
+    def _inverse_by_outputs(self) -> Array:
+        """The dense part's inverse, as one block for each pair of outputs in the lower triangle."""
+        root, k = self._dense_root, self.outputs
+        (a, b), width = np.tril_indices(k), len(root) // k
+        return (root @ root.T).reshape(width, k, width, k)[:, a, :, b]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A posterior that is sent to Dask's workers leaves the rows behind."""
+        state = vars(self) | {"factor": self.factor}
+        return {name: item for name, item in state.items() if name not in ("objective", "plan")}
+
+
+def _selection(combinations: Any, size: int) -> Any:
+    """An array of indices as those rows of the identity matrix. A matrix is passed through."""
+    if is_sparse(combinations) or combinations.ndim == 2:
+        return combinations
+    count = len(combinations)
+    cells = np.ones(count), combinations, np.arange(count + 1)
+    return scipy_sparse().csr_array(cells, (count, size))
+
+
+def hessian_at(objective: Objective, vector: Array, plan: Plan, *options: Any) -> Hessian:
+    """The Hessian of the kind that suits the model. The options are as for `Posterior`."""
+    return (Posterior if plan.is_linear else GeneralHessian)(objective, vector, plan, *options)
