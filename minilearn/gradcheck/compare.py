@@ -1,147 +1,348 @@
-"""A verdict on each parameter, from comparing all the sources of its gradient."""
+"""Hold each source of a gradient to finite differences, and give a verdict on each parameter."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
+from tqdm import tqdm
 
-from minilearn.engine.checks import Array
-from minilearn.gradcheck.diagnosis import diagnose
-from minilearn.gradcheck.differences import SMALL_MOVE, jitter
-from minilearn.gradcheck.estimates import (
-    Estimate,
-    FiniteDifferences,
-    Probe,
-    discrepancy,
-    estimates,
-    or_nan,
-)
-from minilearn.gradcheck.function import DIFFERENCES, FunctionUnderTest
-from minilearn.gradcheck.guard import USUAL_EFFECT
+from minilearn.engine.checks import Array, listing
+from minilearn.engine.inputs import as_numbers
+from minilearn.gradcheck import differences, report
+from minilearn.gradcheck.differences import NOISE_MOVE, SMALL_MOVE, Probe, jitter, or_nan
 from minilearn.gradcheck.report import Row
 
-COARSEST = 0.03  # a check that would miss a mistake of this share has not told us anything
-NEGLIGIBLE = 1e-3  # of the largest gradient that was measured
-OFF_ZERO = 0.01, 0.01  # a move for `jitter`, after which a term of a bias of 0 shows
-GUARD_SHARE = COARSEST / 3  # the most that a guard is allowed, so that coarser mistakes still fail
+AUTOGRAD, REFERENCE, DIFFERENCES = "autograd", "reference", "finite differences"
+
+# Verdicts.
+RTOL = 1e-6  # the default for the relative difference that is tolerated
+PRECISE = 10  # in rtols; a parameter that is measured less precisely is checked nearby too
+COARSEST = 0.03  # a measurement that would miss a mistake of this relative size cannot pass
+NEGLIGIBLE = 1e-3  # relative to the largest gradient; a smaller one may pass as zero
+NOISE_MARGIN = 10  # the safety factor on a gradient's measured noise
+CANCELLATION = 1e-12  # what 1 - tanh(z)² and the like lose, relative to an unsaturated gradient
+SHRINK = 1e-3  # multiplies the parameters, to reach a point where no unit is saturated
+OFF_A_TIE = 1e-9, 1e-9  # a move for `jitter` that breaks a tie and changes nothing else
+
+# Cost. Parameters and entries are measured one by one up to these counts, and else in groups.
+MOST_PARAMETERS, MOST_ENTRIES, MOST_ENTRIES_IF_WRONG = 16, 16, 64
+DECADES = 10  # entries that are more powers of ten than this below the largest form one group
+PATIENCE = 3  # seconds before a progress bar appears
+
+
+@dataclass
+class FunctionUnderTest:
+    """A function of one flat vector, which holds the named parameters end to end."""
+
+    shapes: dict[str, tuple[int, ...]]
+    point: Array
+    # `value(vector, watch)` applies `watch` to the arrays from which the user's code computes it.
+    value: Callable[..., float]
+    sources: dict[str, Callable[[Array], Mapping[str, Any]]] = field(default_factory=dict)
+    hessian_product: Callable[[Array, Array], Array] | None = None
+    unchecked: str | None = None  # a source that is shown, but cannot fail the check
+    rtol: float = RTOL
+    notes: list[str] = field(default_factory=list)
+    # These three help to name a mistake.
+    counts: dict[str, float] = field(default_factory=dict)  # what a mean may be divided by
+    l2: float = 0.0
+    penalty_gradient: Callable[[Array], Array] = np.zeros_like
+
+    def named(self, vector: Array) -> dict[str, Array]:
+        """Views of the vector, one for each parameter."""
+        ends = np.cumsum([math.prod(shape) for shape in self.shapes.values()])
+        pieces = zip(self.shapes.items(), np.split(vector, ends[:-1]))
+        return {name: piece.reshape(shape) for (name, shape), piece in pieces}
+
+
+def flatten(arrays: Any) -> Array:
+    return np.concatenate([np.ravel(array) for array in arrays], dtype=float)
+
+
+def shrunk(x: Array) -> Array:
+    """A point near the origin, with no entry of exactly 0."""
+    return SHRINK * x + jitter(SHRINK * x, *SMALL_MOVE)
 
 
 def compare(tested: FunctionUnderTest, largest: float = 0.0) -> list[Row]:
-    """Compare at the given point, and on both sides of it where that point cannot tell."""
+    """A row for each parameter. A failure at any of the points that are compared counts.
+
+    `largest` is the size of a gradient that was measured before, beside which these may be zero.
+    """
     x = tested.point
-    rows = _compare_at(tested, x)
-    kinked = any(row.kinks for row in rows)
-    wanting = {row.verdict for row in rows} - {"ok"} == {"unclear"} and any(r.size for r in rows)
-    if kinked or wanting:
-        # At a kink any slope is a convention, and a sum of conventions need not even lie between
-        # the slopes on its two sides. So all that counts there is that the gradient is finite.
-        move = jitter(x, *SMALL_MOVE)
-        sides = [v for v in (x + move, x - move) if np.isfinite(or_nan(tested.value)(v))]
-        for i, (row, *beside) in enumerate(zip(rows, *(_compare_at(tested, v) for v in sides))):
-            if not row.malformed:
-                here = (
-                    replace(row, verdict="unclear", odd=None, failing=[], finding="")
-                    if kinked
-                    else row
-                )
-                beside = [replace(other, kinks=row.kinks, moved=True) for other in beside]
-                order = [*beside, here] if kinked else [here, *beside]
-                rows[i] = min(order, key=lambda r: ("FAILED", "ok", "unclear").index(r.verdict))
-    elif any(np.isin(piece, (0, 1)).all() for piece in tested.named(x).values()):
-        # A fresh bias of 0 or gain of 1 hides every mistake that leaves it out.
-        beside = x + jitter(x, *OFF_ZERO)
-        if np.isfinite(or_nan(tested.value)(beside)):
-            for i, other in enumerate(_compare_at(tested, beside)):
-                if other.verdict == "FAILED" != rows[i].verdict and not other.kinks:
-                    rows[i] = replace(other, moved=True)
+    progress = tqdm(desc="Checking gradients", unit=" parameters", delay=PATIENCE, leave=False)
+
+    def comparisons(*points: Array, coarse: bool = False) -> list[Comparison]:
+        inside = [v for v in points if np.isfinite(or_nan(tested.value)(v))]
+        return [Comparison(tested, v, coarse) for v in inside]
+
+    def rows_at(point: Comparison, remark: str = "") -> list[Row]:
+        progress.total, rows = progress.n + len(point.indices), []
+        for row in point.rows(list(point.indices), scale):
+            rows.append(replace(row, moved=remark))
+            progress.update()
+        return rows
+
+    with progress:
+        here, far = Comparison(tested, x), comparisons(shrunk(x), coarse=True)
+        scale = np.max([point.sizes for point in [here, *far]], axis=0)
+        rows = rows_at(here)
+        at_kink = any(row.kink for row in rows)
+        is_rough = any(row.precision > PRECISE * tested.rtol for row in rows)
+        if at_kink or (is_rough and here.sizes.any()):
+            move = jitter(x, *SMALL_MOVE)
+            sides = comparisons(x + move, x - move)[: 2 if at_kink else 1]
+            nearby = [rows_at(side, report.NEARBY) for side in sides]
+            rows = [_combine(at_kink, *same) for same in zip(rows, *nearby)]
+        # Saturated units hide a skipped row, and a bias of 0 or a gain of 1 hides its omission.
+        # Near the origin they do not. Other mistakes hide there, so that point can only refute.
+        for point in far if all(row.verdict != "FAILED" for row in rows) else []:
+            others = rows_at(point, report.SHRUNK)
+            if not any(other.kink for other in others):
+                rows = [b if b.verdict == "FAILED" else a for a, b in zip(rows, others)]
     largest = max([largest, *(row.size for row in rows if row.verdict == "ok")])
-    return [
-        replace(row, verdict="zero")
-        if row.verdict == "unclear" and row.bound < NEGLIGIBLE * largest
-        else row
-        for row in rows
-    ]
-
-
-def _compare_at(tested: FunctionUnderTest, x: Array) -> list[Row]:
-    by_source = {source: estimates(tested, source, x) for source in tested.sources}
-    if tested.allows_guard:
-        effect = tested.named(tested.guard_effect(x))
-        by_source = {source: _with_guard(own, effect) for source, own in by_source.items()}
-    differences, rows = FiniteDifferences(tested, x), []
-    for name, places in tested.named(np.arange(x.size)).items():
-        if places.size:
-            own = {source: by_source[source][name] for source in by_source}
-            usable = [estimate for estimate in own.values() if not estimate.defect]
-            probes = differences.measure(places.ravel(), usable) if usable else []
-            rows.append(_verdict(tested, x, name, own, probes))
+    for row in rows:
+        if row.verdict == "unclear" and row.bound < NEGLIGIBLE * largest:
+            row.verdict = "zero"
     return rows
 
 
-def _with_guard(own: dict[str, Estimate], effect: dict[str, Array]) -> dict[str, Estimate]:
-    """A guard such as log(p + 1e-8) moves each entry a little, whatever that entry's own size."""
-    usual = USUAL_EFFECT * max(np.abs(e.values).max(initial=0) for e in own.values())
+def _combine(at_kink: bool, here: Row, *nearby: Row) -> Row:
+    """The row that tells most about a parameter, of those at the given point and near it."""
+    if here.malformed:
+        return here
+    rows = [here, *nearby]
+    if at_kink:
+        # Any slope at a kink is a convention, and a sum of conventions need not even lie between
+        # the slopes on the two sides. So the gradient at the kink itself need only be finite.
+        rows = [*nearby, replace(here, verdict="unclear", odd=None, failing=[], finding="")]
+    best = min(rows, key=lambda row: ("FAILED", "ok", "unclear").index(row.verdict))
+    return replace(best, kink=here.kink)
 
-    def widened(estimate: Estimate, effect: Array) -> Estimate:
-        allowed = np.minimum(usual + effect.ravel(), GUARD_SHARE * np.abs(estimate.values))
-        return estimate._replace(error=estimate.error + allowed)
 
-    return {name: e if e.defect else widened(e, effect[name]) for name, e in own.items()}
+class Gradient(NamedTuple):
+    """What one source returns at one point."""
+
+    values: Array  # flat, with NaN for the parameters that have a defect
+    defects: dict[str, str]  # why a parameter's gradient cannot be used
+    given: Mapping[str, Any]
 
 
-def _verdict(
-    tested: FunctionUnderTest,
-    x: Array,
-    name: str,
-    by_source: dict[str, Estimate],
-    probes: list[Probe],
-) -> Row:
-    shape = tested.shapes[name]
-    row = Row(name, shape, kinks=sum(probe.slope.kink for probe in probes))
-    usable = {source: estimate for source, estimate in by_source.items() if not estimate.defect}
-    wrong = [
-        s for s in by_source if s not in usable or any(p.excess(by_source[s]) > 1 for p in probes)
-    ]
-    checked = [source for source in by_source if source != tested.unchecked]
-    failing = [source for source in checked if source in wrong]
-    row.malformed = any(source not in usable for source in checked)
-    differ = len(usable) == 2 and discrepancy(*usable.values(), rtol=tested.rtol).max() > 1
+def _gradient(tested: FunctionUnderTest, source: str, x: Array) -> Gradient:
+    try:
+        given = tested.sources[source](x)
+    except Exception as error:
+        is_finding = source == AUTOGRAD and isinstance(error, ValueError)  # such as a NaN
+        if not is_finding and source != tested.unchecked:
+            raise
+        defect = f"raised {type(error).__name__}: {str(error).rstrip('.')}"
+        return Gradient(x * np.nan, dict.fromkeys(tested.shapes, defect), {})
+    values, defects = x * np.nan, {}
+    for name, piece in tested.named(values).items():
+        if given.get(name) is None:
+            defects[name] = f"has no gradient under this name, among {listing(given)}"
+            continue
+        array = as_numbers(given[name], f"The gradient of {name}")
+        if array.squeeze().shape != piece.squeeze().shape:
+            hint = ": a transpose" if array.shape == piece.shape[::-1] else ""
+            defects[name] = f"has the wrong shape, {array.shape} for {piece.shape}{hint}"
+        elif not np.isfinite(array).all():
+            first = np.argwhere(~np.isfinite(array))[0]
+            defects[name] = f"is {array[tuple(first)]} at {first.tolist()}"
+        else:
+            piece[...] = array.reshape(piece.shape)
+    return Gradient(values, defects, given)
 
-    if shown := [usable[source] for source in failing or checked if source in usable]:
-        entries = [probe for probe in probes if len(probe.entries) == 1]
-        worst = max(entries, key=lambda p: (max(p.excess(c) for c in shown), abs(p.slope.value)))
-        row.entry = tuple(int(i) for i in np.unravel_index(worst.entries[0], shape))
-        row.values = {source: worst.along(estimate.values) for source, estimate in usable.items()}
-        row.values[DIFFERENCES] = worst.slope.value
-        row.relative_error = worst.relative_error(shown[0])
-        row.tolerance = worst.tolerance(shown[0])
-        row.sampled = len(entries) < len(probes)
-        row.size = max(float(np.abs(estimate.values).max()) for estimate in shown)
-        row.bound = max(abs(p.slope.value) + p.tolerance(shown[0]) for p in entries)
-        sizes = np.array([abs(probe.slope.value) for probe in probes])
-        coarsest = max(COARSEST, 2 * tested.rtol)
-        sharp = np.array([probe.tolerance(shown[0]) for probe in probes]) < coarsest * sizes
-        if sharp[sizes.argmax()] or sharp.mean() >= 0.5:
+
+def _values(tested: FunctionUnderTest, source: str, x: Array) -> Array:
+    return _gradient(tested, source, x).values
+
+
+class Comparison:
+    """The sources and finite differences at one point. Noise is measured only when it matters.
+
+    A `coarse` comparison measures groups only, and applies `rtol` to a parameter's largest entry.
+    """
+
+    def __init__(self, tested: FunctionUnderTest, x: Array, coarse: bool = False) -> None:
+        self.tested, self.x, self.coarse, self.value = tested, x, coarse, or_nan(tested.value)
+        self.centre = self.value(x)
+        self.gradients = {source: _gradient(tested, source, x) for source in tested.sources}
+        self.sizes = np.nan_to_num(np.abs([g.values for g in self.gradients.values()])).max(axis=0)
+        indices = tested.named(np.arange(x.size))
+        self.indices = {name: array.ravel() for name, array in indices.items() if array.size}
+
+    @cached_property
+    def value_noise(self) -> float:
+        return differences.value_noise(self.value, self.x, self.tested.point)
+
+    @cached_property
+    def gradient_error(self) -> Array:
+        """How far rounding may move each entry of the gradient, in the noisiest source."""
+        move, error = jitter(self.tested.point, *NOISE_MOVE), np.zeros(self.x.size)
+        for source in self.gradients:
+            values = or_nan(partial(_values, self.tested, source), self.x * np.nan)
+            noise, _ = differences.noise_and_change(values, self.x, move)
+            error = np.maximum(error, NOISE_MARGIN * noise)
+        for indices in self.indices.values() if self.coarse else ():
+            error[indices] += self.tested.rtol * self.sizes[indices].max()
+        return error
+
+    def probe(self, entries: Array, weights: Array, gradients: list[Array]) -> Probe:
+        """Measure the slope along one direction: quickly if that confirms the gradients."""
+        direction = np.zeros(self.x.size)
+        direction[entries] = weights
+        size, rtol = float(np.abs(self.x[entries] / weights).max()), self.tested.rtol
+
+        def line(step: float) -> float:
+            return self.value(self.x + step * direction)
+
+        quick = differences.quick_slope(line, self.centre, weights @ gradients[0][entries], size)
+        if _agrees(probe := Probe(entries, weights, quick, rtol * abs(quick)), gradients):
+            return probe
+        slope, error, kink = differences.slope(line, self.centre, self.value_noise, size)
+        probe = Probe(entries, weights, slope, error + rtol * abs(slope), kink)
+        if _agrees(probe, gradients):
+            return probe
+        rounding = np.hypot.reduce(weights * self.gradient_error[entries], initial=0)
+        return probe._replace(tolerance=probe.tolerance + float(rounding))
+
+    def probes(self, indices: Array, gradients: list[Array], most: int) -> Iterator[Probe]:
+        """Measure each entry by itself, or if there are over `most`, each group of entries.
+
+        A group is measured along a seeded random direction. Its entries are within a factor of
+        ten of one another, so that a large one cannot hide a mistake in a small one.
+        """
+        if len(indices) <= most:
+            yield from (self.probe(entry, np.ones(1), gradients) for entry in indices[:, None])
+            return
+        rng, sizes = np.random.default_rng(0), self.sizes[indices]
+        decades = np.fmin(np.floor(np.log10(sizes.max() / sizes)), DECADES)
+        for decade in np.unique(decades):
+            group = indices[decades == decade]
+            weights = rng.uniform(0.5, 1, len(group)) * rng.choice([-1, 1], len(group))
+            yield self.probe(group, weights if len(group) > 1 else np.ones(1), gradients)
+
+    def rows(self, names: list[str], scale: Array) -> Iterator[Row]:
+        """Many parameters are measured together, and split in halves if anything is wrong."""
+        if len(names) <= MOST_PARAMETERS:
+            yield from (self._row(name, self._measure(name), scale) for name in names)
+            return
+        gradients, probes = [gradient.values for gradient in self.gradients.values()], []
+        indices = np.concatenate([self.indices[name] for name in names])
+        for probe in self.probes(indices, gradients, 0):
+            if not _agrees(probe, gradients):
+                yield from self.rows(names[: len(names) // 2], scale)
+                yield from self.rows(names[len(names) // 2 :], scale)
+                return
+            probes.append(probe)
+        yield from (self._row(name, probes, scale) for name in names)
+
+    def _usable(self, name: str) -> dict[str, Array]:
+        return {s: g.values for s, g in self.gradients.items() if name not in g.defects}
+
+    def _measure(self, name: str) -> list[Probe]:
+        """The probes of one parameter. One of them is of a single entry: a wrong one, if any."""
+        indices, gradients = self.indices[name], list(self._usable(name).values())
+        if not gradients:
+            return []
+        most = 1 if self.coarse else MOST_ENTRIES
+        probes = list(self.probes(indices, gradients, most))
+        if len(indices) <= most:
+            return probes
+        if all(_agrees(probe, gradients) for probe in probes):
+            return [*probes, *self.probes(indices[[self.sizes[indices].argmax()]], gradients, 1)]
+        if len(indices) <= MOST_ENTRIES_IF_WRONG:
+            return [*probes, *self.probes(indices, gradients, len(indices))]
+        worst = _worst(probes, gradients)
+        while len(worst.entries) > 1:
+            halves = zip(np.array_split(worst.entries, 2), np.array_split(worst.weights, 2))
+            worst = _worst([self.probe(*half, gradients) for half in halves], gradients)
+        return [*probes, *self.probes(worst.entries, gradients, 1)]
+
+    def _row(self, name: str, probes: list[Probe], scale: Array) -> Row:
+        usable, indices = self._usable(name), self.indices[name]
+        checked = [source for source in self.gradients if source != self.tested.unchecked]
+        wrong = [
+            source
+            for source in self.gradients
+            if source not in usable or not all(_agrees(p, [usable[source]]) for p in probes)
+        ]
+        row = Row(name, self.tested.shapes[name], failing=[s for s in checked if s in wrong])
+        row.malformed = any(source not in usable for source in checked)
+        if REFERENCE in usable:
+            row.returned_shape = np.shape(self.gradients[REFERENCE].given[name])
+        if shown := [usable[source] for source in row.failing or checked if source in usable]:
+            self._fill_in(row, probes, shown)
+
+        findings = [f"{source} {self._mistake(name, source, probes)}." for source in wrong]
+        differ = len(usable) == 2 and self._differ(indices, scale)
+        if wrong and not row.failing:
+            findings.append("It is only shown: the reference is what was checked.")
+        if row.failing:
+            row.verdict = "FAILED"
+            if len(self.gradients) == 2 and len(wrong) == 1:
+                row.odd = wrong[0]
+            elif len(usable) == 2 and not differ:
+                row.odd = DIFFERENCES
+                findings.append("The two agree, so they share a mistake, or the value has one.")
+        elif differ and len(checked) == 2:
+            row.verdict = "FAILED"
+            findings.append("autograd and reference differ by less than finite differences see.")
+        elif row.precision < max(COARSEST, 2 * self.tested.rtol):
             row.verdict = "ok"
+        row.finding = " ".join(findings)
+        return row
 
-    findings = []
-    for source in wrong:
-        mistake = by_source[source].defect or diagnose(
-            tested, x, name, source, by_source[source], probes
-        )
-        findings.append(f"{source} {mistake}.")
-    if failing:
-        row.verdict, row.failing = "FAILED", failing
-        if len(by_source) == 2 and len(wrong) == 1:
-            row.odd = wrong[0]
-        elif len(usable) == 2 and not differ:
-            row.odd = DIFFERENCES
-            findings.append("The two agree, so they share a mistake, or the value has one.")
-    elif wrong:
-        findings.append("It is only shown: the reference is what was checked.")
-    elif differ and len(checked) == 2:
-        row.verdict = "FAILED"
-        findings.append("autograd and reference differ by less than finite differences can see.")
-    row.finding = " ".join(findings)
-    return row
+    def _fill_in(self, row: Row, probes: list[Probe], shown: list[Array]) -> None:
+        """Record how precisely the parameter was measured, and its worst single entry."""
+        indices, resolution = self.indices[row.name], np.full(self.x.size, np.inf)
+        for probe in probes:  # the smallest mistake that would have been found in each entry
+            finest = np.fmin(resolution[probe.entries], probe.tolerance / np.abs(probe.weights))
+            resolution[probe.entries] = finest
+        row.kink = any(probe.kink for probe in probes)
+        sizes, resolution = np.abs(shown[0][indices]), resolution[indices]
+        precisions = np.where(sizes > 0, resolution / sizes, np.inf)
+        row.precision = min(precisions[sizes.argmax()], np.sort(precisions)[(len(sizes) - 1) // 2])
+        row.size, row.bound = sizes.max(), (sizes + resolution).max()
+        singles = [p for p in probes if len(p.entries) == 1 and p.entries[0] in indices]
+        row.grouped = len(singles) < len(indices)
+        if singles:
+            worst = _worst(singles, shown)
+            row.entry = tuple(map(int, np.unravel_index(worst.entries[0] - indices[0], row.shape)))
+            row.values = {source: worst.along(g) for source, g in self._usable(row.name).items()}
+            row.values[DIFFERENCES], row.tolerance = worst.slope, worst.tolerance
+            claimed = worst.along(shown[0])
+            row.relative_error = abs(claimed - worst.slope) / abs(worst.slope or claimed or 1)
+
+    def _differ(self, indices: Array, scale: Array) -> bool:
+        """Whether the two sources differ in any of these entries by more than rounding explains."""
+        first, second = (gradient.values for gradient in self.gradients.values())
+        tolerance = self.tested.rtol * self.sizes[indices] + CANCELLATION * scale[indices].max()
+        excess = np.abs(first[indices] - second[indices]) - tolerance
+        return bool(excess.max() > 0 and (excess > 2 * self.gradient_error[indices]).any())
+
+    def _mistake(self, name: str, source: str, probes: list[Probe]) -> str:
+        tested, gradient = self.tested, self.gradients[source]
+        if name in gradient.defects:
+            return gradient.defects[name]
+        beside = _values(tested, source, self.x + jitter(self.x, *OFF_A_TIE))
+        if all(_agrees(probe, [beside]) for probe in probes):
+            return "is wrong only exactly here: look for a tie in where, maximum, abs or sign"
+        vectors = gradient.values, self.x, tested.penalty_gradient(self.x)
+        probes = [p._replace(entries=p.entries - self.indices[name][0]) for p in probes]
+        arrays = (tested.named(vector)[name] for vector in vectors)
+        return report.diagnose(probes, tested.counts, tested.l2, *arrays)
+
+
+def _agrees(probe: Probe, gradients: list[Array]) -> bool:
+    return all(probe.excess(gradient) <= 1 for gradient in gradients)
+
+
+def _worst(probes: list[Probe], gradients: list[Array]) -> Probe:
+    return max(probes, key=lambda p: (max(map(p.excess, gradients)), abs(p.slope)))

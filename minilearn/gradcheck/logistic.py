@@ -1,4 +1,4 @@
-"""The gradients of logistic regression, derived by hand in docs/mathematics.md."""
+"""The gradients of logistic regression, derived by hand in docs/gradient-checks.md."""
 
 from __future__ import annotations
 

@@ -17,6 +17,10 @@ class Case(NamedTuple):
     says: str = ""  # words that our report must hold
 
 
+def words(report):
+    return " ".join(str(report).split())
+
+
 rng = np.random.default_rng(0)
 M = 50
 X, w, y = rng.normal(size=(M, 4)), rng.normal(size=4) / 2, rng.integers(0, 2, M).astype(float)
@@ -108,7 +112,7 @@ MISTAKES = {
     "lost factor 2": each(np.square, lambda x: x, v, "0.5 times"),
     "transposed square": Case(bilinear, lambda W: bilinear_slope(W).T, S, "transposed"),
     "A for its transpose": Case(bilinear, lambda W: A @ (B / np.cosh(A @ W) ** 2), S),
-    "column for a vector": Case(loss, lambda w: slope(w)[:, None], w, "wrong shape"),
+    "labels as a column": Case(loss, lambda w: slope(w, y=y[:, None]), w, "wrong shape"),
     "forgotten penalty": Case(ridge, slope, w, "penalty"),
     "doubled penalty": Case(ridge, lambda w: slope(w) + 0.2 * w, w, "penalty"),
     "forgotten penalty of 1e-5": Case(lambda w: loss(w) + 5e-6 * w @ w, slope, w, "penalty"),

@@ -3,11 +3,7 @@
 import pytest
 
 import minilearn as ml
-from tests.gradcheck.cases import AWKWARD, MISTAKES
-
-
-def words(report):
-    return " ".join(str(report).split())
+from tests.gradcheck.cases import AWKWARD, MISTAKES, words
 
 
 @pytest.mark.parametrize("name", MISTAKES)

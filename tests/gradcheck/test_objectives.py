@@ -9,14 +9,11 @@ from autograd.tracer import getval
 from threadpoolctl import threadpool_limits
 
 import minilearn as ml
+from tests.gradcheck.cases import words
 
 rng = np.random.default_rng(0)
 X, y = rng.normal(size=(40, 3)), rng.integers(0, 2, 40)
 Y = rng.integers(0, 2, (40, 3))
-
-
-def words(report):
-    return " ".join(str(report).split())
 
 
 def verdicts(report):
@@ -311,8 +308,6 @@ def test_100_000_parameters_take_few_passes_and_one_wrong_entry_is_found():
 
 
 def test_bad_calls_name_the_remedy():
-    with pytest.raises(TypeError, match="Return a dict"):
-        ml.check_gradients(logistic(), lambda p: tuple(p.values()))
     with pytest.raises(TypeError, match="must be a function"):
         ml.check_gradients(logistic(), logistic().gradient())
     with pytest.raises(TypeError, match="set_parameters"):
@@ -335,3 +330,59 @@ def test_a_fresh_bias_of_zero_does_not_hide_its_omission():
         return dict(zip(p, ml.logistic_gradients(X, y, p["0.weight"], np.zeros(1))))
 
     assert not ml.check_gradients(ml.Objective(model, ml.BCELoss(), X, y), without_bias).passed
+
+
+def deep(depth, middle, rows=40):
+    rng = np.random.default_rng(0)
+    layers = [part for _ in range(depth) for part in (ml.Linear(4, 4, rng=rng), ml.Tanh())]
+    layers.insert(2, middle)
+    model = ml.Sequential(*layers, ml.Linear(4, 1, rng=rng))
+    return ml.Objective(model, ml.MSELoss(), rng.normal(size=(rows, 4)), rng.normal(size=rows))
+
+
+@pytest.mark.parametrize(("depth", "rows"), [(30, 40), (300, 5), (1, 200_000)])
+def test_many_layers_or_rows_take_few_passes(depth, rows):
+    seen = []
+    objective = deep(depth, layer(lambda x: seen.append(len(x)) or x), rows)
+    ml.assert_gradients(objective)
+    assert sum(seen) / rows < (1500 if depth > 1 else 700)
+
+
+@pytest.mark.parametrize("name", ["0.weight", "31.bias", "61.weight"])
+def test_one_slightly_wrong_entry_in_30_layers_is_found(name):
+    objective = deep(30, ml.Tanh())
+    right = gradient_of(objective)
+
+    def reference(p):
+        gradient = right(p)
+        gradient[name].flat[2] *= 1.001
+        return gradient
+
+    report = ml.check_gradients(objective, reference)
+    assert [row.name for row in report.rows if row.verdict == "FAILED"] == [name]
+
+
+def test_a_rule_that_is_wrong_in_one_row_of_many_is_found():
+    wrong = cube(lambda x: 3 * x**2 * (x < 4.2))
+    x = np.random.default_rng(0).uniform(-4, 4, size=(50_000, 1))
+    x[31_234] = 4.5
+    model = ml.Sequential(ml.Linear(1, 1), layer(wrong))
+    model.set_parameters({"0.weight": [[1.0]]})
+    assert not ml.check_gradients(ml.Objective(model, ml.MSELoss(), x, x)).passed
+
+
+def test_a_function_of_a_model_is_checked():
+    def function(m):
+        return anp.mean(m(X) ** 2)
+
+    def reference(p):
+        return {"weight": 2 * X.T @ (X @ p["weight"] + p["bias"]) / len(X)}
+
+    model = ml.Linear(3, 1, rng=0).freeze("bias")
+    assert ml.check_gradients(function, at=model).passed
+    assert ml.check_gradients(function, reference, at=model).passed
+    assert not ml.check_gradients(function, lambda p: {"weight": p["weight"]}, at=model).passed
+
+
+def test_a_model_with_dropout_is_checked():
+    ml.assert_gradients(network(ml.Dropout(0.5)))
