@@ -27,7 +27,10 @@ from minilearn.engine.rows import Batch, BatchFunction, InMemory, Rows, pilot_si
 from minilearn.engine.threads import add_up
 
 FAN_IN = 32  # the most results that one task, or the client, has to hold and add up
-PIN_CELLS, PINS = 15_000, 40  # under malloc's 128 KB for a mapping, and enough to reach the top
+
+# Each of these arrays is below the 128 KB at which malloc leaves the heap, and together they are
+# enough to fill the heap's holes and reach its top. `_run` explains their use.
+PIN_CELLS, PINS = 15_000, 40
 
 
 class OnDask(Rows):
@@ -243,9 +246,9 @@ class _LocalClient:
 
 def _run(pickled: bytes, part: Any) -> Any:
     """Apply the pickled functions in turn, each to the result of the one before."""
-    # Dask tells its workers' malloc to give back all that it can. Each block of rows would then get
-    # its scratch arrays as new pages, which costs more than the arithmetic on them. While this
-    # array lives, the memory freed below it stays. Each is too small for a mapping of its own.
+    # Dask sets its workers' malloc to return free memory at the top of the heap to the system.
+    # Every block of rows would then get new pages for its scratch arrays, which slows a fit by a
+    # third. Keeping one array at the top of the heap keeps the memory below it in the process.
     _pin = [np.empty(PIN_CELLS) for _ in range(PINS)][-1]
     for function in pickle.loads(pickled):
         part = function(part)

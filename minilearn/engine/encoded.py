@@ -1,4 +1,4 @@
-"""A matrix that is far wider than what it stores, as levels and piecewise-linear bases are."""
+"""The design matrix of a table, stored in a form that is far smaller than its shape."""
 
 from __future__ import annotations
 
@@ -16,11 +16,15 @@ from minilearn.engine.moments import Moments
 
 
 class Encoded(Matrix):
-    """`[numbers, basis @ transform]`: dense columns, and a sparse basis with a fixed transform.
+    """The matrix `[numbers, basis @ transform]`, which is never multiplied out in full.
 
-    The numbers are finite, and already centred if they lie far from 0. `tensors` numbers the
-    runs of basis functions that belong to a tensor product, and is 0 elsewhere. Such a run has many
-    functions for few columns, so a Gram matrix is quicker from the columns themselves.
+    `numbers` are dense columns. They are finite, and already centred if they lay far from 0.
+    `basis` is sparse, with a few entries in a row for each term: the indicator of a level, or the
+    hat functions of a curve. The sparse `transform` maps basis functions to the model's columns.
+
+    `tensors` has an entry for each basis function: 0, or the number of the tensor product (a pair
+    of columns) that it belongs to. A tensor product has many basis functions and few columns, so
+    `gram` does multiply out that part.
     """
 
     ndim = 2
@@ -56,7 +60,6 @@ class Encoded(Matrix):
         return self._with_rows(Dense(self.numbers).take(rows), self.basis[rows])
 
     def columns(self, columns: Array) -> Encoded:
-        """`columns` must be in order."""
         if len(columns) == self.shape[1]:
             return self
         count = self.numbers.shape[1]
@@ -66,7 +69,7 @@ class Encoded(Matrix):
         return Encoded(numbers, self.basis[:, used], transform[used], (), self.tensors[used])
 
     def beside(self, added: Any) -> Encoded:
-        """A large one is joined a block at a time, to save a copy."""
+        """A large matrix is joined a block at a time, to avoid a copy of all of it."""
         if self.cells > MEMORY_CELLS:
             return Deferred(partial(_built_beside, self._rows, added), self.shape[0])
         return self._joined(added)
@@ -114,20 +117,20 @@ class Encoded(Matrix):
         built, order = self._with_tensors_built()
         return built._gram(h)[:, order[:, None], order]
 
-    def _block_rows(self, most: int) -> int:
-        """A block's tensors must fit in memory once they are built."""
+    def _block_rows(self, limit: int) -> int:
+        """A block's tensor products must fit in memory when `gram` multiplies them out."""
         built = min(self.shape[1], DENSE_PARAMETERS) if self.tensors.any() else 1
-        return min(super()._block_rows(most), MEMORY_CELLS // 2 // built)
+        return min(super()._block_rows(limit), MEMORY_CELLS // 2 // built)
 
     def _with_tensors_built(self) -> tuple[Encoded, Array]:
-        """The same matrix with the tensors' columns among the numbers, and where each column is."""
+        """The matrix with its tensor products among the `numbers`, and each column's new index."""
         by_function, count = Sparse(self.basis.T.tocsr()), self.numbers.shape[1]
         parts, moved = [self.numbers], []
         for tensor in np.unique(self.tensors[self.tensors > 0]):
             first, last = np.flatnonzero(self.tensors == tensor)[[0, -1]]
-            transform = Sparse(self.transform).block(run := slice(first, last + 1))
-            moved.append(own := np.unique(transform.indices))
-            parts.append(by_function.block(run).T @ transform.toarray()[:, own])
+            transform = Sparse(self.transform).block(functions := slice(first, last + 1))
+            moved.append(columns := np.unique(transform.indices))
+            parts.append(by_function.block(functions).T @ transform.toarray()[:, columns])
         others = np.flatnonzero(self.tensors == 0)
         left = np.setdiff1d(np.arange(self.transform.shape[1]), np.concatenate(moved))
         built = Encoded(np.hstack(parts), self.basis[:, others], self.transform[others][:, left])
@@ -136,28 +139,28 @@ class Encoded(Matrix):
     def _gram(self, h: Array) -> Array:
         count, numbers = self.numbers.shape[1], np.ascontiguousarray(self.numbers)
         basis, transposed = Sparse(self.basis), self.transform.T.tocsr()
-        if np.diff(transposed.indptr).max(initial=0) <= 2:  # levels, which it merely picks
-            own = Sparse(self.basis @ self.transform).gram(h)
+        if np.diff(transposed.indptr).max(initial=0) <= 2:  # levels: multiplying out is cheap
+            of_basis = Sparse(self.basis @ self.transform).gram(h)
         else:
-            own = np.array([transposed @ (transposed @ gram).T for gram in basis.gram(h)])
+            of_basis = np.array([transposed @ (transposed @ gram).T for gram in basis.gram(h)])
         if not count:
-            return own
+            return of_basis
         grams = np.empty((h.shape[1], self.shape[1], self.shape[1]))
-        grams[:, :count, :count], grams[:, count:, count:] = Dense(numbers).gram(h), own
+        grams[:, :count, :count], grams[:, count:, count:] = Dense(numbers).gram(h), of_basis
         for gram, weights in zip(grams, h.T):
             gram[count:, :count] = transposed @ (basis.weighted(weights).T @ numbers)
             gram[:count, count:] = gram[count:, :count].T
         return grams
 
     def squared(self) -> Any:
-        built = self.sparse()  # a new matrix, with one entry in each cell
+        built = self.sparse()  # a new matrix without duplicate entries, so it can be squared
         built.data **= 2
         return built
 
     def moments(self, weights: Array) -> Moments:
-        own = Dense(self.numbers).moments(weights)
+        numbers = Dense(self.numbers).moments(weights)
         built = Sparse(self.basis @ self.transform).moments(weights)
-        return Moments(*map(np.append, astuple(own), astuple(built)))
+        return Moments(*map(np.append, astuple(numbers), astuple(built)))
 
     def offsets(self) -> Array:
         return np.zeros(self.shape[1])
@@ -167,9 +170,9 @@ class Encoded(Matrix):
 
 
 class Deferred(Encoded):
-    """One that is too large to store. `build(rows)` makes those of its rows that are in use.
+    """An `Encoded` matrix that is too large to store, so `build(rows)` makes rows on demand.
 
-    It serves for passes over blocks and for samples, which are stored.
+    It supports passes over blocks and drawing samples. Those are ordinary `Encoded` matrices.
     """
 
     def __init__(self, build: Callable[[slice | Array], Encoded], count: int) -> None:

@@ -1,4 +1,4 @@
-"""Frames and series of other libraries as pandas, with their types kept."""
+"""Converts polars and Arrow data to pandas, and keeps each column's type."""
 
 from __future__ import annotations
 
@@ -7,21 +7,17 @@ from typing import Any
 
 import numpy as np
 
-# The libraries that narwhals reads, but for pandas, which needs nothing, and Dask, which is lazy.
-FOREIGN = {"polars", "pyarrow", "narwhals", "modin", "cudf", "duckdb", "_duckdb"}
-FOREIGN |= {"ibis", "pyspark", "sqlframe"}
-
 
 def to_pandas(X: Any) -> Any:
-    """A polars, Arrow or other narwhals frame or series as pandas. Anything else is X itself."""
+    """A polars or Arrow frame or series as a pandas one. Anything else is returned as it is."""
     cls: type = type(X)
-    return _convert(X) if _library(cls) else X
+    return _convert(X) if _is_polars_or_arrow(cls) else X
 
 
 @cache
-def _library(cls: type) -> str | None:
-    packages = (base.__module__.partition(".")[0] for base in cls.__mro__)
-    return next((package for package in packages if package in FOREIGN), None)
+def _is_polars_or_arrow(cls: type) -> bool:
+    """Decided by the names of the base classes' modules, so that neither library is imported."""
+    return any(base.__module__.partition(".")[0] in ("polars", "pyarrow") for base in cls.__mro__)
 
 
 def _convert(X: Any) -> Any:
@@ -29,7 +25,7 @@ def _convert(X: Any) -> Any:
     import pandas as pd
 
     native = X
-    if X.__class__.__module__.startswith("pyarrow"):
+    if type(X).__module__.startswith("pyarrow"):  # narwhals takes only its chunked types
         import pyarrow as pa
 
         if isinstance(X, pa.Array):
@@ -43,19 +39,15 @@ def _convert(X: Any) -> Any:
         return _series(data).rename(data.name or None)
     if not isinstance(data, nw.DataFrame):
         return X
-    if data.implementation.is_pandas_like():
-        return data.to_pandas()
     return pd.DataFrame({column.name: _series(column) for column in data.iter_columns()})
 
 
 def _series(column: Any) -> Any:
-    """Built from NumPy arrays, because polars' own `to_pandas` needs pyarrow."""
+    """A narwhals series as pandas, by way of NumPy, because polars' `to_pandas` needs pyarrow."""
     import narwhals as nw
     import pandas as pd
 
     dtype = column.dtype
-    if column.implementation.is_pandas_like():
-        return column.to_pandas()
     if dtype == nw.Enum:
         cells = column.cast(nw.String).to_numpy()
         return pd.Series(pd.Categorical(cells, list(dtype.categories), ordered=True))

@@ -1,6 +1,6 @@
-"""The Matrix interface: the one place where dense, sparse and encoded data differ.
+"""`Matrix`: the one place where dense, sparse and encoded data are treated differently.
 
-Models and rows hold the data as it is, an array or a CSR matrix. `matrix(x)` is its interface.
+Models and rows hold their data as a plain array or a CSR matrix. `matrix(x)` wraps it for a call.
 """
 
 from __future__ import annotations
@@ -13,21 +13,25 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from minilearn.engine.budgets import BLOCK_CELLS, MOST_BLOCK_CELLS, SAMPLE_ROWS
+from minilearn.engine.budgets import BLOCK_CELLS, MAX_BLOCK_CELLS, SAMPLE_ROWS
 from minilearn.engine.checks import Array
 from minilearn.engine.grams import dense_grams, sparse_grams
 from minilearn.engine.moments import Moments
-from minilearn.engine.threads import equal_runs
+from minilearn.engine.threads import equal_slices
 
-SPARSE_COST = 80  # products in BLAS, for one of two entries of a sparse matrix
-FULL_SHARE = 0.1  # of the cells, above which BLAS multiplies by a wide matrix faster than SciPy
-BLOCKS = 20  # that large data is split into, if each is within the budget
-FEWEST_ROWS, WIDE_ROWS = 256, 1024  # of a block, for a wide layer or wide data, to keep BLAS fast
-FEW_OUTPUTS = 50  # these are kept in column order, in which NumPy reduces over classes much faster
-GIL_CELLS = 500  # NumPy's limit for a small result
-FAR_OFF = 10  # a column is centred if it lies this many median deviations from 0
-CELLS_PER_COLUMN = 8  # of a sparse block at least, or adding its dense gradient would cost more
-DENSE_ROWS = SAMPLE_ROWS // 3  # of a dense block at most, so that threads can share a sample
+# The size of a block of rows.
+BLOCKS = 20  # dense data is split into about this many, to keep several threads busy
+MAX_DENSE_ROWS = SAMPLE_ROWS // 3  # so that even a sample has blocks for several threads
+MIN_ROWS, MIN_DENSE_ROWS = 256, 1024  # BLAS slows with fewer, for a wide layer and for wide data
+CELLS_PER_COLUMN = 8  # in a sparser block, adding its dense gradient costs more than computing it
+
+# The choice of a routine for a product.
+SPARSE_COST = 80  # one product of sparse entries takes as long as this many in BLAS
+MAX_DENSITY = 0.1  # with more cells filled, BLAS is faster than SciPy for a result of many columns
+FEW_OUTPUTS = 50  # results up to this width are column-major, which speeds up sums over classes
+GIL_CELLS = 500  # NumPy's `@` keeps the GIL, and so blocks other threads, up to this result size
+
+MAX_OFFSET = 10  # a column is centred if its median is more median deviations than this from 0
 
 
 def is_sparse(x: Any) -> bool:
@@ -35,20 +39,22 @@ def is_sparse(x: Any) -> bool:
 
 
 def scipy_sparse() -> Any:
-    """Imported on first use: it would double the time that importing minilearn takes."""
+    """`scipy.sparse`, imported on first use. It would double the time to import minilearn."""
     return import_module("scipy.sparse")
 
 
 def matrix(x: Any) -> Matrix:
+    """The `Matrix` interface to an array, a CSR matrix or a `Matrix`."""
     if isinstance(x, np.ndarray):
         return Dense(x)
     return x if isinstance(x, Matrix) else Sparse(x) if is_sparse(x) else Dense(np.asarray(x))
 
 
 class Matrix:
-    """Rows of numbers. Methods that return a matrix return its data, for a model to read."""
+    """Rows of numbers. Methods such as `take` return unwrapped data, which a model can read."""
 
-    # Runs of columns of which each row has at most one, so that their Gram matrix is diagonal.
+    # Groups of columns in which a row has at most one nonzero, such as the indicators of a
+    # category's levels. The Gram matrix of such a group is diagonal.
     exclusive: Sequence[Array] = ()
 
     def __init__(self, x: Any) -> None:
@@ -56,17 +62,19 @@ class Matrix:
 
     @property
     def cells(self) -> int:
-        """How many numbers it stores."""
+        """The count of stored numbers."""
         raise NotImplementedError
 
     def block(self, rows: slice) -> Any:
-        """A run of rows in float64. Narrower data is widened a block at a time, never whole."""
+        """Consecutive rows in float64. Other types are converted a block at a time, never whole."""
         raise NotImplementedError
 
     def take(self, rows: slice | Array) -> Any:
+        """The rows at these positions, in their stored type."""
         return self.x[rows]
 
     def columns(self, columns: Array) -> Any:
+        """The columns at these positions, which must be in increasing order."""
         return self.x if len(columns) == self.x.shape[1] else self.x[:, columns]
 
     def stack(self, parts: Sequence[Any]) -> Any:
@@ -74,7 +82,7 @@ class Matrix:
         raise NotImplementedError
 
     def beside(self, added: Any) -> Any:
-        """With the columns of a sparse matrix after its own."""
+        """This matrix with the columns of the sparse matrix `added` appended."""
         raise NotImplementedError
 
     def dense(self) -> Array:
@@ -92,7 +100,7 @@ class Matrix:
         return self.x.T @ b
 
     def gram(self, h: Array) -> Array:
-        """`x.T @ diag(h) @ x` for each column of `h`, of shape (those, columns, columns)."""
+        """`x.T @ diag(h) @ x` for each column of `h`, stacked along a first axis."""
         raise NotImplementedError
 
     def squared(self) -> Any:
@@ -110,22 +118,23 @@ class Matrix:
         raise NotImplementedError
 
     def first_not_finite(self) -> tuple[tuple[int, ...], float] | None:
-        """The place and the value of the first cell that is NaN or infinite."""
+        """The index and the value of the first cell that is NaN or infinite."""
         raise NotImplementedError
 
     def blocks(self, widest: int = 1) -> list[slice]:
-        """Runs of rows to work on at a time, for a model whose widest layer has that many outputs.
+        """The blocks of rows to work on, for a model whose widest layer has `widest` outputs.
 
-        They depend on shapes alone, never on the machine.
+        They depend only on shapes, so sums are added in the same order on every machine.
         """
         rows = self.x.shape[0]
-        size = self._block_rows(max(BLOCK_CELLS // widest, FEWEST_ROWS))
-        return equal_runs(rows, max(1, -(-rows // max(1, size))))
+        size = self._block_rows(max(BLOCK_CELLS // widest, MIN_ROWS))
+        return equal_slices(rows, max(1, -(-rows // max(1, size))))
 
-    def _block_rows(self, most: int) -> int:
+    def _block_rows(self, limit: int) -> int:
+        """The rows in a block of sparse data, given the `limit` that the model sets."""
         rows, width = self.x.shape
-        cells = max(MOST_BLOCK_CELLS // 2, CELLS_PER_COLUMN * width)
-        return min(cells * rows // max(1, self.cells), SAMPLE_ROWS, max(most, width))
+        cells = max(MAX_BLOCK_CELLS // 2, CELLS_PER_COLUMN * width)
+        return min(cells * rows // max(1, self.cells), SAMPLE_ROWS, max(limit, width))
 
 
 class Dense(Matrix):
@@ -140,14 +149,14 @@ class Dense(Matrix):
         part.flags.writeable = False  # it may be a view of the user's data
         return part
 
-    def _block_rows(self, most: int) -> int:
-        """Enough blocks to share among threads, within the budget."""
+    def _block_rows(self, limit: int) -> int:
+        """Few enough rows to give every thread several blocks, and to stay within the budget."""
         width = max(1, math.prod(self.x.shape[1:]))
-        cells = min(max(self.cells // BLOCKS, BLOCK_CELLS, WIDE_ROWS * width), MOST_BLOCK_CELLS)
-        return min(cells // width, DENSE_ROWS, most)
+        cells = min(max(self.cells // BLOCKS, BLOCK_CELLS, MIN_DENSE_ROWS * width), MAX_BLOCK_CELLS)
+        return min(cells // width, MAX_DENSE_ROWS, limit)
 
     def take(self, rows: slice | Array) -> Array:
-        """NumPy's `take` is twice as fast, but copies all of x unless it lies by rows."""
+        """`ndarray.take` is twice as fast as indexing, but copies an x that is not row-major."""
         is_plain = self.x.flags.c_contiguous and self.x.flags.aligned
         return self.x.take(rows, 0) if is_plain and not isinstance(rows, slice) else self.x[rows]
 
@@ -181,7 +190,7 @@ class Dense(Matrix):
         middle = len(self.x) // 2
         median = np.sort(self.x, axis=0)[middle]
         deviation = np.sort(np.abs(self.x - median), axis=0)[middle]
-        return np.where(np.abs(median) > FAR_OFF * deviation, median, 0)
+        return np.where(np.abs(median) > MAX_OFFSET * deviation, median, 0)
 
     def minus(self, offsets: Array) -> Array:
         return self.x - offsets
@@ -190,9 +199,9 @@ class Dense(Matrix):
         x = np.atleast_1d(self.x)
         if x.dtype.kind != "f":
             return None
-        with np.errstate(all="ignore"):  # a product reads a matrix faster than isfinite does
-            quick = _product(x, np.ones((x.shape[1], 1), x.dtype)) if x.ndim == 2 else x
-        if np.isfinite(quick).all() or np.isfinite(x).all():
+        with np.errstate(all="ignore"):  # BLAS sums the rows faster than `isfinite` tests them
+            sums = _product(x, np.ones((x.shape[1], 1), x.dtype)) if x.ndim == 2 else x
+        if np.isfinite(sums).all() or np.isfinite(x).all():
             return None
         index = tuple(np.argwhere(~np.isfinite(x))[0])
         return index, x[index]
@@ -217,7 +226,7 @@ class Sparse(Matrix):
         return self.x.nnz
 
     def block(self, rows: slice) -> Any:
-        x = self.x  # SciPy would copy a slice, and even a view that it can trace to its base
+        x = self.x  # SciPy copies a slice, and a plain view too. It does not copy `as_strided`.
         if rows.start > 0 or rows.stop < x.shape[0]:
             starts = x.indptr[rows.start : rows.stop + 1]
             cells = (as_strided(a[starts[0] : starts[-1]]) for a in (x.data, x.indices))
@@ -234,16 +243,16 @@ class Sparse(Matrix):
         return self.x.toarray()
 
     def times(self, b: Array) -> Array:
-        is_full = self.cells > FULL_SHARE * math.prod(self.x.shape)
+        is_full = self.cells > MAX_DENSITY * math.prod(self.x.shape)
         product = self.dense() @ b if is_full and b.shape[1] > SPARSE_COST else self.x @ b
         return np.asfortranarray(product) if b.shape[1] <= FEW_OUTPUTS else product
 
     def gram(self, h: Array) -> Array:
         (rows, width), lengths = self.x.shape, np.diff(self.x.indptr).astype(float)
-        pairs = lengths @ lengths + rows * lengths.max(initial=0)  # short rows are padded
+        pairs = lengths @ lengths + rows * lengths.max(initial=0)  # short rows count as padded
         if SPARSE_COST * pairs < rows * width**2:
             return sparse_grams(self.x, h)
-        grams, size = np.zeros((h.shape[1], width, width)), MOST_BLOCK_CELLS // (width + 1) + 1
+        grams, size = np.zeros((h.shape[1], width, width)), MAX_BLOCK_CELLS // (width + 1) + 1
         for i in range(0, rows, size):
             grams += Dense(self.x[i : i + size].toarray()).gram(h[i : i + size])
         return grams
@@ -263,6 +272,7 @@ class Sparse(Matrix):
         return Moments.of_sparse(self.x, weights)
 
     def offsets(self) -> Array:
+        """Only a column that is mostly nonzero can have a median other than 0."""
         rows, width = self.x.shape
         full, offsets = np.bincount(self.x.indices, minlength=width) > rows / 2, np.zeros(width)
         offsets[full] = Dense(self.x[:, np.flatnonzero(full)].toarray()).offsets()
@@ -277,7 +287,5 @@ class Sparse(Matrix):
         if not (found := Dense(self.x.data).first_not_finite()):
             return None
         (entry,), value = found
-        return (
-            int(np.searchsorted(self.x.indptr, entry, "right")) - 1,
-            self.x.indices[entry],
-        ), value
+        row = int(np.searchsorted(self.x.indptr, entry, "right")) - 1
+        return (row, self.x.indices[entry]), value

@@ -1,8 +1,7 @@
-"""Weighted means and standard deviations of columns, in a form that merges across blocks."""
+"""Weighted means and standard deviations of columns, in a form that adds up over blocks."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,43 +9,29 @@ import numpy as np
 
 from minilearn.engine.checks import Array
 
-MOST_CANCELLED = 1e-3  # a difference of sums that keeps this share of them has 13 digits left
+# A difference of two sums that is at least this fraction of them has 13 correct digits left.
+MIN_REMAINDER = 1e-3
 
 
 @dataclass
 class Moments:
-    """For each column: the weight of its present cells, their mean, and their squares about it."""
+    """Each attribute has an entry for each column. Missing values are left out."""
 
     weight: Array
     mean: Array
-    squares: Array
+    squares: Array  # the weighted sum of squared deviations from the mean
 
     @staticmethod
     def of_dense(x: Array, w: Array) -> Moments:
-        """Of one float64 block. NaN cells are left out. A constant column gets exactly 0."""
+        """The moments of a float64 block, by the shifted-data algorithm.
+
+        Values are measured from one of the rows. That keeps the precision of a column that lies
+        far from 0, and gives a constant column a variance of exactly 0.
+        """
         weight = np.full(x.shape[1], w.sum())
         if not weight.any():
             return Moments(weight, weight, weight)
-        if not (w == 1).all():
-            return Moments._about_a_row(x, w)
-        mean, raw = np.einsum("ij->j", x) / weight, np.einsum("ij,ij->j", x, x)
-        return Moments._of_sums(weight, mean, raw, lambda columns: x[:, columns], w)
-
-    @staticmethod
-    def _of_sums(
-        weight: Array, mean: Array, raw: Array, dense: Callable[[Array], Array], w: Array
-    ) -> Moments:
-        """The quick way. Columns that have gaps, or lie far from 0, are measured again."""
-        squares = raw - weight * mean**2
-        if len(again := np.flatnonzero(~(squares >= MOST_CANCELLED * raw))):
-            exact = Moments._about_a_row(dense(again), w)
-            weight[again], mean[again], squares[again] = exact.weight, exact.mean, exact.squares
-        return Moments(weight, mean, squares)
-
-    @staticmethod
-    def _about_a_row(x: Array, w: Array) -> Moments:
-        weight = np.full(x.shape[1], w.sum())
-        origin = x[np.argmax(w)]  # measuring from a real row keeps the digits of far-off columns
+        origin = x[np.argmax(w)]
         deviation = x - origin
         total = w @ deviation
         if np.isnan(total).any():
@@ -61,20 +46,28 @@ class Moments:
 
     @staticmethod
     def of_sparse(x: Any, w: Array) -> Moments:
-        """Digits cancel only in a column that is hardly ever 0, so that one is made dense."""
+        """The moments of a sparse block, from its sums and its sums of squares.
+
+        That loses precision only in a column that is hardly ever 0, so such a column is made dense.
+        """
         weight = np.full(x.shape[1], w.sum())
-        mean, raw = x.T @ w / (w.sum() or 1), x.multiply(x).T @ w
-        return Moments._of_sums(weight, mean, raw, lambda columns: x[:, columns].toarray(), w)
+        mean, raw_squares = x.T @ w / (w.sum() or 1), x.multiply(x).T @ w
+        squares = raw_squares - weight * mean**2
+        if len(full := np.flatnonzero(~(squares >= MIN_REMAINDER * raw_squares))):
+            exact = Moments.of_dense(x[:, full].toarray(), w)
+            weight[full], mean[full], squares[full] = exact.weight, exact.mean, exact.squares
+        return Moments(weight, mean, squares)
 
     def __add__(self, other: Moments) -> Moments:
+        """The moments of both blocks together, by the formula of Chan, Golub and LeVeque."""
         weight = self.weight + other.weight
-        share = other.weight / np.where(weight > 0, weight, 1)
+        fraction = other.weight / np.where(weight > 0, weight, 1)
         change = other.mean - self.mean
-        squares = self.squares + other.squares + change * (change * self.weight * share)
-        return Moments(weight, self.mean + change * share, squares)
+        squares = self.squares + other.squares + change * (change * self.weight * fraction)
+        return Moments(weight, self.mean + change * fraction, squares)
 
     @property
     def std(self) -> Array:
-        """The standard deviation, or 0 where it is only the rounding of the mean."""
+        """The standard deviation, or 0 where it is within the rounding error of the mean."""
         std = np.sqrt(self.squares / np.where(self.weight > 0, self.weight, 1))
         return np.where(std > np.finfo(float).resolution * np.abs(self.mean), std, 0)

@@ -25,7 +25,6 @@ from minilearn.engine.budgets import (
     THREADED_WORK,
 )
 from minilearn.engine.checks import Array
-from minilearn.engine.grams import GRAM_ROWS
 from minilearn.engine.inputs import check_total
 from minilearn.engine.matrix import matrix
 from minilearn.engine.threads import map_and_add
@@ -33,9 +32,11 @@ from minilearn.engine.threads import map_and_add
 # 2³² divided by the golden ratio. Modulo 2³², its multiples spread evenly and never repeat.
 FIBONACCI_HASH = np.uint32(2_654_435_769)
 
-# glibc's malloc returns freed memory to the system once that is twice the largest array freed so
-# far. A block's scratch arrays would then be new pages each time, which cost more than the
-# arithmetic on them. Freeing one untouched array of the largest block's size prevents that.
+MIN_PIECE_ROWS = 512  # with fewer rows, BLAS's matrix products slow down
+
+# glibc's malloc returns free memory to the system once there is twice as much as the largest array
+# freed so far. Every block would then get new pages for its scratch arrays, which makes a network
+# over twice as slow. Freeing one large array, which is never written to, raises that threshold.
 np.empty(MAX_BLOCK_CELLS)
 
 
@@ -273,7 +274,7 @@ def sum_blocks(
 
 def in_pieces(function: BatchFunction, cells: int, block: Batch) -> Any:
     """`function(block)` as a sum over smaller pieces, for one that needs `cells` cells per row."""
-    pieces = _slices(len(block.y), max(GRAM_ROWS, BLOCK_CELLS // cells))
+    pieces = _slices(len(block.y), max(MIN_PIECE_ROWS, BLOCK_CELLS // cells))
     on_piece = partial(_on_block, function, None, block)
     return map_and_add(on_piece, pieces) if len(pieces) > 1 else function(block)
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import copy
-import functools
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Self
 
 import numpy as np
@@ -14,24 +13,25 @@ from minilearn.engine.inputs import check_total
 from minilearn.engine.rows import Batch, BatchFunction, Rows
 from minilearn.engine.threads import add_up
 
-AFRESH = "Pass a list of batches, or an object whose __iter__ yields them afresh each time."
+REMEDY = "Pass a list of batches, or an object whose __iter__ yields them again each time."
 
 
 class Stream(Rows):
-    """Anything that yields `(x, y)` or `(x, y, weights)` afresh each time it is iterated.
+    """Anything that yields `(x, y)` or `(x, y, weights)` each time that it is iterated.
 
-    Each pass may bring other rows, so each is checked and weighed anew. `shape` is the first's.
+    Each pass may bring other rows, so every pass checks them and measures `total` again. `shape`
+    is that of the first pass.
     """
 
     def __init__(self, source: Iterable[Any]) -> None:
         if isinstance(source, Iterator):
             raise TypeError(
-                f"This {type(source).__name__} would be spent after one epoch. {AFRESH}"
+                f"This {type(source).__name__} would be spent after one epoch. {REMEDY}"
             )
         if not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
-            raise TypeError(f"y is missing, and a {type(source).__name__} is no stream. {AFRESH}")
+            raise TypeError(f"y is missing, and a {type(source).__name__} is no stream. {REMEDY}")
         self.source = source
-        self.steps: tuple[Callable[[Batch], Batch], ...] = ()
+        self.steps: tuple[Callable[[Batch], Batch], ...] = ()  # applied to each batch in turn
         self._first = next(self._parts())
         self.example = self._first.x
 
@@ -45,11 +45,11 @@ class Stream(Rows):
                 )
             batch = Batch(*item)._replace(first_row=first_row)
             if rows := np.shape(batch.y)[0]:
-                yield functools.reduce(lambda batch, step: step(batch), self.steps, batch)
+                yield reduce(lambda batch, step: step(batch), self.steps, batch)
             first_row += rows
         if not first_row:
             raise ValueError(
-                f"The batches hold no rows, or were spent by an earlier pass. {AFRESH}"
+                f"The batches hold no rows, or were spent by an earlier pass. {REMEDY}"
             )
 
     def reduce(self, function: BatchFunction) -> Any:
@@ -64,12 +64,13 @@ class Stream(Rows):
         return other
 
     def prepared(self) -> Self:
-        """By its first batch. `require` reads the rest."""
+        """Only the first batch is measured here. `require` makes the first full pass."""
         self.head, self.shape = self._first.head(), self._first.x.shape
         return self
 
     def require(self, check: BatchFunction) -> None:
-        self.check, self.steps = None, (*self.steps, partial(_passed, check))
+        """The check becomes a step of every pass."""
+        self.check, self.steps = None, (*self.steps, partial(_checked, check))
         self.shape = self.reduce(lambda batch: batch.x.shape[0]), *self.shape[1:]
         self._mean_weight = self.total / self.shape[0]
 
@@ -79,6 +80,6 @@ class Stream(Rows):
         return (self._subset(batch, self._mean_weight * len(batch.y)) for batch in self._parts())
 
 
-def _passed(check: BatchFunction, batch: Batch) -> Batch:
+def _checked(check: BatchFunction, batch: Batch) -> Batch:
     check(batch.block(slice(0, batch.x.shape[0])))
     return batch

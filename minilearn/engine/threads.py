@@ -1,4 +1,8 @@
-"""Our own threads in place of BLAS's, within whatever limit the user has set."""
+"""Parallel sums over blocks of rows, whose results do not depend on the number of threads.
+
+BLAS is limited to one thread, and a pool of Python threads works on separate blocks instead. The
+pool has as many threads as BLAS was allowed, so limits such as OMP_NUM_THREADS still apply.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +15,13 @@ from functools import cache, reduce
 from typing import Any
 
 _lock, _this_thread = threading.Lock(), threading.local()
-_found: dict[int, list[int]] = {}  # for each thread that holds BLAS, the limits to put back
+# For each thread that is inside `single_threaded_blas`, the limit to restore in each library.
+_saved_limits: dict[int, list[int]] = {}
 
 
 @cache
 def _libraries() -> list[Any]:
-    import scipy.linalg  # noqa: F401  (it brings a BLAS of its own, which must be listed too)
+    import scipy.linalg  # noqa: F401  (SciPy loads its own BLAS, which must be limited too)
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController().select(user_api="blas").lib_controllers
@@ -28,7 +33,10 @@ def _is_per_thread(library: Any) -> bool:
 
 
 def _set_limit(library: Any, threads: int) -> None:
-    """threadpoolctl lets one thread own OpenBLAS's limit, and ignores the rest. We own nothing."""
+    """Set the limit, and leave any thread free to change it later.
+
+    threadpoolctl makes the first thread that sets OpenBLAS's limit its owner, and ignores others.
+    """
     disown = getattr(library, "clear_controlling_thread", lambda force: None)
     disown(force=True)
     library.set_num_threads(threads)
@@ -37,27 +45,28 @@ def _set_limit(library: Any, threads: int) -> None:
 
 @contextmanager
 def single_threaded_blas() -> Iterator[int]:
-    """Hold BLAS to one thread, and yield the number of threads that it was allowed."""
-    me = threading.get_ident()
-    if is_outermost := me not in _found:
-        _hold(me)
+    """Limit BLAS to one thread, and yield the number of threads that it was allowed before."""
+    thread = threading.get_ident()
+    if is_outermost := thread not in _saved_limits:
+        _limit_blas(thread)
     try:
-        yield min(_found[me]) if _found[me] else _threads_without_blas()
+        yield min(_saved_limits[thread]) if _saved_limits[thread] else _threads_without_blas()
     finally:
         if is_outermost:
-            _release(me)
+            _restore_blas(thread)
 
 
 def _threads_without_blas() -> int:
+    """The threads to use where threadpoolctl finds no BLAS, as with Apple's Accelerate."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return int(asked) if asked.isdigit() else os.cpu_count() or 1
 
 
-def _hold(me: int) -> None:
-    """A limit of the whole process is found by the first thread, and put back by the last."""
+def _limit_blas(thread: int) -> None:
+    """When fits overlap, the first saves the process's limit, and the last restores it."""
     with _lock:
-        first = next(iter(_found.values()), None)
-        _found[me] = [
+        first = next(iter(_saved_limits.values()), None)
+        _saved_limits[thread] = [
             library.num_threads if first is None or _is_per_thread(library) else first[i]
             for i, library in enumerate(_libraries())
         ]
@@ -65,20 +74,21 @@ def _hold(me: int) -> None:
             _set_limit(library, 1)
 
 
-def _release(me: int) -> None:
+def _restore_blas(thread: int) -> None:
     with _lock:
-        for library, threads in zip(_libraries(), _found.pop(me)):
-            if not _found or _is_per_thread(library):
+        for library, threads in zip(_libraries(), _saved_limits.pop(thread)):
+            if not _saved_limits or _is_per_thread(library):
                 _set_limit(library, threads)
 
 
-def _hold_in_pool_thread() -> None:
+def _start_pool_thread() -> None:
     _this_thread.is_in_pool = True
     for library in filter(_is_per_thread, _libraries()):
         library.set_num_threads(1)
 
 
-def equal_runs(rows: int, count: int) -> list[slice]:
+def equal_slices(rows: int, count: int) -> list[slice]:
+    """`count` slices of nearly equal length that cover the rows."""
     return [slice(rows * i // count, rows * (i + 1) // count) for i in range(count)]
 
 
@@ -103,13 +113,13 @@ def _add(total: Any, result: Any) -> Any:
 
 
 def map_and_add(function: Callable[[Any], Any], items: Sequence[Any], threaded: bool = True) -> Any:
-    """The results added in the order of the items, so the number of threads never shows."""
-    if hasattr(_this_thread, "is_in_pool"):  # all threads are at work already
+    """`add_up(map(function, items))`, in threads. The order of the additions is fixed."""
+    if hasattr(_this_thread, "is_in_pool"):  # a nested call: every thread is busy already
         return add_up(map(function, items))
     with single_threaded_blas() as threads:
         if not threaded or min(threads, len(items)) <= 1:
             return add_up(map(function, items))
-        with ThreadPoolExecutor(threads, initializer=_hold_in_pool_thread) as pool:
+        with ThreadPoolExecutor(threads, initializer=_start_pool_thread) as pool:
             try:
                 return add_up(pool.map(function, items))
             finally:

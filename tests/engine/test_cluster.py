@@ -3,7 +3,6 @@ import gc
 import logging
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import time
@@ -15,6 +14,7 @@ import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 from autograd.extend import defvjp, primitive
 from dask.distributed import Client, LocalCluster
@@ -263,7 +263,7 @@ def test_a_worker_killed_in_mid_fit(client):
         if run.epoch == 1:
             holder = max(client.has_what().items(), key=lambda item: len(item[1]))[0]
             killed.append(client.run(os.getpid, workers=[holder])[holder])
-            os.kill(killed[0], signal.SIGKILL)
+            psutil.Process(killed[0]).kill()  # SIGKILL, or its like where there are no signals
 
     remote = partitioned(table)
     there = ml.LogisticClassifier(callbacks=[Hook(kill)]).fit(remote.drop(columns="y"), remote["y"])
