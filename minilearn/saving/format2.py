@@ -4,11 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
+# Old files do not say how many rows their ranges came from. It was a sample of 4,000 or more, or
+# else all rows. This modest guess makes the warning about changed rows need more evidence.
+ASSUMED_ROWS = 200
+
 
 def migrate(kind: str, content: dict[str, Any]) -> dict[str, Any]:
     """`kind` is "module", "checkpoint" or "classifier". The content is changed in place."""
     if kind == "classifier":
         _migrate_encoding(content["encoding"])
+        content["labels"]["last"] = None
     return content
 
 
@@ -19,3 +26,22 @@ def _migrate_encoding(encoding: dict[str, Any]) -> None:
             outlines = term.pop("pooled")
             term["pool"], term["outlines"] = outlines is None, outlines or []
             term["fractions"] = term.pop("shares")
+            term["rare"] = float(term["fractions"][-1]) if outlines != [] else 0.0
+    for reading in encoding["numbers"]["readings"].values():
+        reading["first_year"] = 1969  # two-digit years ran from 1969 to 2068
+    encoding["baseline"] = _baseline(encoding["numbers"], encoding["terms"])
+
+
+def _baseline(numbers: dict[str, Any], terms: list[dict[str, Any]]) -> dict[str, Any]:
+    """One that warns about changed rows, but clips nothing, so that no prediction changes."""
+    missing = {term["column"]: term["share"] for term in terms if term.get("case") == "missing"}
+    columns, varies = numbers["columns"].tolist(), numbers["std"] > 0
+    # The range of a clipped column leaves out the far values that training had.
+    is_checked = varies & np.isinf(numbers["bounds"]).all(axis=0)
+    return {
+        "rows": ASSUMED_ROWS,
+        "ranges": np.where(is_checked, numbers["ranges"], [[-np.inf], [np.inf]]),
+        "missing": np.array([missing.get(i, 1 - v) for i, v in zip(columns, varies)], float),
+        "small_percentages": {},
+        "clips": False,
+    }

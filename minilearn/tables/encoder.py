@@ -11,16 +11,22 @@ import pandas as pd
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from minilearn.engine.checks import Array, check_amount, check_count, listing
-from minilearn.engine.inputs import is_dask
-from minilearn.engine.matrix import is_sparse, matrix
-from minilearn.engine.sources import map_parts, rows_of
+from minilearn.engine import (
+    Array,
+    check_amount,
+    check_count,
+    inputs,
+    is_sparse,
+    listing,
+    map_parts,
+    matrix,
+    rows_of,
+)
 from minilearn.tables.reading import flags
 from minilearn.tables.reading.labels import NotClasses
 from minilearn.tables.reading.readings import NUMBER
 from minilearn.tables.reading.table import Table
 from minilearn.tables.reading.training_rows import TrainingRows, training_rows
-from minilearn.tables.terms import Curve
 from minilearn.tables.terms.encoding import Encoding
 from minilearn.tables.terms.survey import Settings, Survey, survey
 
@@ -66,10 +72,11 @@ class TakesTables(BaseEstimator):
         encoding, numbers = self.encoding_, self.encoding_.numbers
         count, treatment = len(encoding.names), ["ignored"] * len(encoding.names)
         with_terms = {term.columns[0] for term in encoding.terms}
-        curved = {term.columns[0] for term in encoding.terms if isinstance(term, Curve)}
         for i, j in numbers.places.items():
             if numbers.std[j] or i in with_terms:
-                treatment[i] = numbers.readings.get(j, NUMBER).kind + " curve" * (i in curved)
+                treatment[i] = numbers.readings.get(j, NUMBER).kind + " curve" * (
+                    i in encoding.curves
+                )
         for i in encoding.categories:
             treatment[i] = "category"
         columns = {
@@ -85,18 +92,18 @@ class TakesTables(BaseEstimator):
         curves = self._has_curves if is_switch else self.curves
         most = None if self.max_levels is None else check_count("max_levels", self.max_levels)
         least = None if self.min_count is None else check_amount("min_count", self.min_count)
-        found = survey(data, Settings(self.categorical, curves, standardize, least, most, **more))
-        encoding, used = found.encoding, set(found.encoding.sources.tolist())
-        leaks = [
-            i for i, flag in sorted(encoding.flags.items()) if flags.LEAK in flag and i in used
-        ]
-        if leaks and encoding.by_name and data.count >= FEWEST_ROWS_TO_WARN:
+        return survey(data, Settings(self.categorical, curves, standardize, least, most, **more))
+
+    def _warn_of_leaks(self, found: Survey, rows: int) -> None:
+        encoding = found.encoding
+        leaks = [i for i, flag in sorted(encoding.flags.items()) if flags.LEAK in flag]
+        leaks = [encoding.names[i] for i in leaks if i in encoding.used]
+        if leaks and encoding.by_name and rows >= FEWEST_ROWS_TO_WARN:
             warnings.warn(
-                f"{listing(encoding.names[i] for i in leaks)} alone gives the label away. Drop it "
-                "unless it will be known when you predict.",
+                f"{listing(leaks)} alone gives the label away. Drop it unless it will be known "
+                "when you predict.",
                 stacklevel=3,
             )
-        return found
 
     def _cells(self, X: Any) -> Any:
         if "encoding_" not in vars(self):
@@ -140,7 +147,7 @@ class TableEncoder(TransformerMixin, TakesTables):
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """`fit` and `transform`, reading the cells only once."""
         found = self._learn(X, y, sample_weight)
-        if is_dask(X):
+        if inputs.is_dask(X):
             return self.transform(X)
         return found.cells.reduce(lambda batch: self._reported(batch.x, found.has_missing))
 
@@ -151,6 +158,7 @@ class TableEncoder(TransformerMixin, TakesTables):
         except NotClasses:
             data = training_rows(rows_of(X, None, sample_weight), labelled=False)
             found = self._survey(data, bool(self.standardize))
+        self._warn_of_leaks(found, data.count)
         self.encoding_ = found.encoding
         return found
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from minilearn.engine.checks import Array
+from minilearn.engine import Array
 
 MISSING_TEXTS = {"", "?"}  # missing in any column
 # Missing among numbers and dates. In a column of words, "none" or "unknown" is a level.
@@ -59,11 +59,18 @@ def as_text(value: Any, exact: bool = False) -> str:
     return "" if text in MISSING_TEXTS else text
 
 
+def is_arrow_dictionary(dtype: Any) -> bool:
+    """Such a column is read as a pandas categorical."""
+    return isinstance(dtype, pd.ArrowDtype) and str(dtype).startswith("dictionary")
+
+
 def as_array(values: Any) -> Any:
     """A column as a NumPy or pandas array, which is indexed by position."""
     if type(values) is np.ndarray:
         return values
     if isinstance(values, pd.Series | pd.Index):
+        if is_arrow_dictionary(values.dtype):
+            return values.array.__arrow_array__().to_pandas().array
         return values.values if isinstance(values.dtype, np.dtype) else values.array
     return np.fromiter(values, object) if isinstance(values, list) else values
 
@@ -93,17 +100,6 @@ def factorize(values: Any) -> tuple[Array, Any]:
             f"Each cell of the argument must be a string, a date or a number ({error}). "
             "Spread lists and dicts over columns of their own."
         ) from None
-
-
-PROBED_CELLS, DISTINCT_SHARE = 4000, 0.9
-
-
-def without_repeats(values: Any) -> tuple[Any, Any]:
-    """`factorize`, if the cells repeat enough to repay it. Else they stand for themselves."""
-    probe = values[:: len(values) // PROBED_CELLS + 1]
-    if len(values) > FEW_CELLS and len(factorize(probe)[1]) < DISTINCT_SHARE * len(probe):
-        return factorize(values)
-    return slice(len(values)), values
 
 
 def map_cells(function: Callable[[Any], Any], values: Any, dtype: Any) -> Array:

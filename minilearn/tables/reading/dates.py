@@ -1,41 +1,45 @@
-"""Dates and durations as days. Dates count from 1970 in UTC, which a time without a zone is in."""
+"""Dates and durations as numbers of days. Dates count from 1970, and without a zone are in UTC."""
 
 from __future__ import annotations
 
 import math
 import re
+from collections.abc import Collection
 from datetime import UTC, date, datetime, timedelta
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from minilearn.engine.checks import Array
+from minilearn.engine import Array
 from minilearn.tables.reading.cells import as_text
 
-DAY = 86400.0
+DAY = 86400.0  # seconds
+# %y takes a year of two digits or of four, and %Y only one of four.
 FORMATS = (
-    *("%m/%d/%Y", "%d/%m/%Y", "%m/%d/%y", "%d/%m/%y", "%Y/%m/%d", "%m/%Y", "%Y/%m"),
-    *("%m-%d-%Y", "%d-%m-%Y", "%m-%d-%y", "%d-%m-%y", "%Y-%m-%d", "%m-%Y", "%Y-%m", "%y-%m-%d"),
-    *("%m.%d.%Y", "%d.%m.%Y", "%m.%d.%y", "%d.%m.%y", "%Y.%m.%d"),
-    *("%d %b %Y", "%b %d %Y", "%d %b %y", "%b %d %y", "%Y %b %d", "%b %Y", "%b %y", "%Y %b"),
+    *("%m/%d/%y", "%d/%m/%y", "%Y/%m/%d", "%m/%Y", "%Y/%m"),
+    *("%m-%d-%y", "%d-%m-%y", "%y-%m-%d", "%m-%Y", "%Y-%m"),
+    *("%m.%d.%y", "%d.%m.%y", "%Y.%m.%d"),
+    *("%d %b %y", "%b %d %y", "%Y %b %d", "%b %y", "%Y %b"),
 )
-TIMES = ("%H:%M:%S", "%H:%M", "%H:%M:%S.%f", "%I:%M:%S%p", "%I:%M%p")  # each may have a zone
-_ISO = r"[1-9][0-9]{3}-[0-9]{2}-[0-9]{2}(?:[ T][0-9]{2}:[0-9]{2}:[0-5][0-9])?"
+# strptime's %p depends on the locale, so AM and PM are both rewritten as "m" before parsing.
+TIME_FORMATS = ("%H:%M:%S", "%H:%M", "%H:%M:%S.%f", "%I:%M:%Sm", "%I:%Mm")
+YEARS_AHEAD = 5  # by which a column of two-digit years may reach into the future, as due dates do
 
+_ISO = r"[1-9][0-9]{3}-[0-9]{2}-[0-9]{2}(?:[ T][0-9]{2}:[0-9]{2}:[0-5][0-9])?"
+_TIME = r"[ ,T]+([0-9]+:[0-9:.]+(?: ?[AaPp][Mm])?(?: ?(?:Z|UTC|GMT|[-+][0-9:]+))?)"
+_DURATION = re.compile(r"-?\d+ days \+?\d\d:\d\d:[\d.]+")
 _PUNCTUATION = {form: re.sub("%.", "_", form) for form in FORMATS}
 _MONTHS = "january february march april may june july august september october november december"
 _WEEKDAYS = "monday tuesday wednesday thursday friday saturday sunday"
-_WORDS = {word: str(k) for k, m in enumerate(_MONTHS.split(), 1) for word in (m, m[:3])}
-_WORDS["sept"] = _WORDS["sep"]
+_MONTH_NUMBERS = {word: k for k, m in enumerate(_MONTHS.split(), 1) for word in (m, m[:3])}
+_MONTH_NUMBERS["sept"] = 9
 _FILLERS = {"st", "nd", "rd", "th", "of", "at"} | {w for d in _WEEKDAYS.split() for w in (d, d[:3])}
-_TIME = r"[ ,T]+([0-9]+:[0-9:.]+(?: ?[AaPp][Mm])?(?: ?(?:Z|UTC|GMT|[-+][0-9:]+))?)"
-_DURATION = re.compile(r"-?\d+ days \+?\d\d:\d\d:[\d.]+")
 _EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
 
 
 def as_date(value: Any) -> float:
-    """NaN unless the cell is a date object or ISO 8601 text."""
+    """The days since 1970 of a date object or of ISO 8601 text, and otherwise NaN."""
     if isinstance(value, np.datetime64 | pd.Period | pd.Timestamp):
         value = value.start_time if isinstance(value, pd.Period) else pd.Timestamp(value)
         return float(days(np.array([value.to_datetime64()]))[0])
@@ -44,18 +48,16 @@ def as_date(value: Any) -> float:
         time = datetime.fromisoformat(text if text[4:5] == "-" else "")  # 20090524 is a number
     except ValueError:
         return math.nan
-    return (
-        ((time if time.tzinfo else time.replace(tzinfo=UTC)) - _EPOCH) // _MICROSECOND / 1e6 / DAY
-    )
+    time = time if time.tzinfo else time.replace(tzinfo=UTC)
+    return (time - _EPOCH) // _MICROSECOND / 1e6 / DAY
 
 
 def as_duration(value: Any) -> float:
-    """NaN unless the cell is a duration object, or the text that pandas writes for one."""
-    if isinstance(value, timedelta | np.timedelta64) or _DURATION.fullmatch(
-        value := as_text(value)
-    ):
-        return float(days(pd.to_timedelta([value], errors="coerce"))[0])
-    return math.nan
+    """The days of a duration object or of the text that pandas writes for it, and otherwise NaN."""
+    value = value if isinstance(value, timedelta | np.timedelta64) else as_text(value)
+    if isinstance(value, str) and not _DURATION.fullmatch(value):
+        return math.nan
+    return float(days(pd.to_timedelta([value], errors="coerce"))[0])
 
 
 def days(times: Any) -> Array:
@@ -70,44 +72,93 @@ def iso_dates(texts: pd.Series) -> Array:
 
 
 def likely_formats(value: Any) -> list[str]:
-    """Those of FORMATS that have this cell's punctuation."""
-    punctuation = re.sub(r"\w+", "_", _tidy(re.sub(_TIME, "", as_text(value))))
-    return [form for form, own in _PUNCTUATION.items() if own == punctuation]
+    """The FORMATS that have this cell's punctuation."""
+    punctuation = re.sub(r"\w+", "_", _normalised(re.sub(_TIME, "", as_text(value))))
+    return [form for form in FORMATS if _PUNCTUATION[form] == punctuation]
 
 
-def spelled_dates(texts: pd.Series, form: str) -> Array:
-    """Dates in one of FORMATS, each with or without a time. Other cells are NaN."""
-    codes, distinct = pd.factorize(texts.str.replace(_TIME, "", regex=True))
-    tidied = [_tidy(text) for text in distinct.tolist()]
-    total = _parse([*tidied, ""], form.replace("%b", "m%m"))[codes]
-    timed = texts.str.contains(":", regex=False, na=False).to_numpy(bool) & ~np.isnan(total)
-    if timed.any():
-        codes, distinct = pd.factorize(
-            texts[timed].str.replace(f"^.*?{_TIME}.*", r"\1", regex=True)
+def spelled_dates(texts: pd.Series, form: str, first_year: int) -> Array:
+    """The days of dates in one format, each with or without a time. Other cells are NaN.
+
+    A two-digit year is taken to lie in the hundred years from `first_year`.
+    """
+    codes, dates = _distinct_dates(texts)
+    if "%y" in form:
+        dates = [_with_century(text, form, first_year) for text in dates]
+    total = _parse([*dates, ""], form.replace("%b", "m%m").replace("%y", "%Y"))[codes]
+    has_time = texts.str.contains(":", regex=False, na=False).to_numpy(bool) & ~np.isnan(total)
+    if has_time.any():
+        codes, times = pd.factorize(
+            texts[has_time].str.replace(f"^.*?{_TIME}.*", r"\1", regex=True)
         )
-        total[timed] += _times_of_day(distinct)[codes]
+        total[has_time] += _times_of_day(times)[codes]
     return total / 1e6 / DAY
 
 
-def _tidy(text: str) -> str:
-    """A date without its time. "Monday, March 3rd, 2021" becomes "m3 3 2021", in any locale."""
+def written_years(texts: pd.Series, forms: Collection[str]) -> set[tuple[str, int]]:
+    """Each format with each year that it finds in these dates, as it is written: 49 or 1949."""
+    dates = _distinct_dates(texts)[1]
+    return {(form, int(year[0])) for form in forms for d in dates if (year := _find_year(d, form))}
+
+
+def first_year_for(years: Collection[int]) -> int:
+    """The start of the hundred years in which a column's two-digit years lie.
+
+    On a dial of 100 years, the column is cut at its longest stretch without a date, so that it
+    stays together, and it then goes to the latest century that is not in the future. If no stretch
+    is twice as long as the others, the hundred years end today.
+    """
+    today = date.today().year
+    dial = np.unique([year % 100 for year in years])
+    gaps = np.diff(dial, append=dial[0] + 100)
+    if len(gaps) > 1 and gaps.max() < 2 * np.sort(gaps)[-2]:
+        return today - 99
+    latest = today + YEARS_AHEAD - (today + YEARS_AHEAD - dial[gaps.argmax()]) % 100
+    first = latest + gaps.max() // 2 - 99  # later rows have as much room before as after
+    if in_full := [year for year in years if year >= 100]:  # these show the century
+        first += (max(in_full) - first) // 100 * 100
+    return int(first)
+
+
+def _distinct_dates(texts: pd.Series) -> tuple[Array, list[str]]:
+    """Each cell's index among the distinct dates, and those dates normalised, without a time."""
+    codes, distinct = pd.factorize(texts.str.replace(_TIME, "", regex=True))
+    return codes, [_normalised(text) for text in distinct.tolist()]
+
+
+def _normalised(text: str) -> str:
+    """A date in digits, in any locale: "Monday, March 3rd, 2021" becomes "m3 3 2021"."""
     text = as_text(text).lower()
     if re.fullmatch(r"[0-9]+(?:[-/.][0-9]+)+", text):
         is_version = "." in text and len(text) < len("01.01.24")  # such as 3.4.10
         return "" if is_version else text
     words = [word for word in re.findall(r"[0-9]+|[^\s\d,./-]+", text) if word not in _FILLERS]
-    if not all(word.isdigit() or word in _WORDS for word in words):
+    if not all(word.isdigit() or word in _MONTH_NUMBERS for word in words):
         return ""
-    return " ".join(f"m{_WORDS[word]}" if word in _WORDS else word for word in words)
+    return " ".join(word if word.isdigit() else f"m{_MONTH_NUMBERS[word]}" for word in words)
+
+
+def _find_year(text: str, form: str) -> re.Match[str] | None:
+    return re.search("^[0-9]+" if form.startswith("%y") else r"\b[0-9]+$", text)
+
+
+def _with_century(text: str, form: str, first_year: int) -> str:
+    if not (year := _find_year(text, form)) or len(year[0]) != 2:
+        return text
+    in_full = first_year + (int(year[0]) - first_year) % 100
+    return f"{text[: year.start()]}{in_full}{text[year.end() :]}"
 
 
 def _times_of_day(texts: pd.Index) -> Array:
+    """Microseconds since midnight in UTC."""
     texts = texts.str.replace(" ", "").str.replace("UTC|GMT", "Z", regex=True)
+    is_afternoon = np.asarray(texts.str.contains("[Pp][Mm]"), bool)
+    texts = texts.str.replace("[AaPp][Mm]", "m", regex=True)
     found = np.full(len(texts), np.nan)
-    for form in (time + zone for zone in ("", "%z") for time in TIMES):
+    for form in (time + zone for zone in ("", "%z") for time in TIME_FORMATS):
         if (left := np.isnan(found)).any():
             found[left] = _parse("1970-01-01 " + texts[left], "%Y-%m-%d " + form)
-    return found
+    return found + is_afternoon * (1e6 * DAY / 2)
 
 
 def _parse(texts: Any, form: str) -> Array:

@@ -1,10 +1,13 @@
-"""Finding the one reading that fits a column of text, from evidence that adds up over its rows."""
+"""Deciding how a column of text is read: as numbers, as dates, as levels, or not without help.
+
+Each part of the data lists the readings that fit all its cells, and the lists are intersected. A
+column is refused if two readings fit and disagree, or if one fits all but a few stray cells.
+"""
 
 from __future__ import annotations
 
 import re
 import zlib
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import permutations
@@ -12,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from minilearn.engine.checks import Array, listing
+from minilearn.engine import Array, listing
 from minilearn.tables.reading import amounts, dates
 from minilearn.tables.reading.cells import (
     as_array,
@@ -20,123 +23,140 @@ from minilearn.tables.reading.cells import (
     as_strings,
     as_text,
     factorize,
-    is_number_gap,
-    without_repeats,
+    is_missing_number,
 )
 from minilearn.tables.reading.levels import Counts
-from minilearn.tables.reading.readings import NUMBER, PLAIN, Reading
+from minilearn.tables.reading.readings import NUMBER, PLAIN, Reading, without_repeats
 
-PROBE = 100  # rows tried first, which is where nearly every wrong reading fails
-GLANCE = 20  # if this many of the commonest cells are all words, those are no slips
-JUDGED = 500  # distinct cells, enough to tell numbers with a few slips from words
+PROBED_ROWS = 100  # are tried first, because nearly every wrong reading fails on them
 POINT_CURRENCIES = {"$", "£", "¥", "₹"}  # $1,200 is never a dollar and twenty cents
-FEW_SLIPS, SLIP_SHARE = 3, 0.25  # more words than both this count and this share are levels
-FLOAT_DIGITS = 16  # a float64 keeps no more
-MOST_CODES = 6  # whole numbers that, beside a word, are the answers to a question: 1, 2, 3, never
+FLOAT_DIGITS = 16  # a float64 keeps no more, so longer runs of digits are codes
+
+# Telling levels from numbers or dates that have a few stray words among them:
+COMMONEST_CELLS = 20  # if these are all words, the column holds levels
+JUDGED_CELLS = 500  # distinct values, which are enough to judge by
+FEW_STRAYS, STRAY_FRACTION = 3, 0.25  # more words than both of these are levels
+MOST_ANSWERS = 6  # whole numbers that, beside a word, are answers to a question: 1, 2, 3, never
 MOST_STEPS = 100  # whole numbers that, beside bounds such as >20, lose little as levels
+
+DigitShape = tuple[int, bool]  # the length of a run of digits, and whether it has a leading zero
 
 
 @dataclass
-class Evidence:
-    """What some rows of a column say about its reading. The sum is what they say together."""
+class Candidates:
+    """The readings that fit some rows of a column. `a + b` are those that fit both a and b."""
 
-    readings: list[Reading] | None = None  # those that read every cell. None: all cells are gaps
-    # For two readings, a cell to which the first gives the larger magnitude.
+    readings: list[Reading] | None = None  # None if every cell is missing, so that any would fit
+    # For the readings (a, b), a cell to which a gives a larger magnitude than b does.
     conflicts: dict[tuple[Reading, Reading], Any] = field(default_factory=dict)
-    unread: list[Any] = field(default_factory=list)  # cells that left no reading
-    shapes: set[tuple[int, bool]] = field(default_factory=set)  # see _digit_shapes
+    unread: list[Any] = field(default_factory=list)  # the cell at which the last reading failed
+    shapes: set[DigitShape] = field(default_factory=set)  # if the cells are plain numbers
+    years: set[tuple[str, int]] = field(default_factory=set)  # as written, with each format
 
     @staticmethod
-    def of(values: Any, weights: Array | None = None) -> Evidence:
-        values = as_array(values)
+    def of(values: Any, weights: Array | None = None) -> Candidates:
         values = values if weights is None or weights.all() else values[weights > 0]
-        probe = values[:: len(values) // PROBE + 1]
-        if not (unread := _first_present(probe) or _first_present(factorize(values)[1])):
-            return Evidence()
-        parsed, unread = _reading_all(_candidates(*unread), probe, unread)
+        probe = values[:: len(values) // PROBED_ROWS + 1]
+        if not (first := _first_present(probe) or _first_present(factorize(values)[1])):
+            return Candidates()
+        parsed, unread = _parse_by_each(_readings_for(*first), probe)
         if parsed:
             values = without_repeats(values)[1]
+            # A lone reading has no rival to compare numbers with, so most cells need no parsing.
             cells = values if len(parsed) > 1 else next(iter(parsed)).doubtful(values)
-            parsed, unread = _reading_all(parsed, cells, [])
+            parsed, unread = _parse_by_each(parsed, cells)
         if not parsed:
-            return Evidence([], unread=unread)
+            return Candidates([], unread=unread or first)
         conflicts = {
             (a, b): values[np.argmax(larger)]
             for a, b in permutations(parsed, 2)
             if (larger := np.abs(parsed[a]) > np.abs(parsed[b])).any()
         }
         shapes = _digit_shapes(values) if NUMBER in parsed else set()
-        return Evidence(list(parsed), conflicts, [], shapes)
+        forms = [form for reading in parsed for form in reading.formats if "%y" in form]
+        years = dates.written_years(as_strings(values), forms) if forms else set()
+        return Candidates(list(parsed), conflicts, [], shapes, years)
 
-    def __add__(self, other: Evidence) -> Evidence:
+    def __add__(self, other: Candidates) -> Candidates:
         if self.readings is None or other.readings is None:
             return other if self.readings is None else self
-        readings = [reading for reading in self.readings if reading in other.readings]
-        conflicts, unread = other.conflicts | self.conflicts, self.unread or other.unread
-        return Evidence(readings, conflicts, unread, self.shapes | other.shapes)
-
-
-def needs_counts(evidence: Evidence) -> bool:
-    """Whether the column has no reading, and so may be one of levels."""
-    return not evidence.readings or (NUMBER in evidence.readings and _are_codes(evidence.shapes))
-
-
-def choose_readings(columns: Iterable[tuple[Any, Evidence, Counts | None]]) -> list[Reading | None]:
-    """For each named column its reading, or None for categories. One error lists all in doubt."""
-    readings, problems = [], []
-    for name, evidence, counts in columns:
-        try:
-            readings.append(_choose(name, evidence, counts))
-        except _Doubt as doubt:
-            problems.append(
-                f"Column {name!r} {doubt} If its values really are categories, pass "
-                f"categorical=[{name!r}]."
-            )
-    if problems:
-        heading = [f"{len(problems)} columns cannot be read without guessing."] * (
-            len(problems) > 1
+        return Candidates(
+            [reading for reading in self.readings if reading in other.readings],
+            other.conflicts | self.conflicts,
+            self.unread or other.unread,
+            self.shapes | other.shapes,
+            self.years | other.years,
         )
-        raise ValueError("\n".join(heading + problems))
-    return readings
+
+    @property
+    def is_categorical(self) -> bool:
+        """Whether no reading fits the column, or its digits are codes such as 02134."""
+        return not self.readings or (NUMBER in self.readings and _are_codes(self.shapes))
+
+    def with_years(self, reading: Reading) -> Reading:
+        """The reading with the century of its two-digit years, or else held to four digits."""
+        years = {year for form, year in self.years if form in reading.formats}
+        if min(years, default=100) < 100:
+            return replace(reading, first_year=dates.first_year_for(years))
+        return replace(reading, formats=tuple(f.replace("%y", "%Y") for f in reading.formats))
 
 
-class _Doubt(Exception):
+class _Unclear(Exception):
     """The cause and the remedy, to follow a column's name."""
 
 
-def _choose(name: Any, evidence: Evidence, counts: Counts | None) -> Reading | None:
-    readings = evidence.readings
-    if not readings or needs_counts(evidence):
-        if readings == [] and counts:
-            _check_is_category(name, counts, evidence.unread)
+def choose_readings(
+    columns: Iterable[tuple[Any, Candidates, Counts | None]],
+) -> list[Reading | None]:
+    """For each named column its reading, or None for levels. One error lists all unclear ones."""
+    readings, problems = [], []
+    for name, candidates, counts in columns:
+        try:
+            readings.append(_choose(name, candidates, counts))
+        except _Unclear as problem:
+            problems.append(
+                f"Column {name!r} {problem} If its values really are categories, pass "
+                f"categorical=[{name!r}]."
+            )
+    if len(problems) > 1:
+        problems.insert(0, f"{len(problems)} columns cannot be read without guessing.")
+    if problems:
+        raise ValueError("\n".join(problems))
+    return readings
+
+
+def _choose(name: Any, candidates: Candidates, counts: Counts | None) -> Reading | None:
+    if candidates.readings == [] and counts:
+        _refuse_strays(name, counts, candidates.unread)
+    if not candidates.readings or candidates.is_categorical:
         return None
-    first = readings[0]
+    first = candidates.readings[0]
     if not first.formats:  # as read_csv itself would take it: 1.234 is never a thousand
         return first
-    readings = [reading for reading in readings if reading.kind == first.kind]
+    readings = [reading for reading in candidates.readings if reading.kind == first.kind]
     for a, b in permutations(readings, 2):
-        if (cell := evidence.conflicts.get((a, b))) is None:
+        if (cell := candidates.conflicts.get((a, b))) is None:
             continue
-        if a == first and first.prefix in POINT_CURRENCIES and (b, a) not in evidence.conflicts:
-            readings = [first]
-            break
-        raise _Doubt(_ambiguity(name, cell, *sorted((a, b), key=readings.index)))
-    return replace(first, formats=tuple(reading.formats[0] for reading in readings))
+        if a == first and first.prefix in POINT_CURRENCIES and (b, a) not in candidates.conflicts:
+            return first
+        rivals = [candidates.with_years(reading) for reading in readings if reading in (a, b)]
+        raise _Unclear(_ambiguity(name, cell, rivals))
+    return candidates.with_years(replace(first, formats=tuple(r.formats[0] for r in readings)))
 
 
-def _candidates(cell: Any) -> list[Reading]:
+def _readings_for(cell: Any) -> list[Reading]:
     """Every reading that may fit this cell, the plain ones first."""
+    if isinstance(cell, str) and not any(map(str.isdigit, cell)):  # only "true", "inf" and the like
+        return [] if np.isnan(amounts.as_number(cell)) else [NUMBER]
     found = [reading for reading in PLAIN.values() if not np.isnan(reading.parse_cell(cell))]
     if affixes := amounts.affixes(cell):
         found += [Reading("number", (decimal,), *affixes) for decimal in amounts.THOUSANDS]
     return found + [Reading("date", (form,)) for form in dates.likely_formats(cell)]
 
 
-def _reading_all(
-    readings: Iterable[Reading], cells: Any, unread: list[Any]
-) -> tuple[dict[Reading, Array], list[Any]]:
-    """The numbers of each reading that fits every cell, and a cell at which the last one failed."""
-    parsed = {}
+def _parse_by_each(readings: Iterable[Reading], cells: Any) -> tuple[dict[Reading, Array], list]:
+    """The numbers by each reading that fits every cell, and a cell at which the last one failed."""
+    parsed, unread = {}, []
     for reading in readings:
         numbers = reading.parse(cells)
         if failed := _first_present(factorize(cells[np.isnan(numbers)])[1]):
@@ -147,89 +167,95 @@ def _reading_all(
 
 
 def _first_present(values: Any) -> list[Any]:
-    return next(([cell] for cell in values if not is_number_gap(cell)), [])
+    """A list of the first cell that is not missing, or an empty one."""
+    return next(([cell] for cell in values if not is_missing_number(cell)), [])
 
 
-def _digit_shapes(numbers: Any) -> set[tuple[int, bool]]:
-    """The lengths that occur, and whether with a leading zero. Length 0: not digits alone."""
-    if not all(as_text(cell).isdigit() or is_number_gap(cell) for cell in numbers[:PROBE]):
+def _digit_shapes(numbers: Any) -> set[DigitShape]:
+    """The shapes that occur. A cell that is not digits alone has the length 0."""
+    if not all(as_text(x).isdigit() or is_missing_number(x) for x in numbers[:PROBED_ROWS]):
         return {(0, False)}
     texts = as_strings(numbers).str.strip()
-    is_plain = texts.str.isdigit().fillna(False).to_numpy(bool)
-    rest = {as_text(cell) for cell in factorize(numbers[~is_plain])[1] if not is_number_gap(cell)}
-    lengths, padded = texts[is_plain].str.len(), texts[is_plain].str.startswith("0")
+    is_digits = texts.str.isdigit().fillna(False).to_numpy(bool)
+    lengths, padded = texts[is_digits].str.len(), texts[is_digits].str.startswith("0")
     shapes = {(n, pad) for pad in (False, True) for n in lengths[padded == pad].unique().tolist()}
-    shapes |= {(len(text) * text.isdigit(), text[0] == "0") for text in rest}
+    others = {as_text(x) for x in factorize(numbers[~is_digits])[1] if not is_missing_number(x)}
+    shapes |= {(len(text) if text.isdigit() else 0, text[0] == "0") for text in others}
     return {(n, pad and n > 1) for n, pad in shapes}
 
 
-def _are_codes(shapes: set[tuple[int, bool]]) -> bool:
-    """Digits padded with zeros to one length or beyond a stray 007, or too many for a float."""
+def _are_codes(shapes: set[DigitShape]) -> bool:
+    """Whether digits are padded with zeros (not just a stray 007), or are too many for a float."""
     lengths, padded = {n for n, _ in shapes}, [n for n, pad in shapes if pad]
-    is_fixed = bool(padded) and (len(lengths) == 1 or max(padded) > len("007"))
-    return 0 not in lengths and (is_fixed or max(lengths, default=0) > FLOAT_DIGITS)
+    is_padded = bool(padded) and (len(lengths) == 1 or max(padded) > len("007"))
+    return 0 not in lengths and (is_padded or max(lengths, default=0) > FLOAT_DIGITS)
 
 
-def _ambiguity(name: Any, cell: str, *readings: Reading) -> str:
-    numbers = [reading.read([cell])[0] for reading in readings]
+def _ambiguity(name: Any, cell: str, readings: list[Reading]) -> str:
+    first, second = (reading.show(reading.read([cell])[0]) for reading in readings)
     if readings[0].kind == "number":
         return (
-            f"holds numbers that read in two ways: {cell!r} is {numbers[0]:g} with a decimal point "
-            f"and {numbers[1]:g} with a decimal comma. Say which with read_csv's thousands= or "
-            "decimal=, or its converters= if they have a unit."
+            f"holds numbers that read in two ways: {cell!r} is {first} with a decimal point and "
+            f"{second} with a decimal comma. Say which with read_csv's thousands= or decimal=, or "
+            "its converters= if they have a unit."
         )
-    a, b = (
-        f"{np.datetime64(int(day // 1), 'D')} as {reading.formats[0]}"
-        for day, reading in zip(numbers, readings)
-    )
     return (
-        f"holds dates that read in two ways: {cell!r} is {a} and {b}, and no other cell settles "
-        f"it. Say which with read_csv(..., parse_dates=[{name!r}], date_format=...) or "
-        "pd.to_datetime(..., format=...)."
+        f"holds dates that read in two ways: {cell!r} is {first} as {readings[0].formats[0]} and "
+        f"{second} as {readings[1].formats[0]}, and no other cell settles it. Say which with "
+        f"read_csv(..., parse_dates=[{name!r}], date_format=...) or pd.to_datetime(..., format=...)."
     )
 
 
-def _check_is_category(name: Any, counts: Counts, unread: list[Any]) -> None:
-    """No reading fits every cell. Refuse the column if one fits nearly all: the rest are slips."""
-    cells: Any = counts.values
-    if not any(map(_candidates, cells[:GLANCE])):
+def _refuse_strays(name: Any, counts: Counts, unread: list[Any]) -> None:
+    """No reading fits every cell. Raise if one fits nearly all, since those are then no levels."""
+    if not any(map(_readings_for, counts.values[:COMMONEST_CELLS])):
         return
-    if len(cells) > JUDGED:  # chosen by hash, so that the order of the rows does not count
-        hashes = [zlib.crc32(ascii(cell).encode()) for cell in cells]
-        cells = cells[np.argpartition(hashes, JUDGED)[:JUDGED]]
-    cells = sorted((cell for cell in as_list(cells) if not is_number_gap(cell)), key=str)
-    candidates: dict[Reading, list[Any]] = {}
-    for cell in cells:
-        for reading in _candidates(cell):
-            candidates.setdefault(reading, []).append(cell)
-    parsed = {
-        reading: {cell: x for cell, x in zip(own, reading.parse(as_array(own))) if not np.isnan(x)}
-        for reading, own in candidates.items()
-    }
+    cells = _cells_to_judge(counts.values)
+    if not (parsed := _parse_where_possible(cells)):
+        return
+    best = max(parsed, key=lambda reading: len(parsed[reading]))
+    strays = [cell for cell in cells if cell not in parsed[best]]
     # Two ways of writing may be a mix of sources, as with kg and lb. More are codes: 1A to 30F.
-    ways = Counter({reading: len(own) for reading, own in parsed.items() if own})
-    if not ways:
+    second_best = max(sum(cell in numbers for cell in strays) for numbers in parsed.values())
+    words, readable = len(strays) - second_best, len(parsed[best]) + second_best
+    if words > max(min(FEW_STRAYS, readable), readable * STRAY_FRACTION):
         return
-    best = ways.most_common(1)[0][0]
-    others = [cell for cell in cells if cell not in parsed[best]]
-    second = max(sum(cell in parsed[reading] for cell in others) for reading in ways)
-    words, read = len(others) - second, len(parsed[best]) + second
-    if words > max(min(FEW_SLIPS, read), read * SLIP_SHARE):
-        return
-    others = others or unread
+    strays = strays or unread
     if best.kind == "number":
-        is_whole = all(number.is_integer() for number in parsed[best].values())
-        have_digits = all(re.search(r"\d", as_text(cell)) for cell in others) and bool(others)
-        are_bounds = have_digits and second <= FEW_SLIPS
-        is_header = as_text(name) in map(as_text, others)
-        if is_whole and not is_header and ways[best] <= (MOST_STEPS if are_bounds else MOST_CODES):
+        are_whole = all(number.is_integer() for number in parsed[best].values())
+        have_digits = bool(strays) and all(re.search(r"\d", as_text(cell)) for cell in strays)
+        most_levels = MOST_STEPS if have_digits and second_best <= FEW_STRAYS else MOST_ANSWERS
+        repeats_header = as_text(name) in map(as_text, strays)
+        if are_whole and not repeats_header and len(parsed[best]) <= most_levels:
             return
         if best == NUMBER and _are_codes(_digit_shapes(as_array(list(parsed[best])))):
             return
-    found = f"also {listing(others, 3)}" if others else "not all written in one way"
+    found = f"also {listing(strays, 3)}" if strays else "not all written in one way"
+    held = "dates" if best.kind == "date" else best
     convert = "parse_dates= and date_format=" if best.kind == "date" else "converters="
-    raise _Doubt(
-        f"holds {best}, but {found}. If those cells are values, rewrite them like the rest, as "
+    raise _Unclear(
+        f"holds {held}, but {found}. If those cells are values, rewrite them like the rest, as "
         f"with read_csv's {convert}. Use its na_values= only if they mean missing, and its "
         "skiprows=, skipfooter= or header= if they are a title, a total or a header."
     )
+
+
+def _cells_to_judge(distinct: Array) -> list[Any]:
+    """They are chosen by a hash, so that the order of the rows does not matter."""
+    if len(distinct) > JUDGED_CELLS:
+        hashes = [zlib.crc32(ascii(cell).encode()) for cell in distinct]
+        distinct = distinct[np.argpartition(hashes, JUDGED_CELLS)[:JUDGED_CELLS]]
+    return sorted((cell for cell in as_list(distinct) if not is_missing_number(cell)), key=str)
+
+
+def _parse_where_possible(cells: list[Any]) -> dict[Reading, dict[Any, float]]:
+    """For each reading that fits any of these cells, the number in each cell that it fits."""
+    likely: dict[Reading, list[Any]] = {}
+    for cell in cells:
+        for reading in _readings_for(cell):
+            likely.setdefault(reading, []).append(cell)
+    parsed = {
+        reading: {c: x for c, x in zip(tried, reading.parse(as_array(tried))) if not np.isnan(x)}
+        for reading, tried in likely.items()
+    }
+    return {reading: numbers for reading, numbers in parsed.items() if numbers}

@@ -1,4 +1,4 @@
-"""Columns that look like row numbers or codes, or give the label away, judged on a sample."""
+"""Columns that look like row numbers or codes, or that give the label away."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from minilearn.engine.checks import Array
+from minilearn.engine import Array
 
 ROW_NUMBERS = "likely row numbers"
 OUTLIERS = "some values lie far out"
@@ -17,14 +17,15 @@ _ID = r"(?i:(.*[ _.])?id|id[ _].*)|.*[a-z]I[dD]"
 _KEY = re.compile(_ID + r"|(?i:unnamed: [\d.]+|index|level_0|row[ _]?(id|names?|num|number|no)?)")
 _CODE = re.compile(_ID + r"|(?i:(.*[ _.])?(zip5?|(zip|post|postal)[ _]?code|fips|plz))|.*[a-z]Zip")
 
-DISTINCT_SHARE = 0.9  # of its rows, in which a key has a value of its own
-FEWEST_ROWS = 20  # to call a column row numbers without a name to go by
-FEWEST_OTHERS = 10  # rows outside the largest class: with fewer, a perfect split may be luck
-MISTAKES = 0.01  # the share of those that a column may get wrong and still give the label away
-ROWS_PER_GROUP = 5  # with fewer, groups are pure by chance
+DISTINCT_FRACTION = 0.9  # a column that is named like a key has this many values for each row
+FEWEST_ROWS = 20  # to flag row numbers under any other name
+FEWEST_MINORITY_ROWS = 10  # outside the largest class. With fewer, a perfect split may be luck
+MISTAKES = 0.01  # for each minority row, that a column may make and still give the label away
+ROWS_PER_VALUE = 5  # with fewer, the rows of a value often have one class by chance
 
 
 def is_named_like_a_key(name: Any) -> bool:
+    """Such as `id` or `Unnamed: 0`."""
     return bool(_KEY.fullmatch(str(name)))
 
 
@@ -33,33 +34,49 @@ def is_named_like_a_code(name: Any) -> bool:
     return bool(_CODE.fullmatch(str(name)))
 
 
-def count_rows(x: Array, names: list[Any]) -> Array:
-    """Which of these columns, each a row of `x`, hold whole numbers that tell the rows apart."""
+def are_row_numbers(x: Array, names: list[Any]) -> Array:
+    """Which columns of a sample hold whole numbers that tell the rows apart. `x` is transposed."""
     found, rows = np.zeros(len(x), bool), x.shape[1]
     for j in np.flatnonzero((x == np.abs(np.floor(x))).all(axis=1) & (rows > 0)).tolist():
-        distinct = len(np.unique(x[j]))
+        distinct = 1 + np.count_nonzero(np.diff(np.sort(x[j])))
         if is_named_like_a_key(names[j]):
-            found[j] = distinct > max(2, DISTINCT_SHARE * rows)
-        elif distinct == rows >= FEWEST_ROWS:
+            found[j] = distinct > max(2, DISTINCT_FRACTION * rows)
+        elif distinct == rows >= FEWEST_ROWS:  # they fill half of their range, or they only rise
             found[j] = rows > np.ptp(x[j]) / 2 or (np.diff(x[j]) > 0).all()
     return found
 
 
-def give_label_away(x: Array, classes: Array) -> Array:
-    """Which of these numbers or codes of levels, each a row of `x`, all but settle the class."""
-    found, rows = np.zeros(len(x), bool), len(classes)
-    others, k = rows - np.bincount(classes).max(initial=0), int(classes.max(initial=0)) + 1
-    if others < FEWEST_OTHERS:
+def numbers_give_label_away(x: Array, classes: Array) -> Array:
+    """Which number columns of a sample all but determine the class. `x` is transposed."""
+    found, mistakes = np.zeros(len(x), bool), _allowed_mistakes(classes)
+    if mistakes < 0:
         return found
     order = np.argsort(x, axis=1)
-    x, classes = np.take_along_axis(x, order, 1), classes[order]
-    is_new = np.diff(x, prepend=x[:, :1]) > 0
-    steps = np.count_nonzero(is_new, axis=1) + np.isnan(x[:, -1])
-    # Among many distinct values, it is so only if the class hardly ever changes along them.
-    changes = np.count_nonzero(np.diff(classes), axis=1) - (k - 1)
-    is_suspect = (steps < rows / ROWS_PER_GROUP) | (changes <= 2 * MISTAKES * others)
-    for j in np.flatnonzero(is_suspect):
-        groups = np.cumsum(is_new[j]) + np.isnan(x[j])
-        counts = np.bincount(groups * k + classes[j], minlength=(steps[j] + 1) * k)
-        found[j] = rows - counts.reshape(-1, k).max(axis=1).sum() <= MISTAKES * others
+    x, sorted_classes = np.take_along_axis(x, order, 1), classes[order]
+    is_new = x[:, 1:] > x[:, :-1]
+    has_few_values = np.count_nonzero(is_new, axis=1) < len(classes) / ROWS_PER_VALUE
+    # Many distinct values determine the class only if it hardly ever changes along them.
+    changes = np.count_nonzero(sorted_classes[:, 1:] != sorted_classes[:, :-1], axis=1)
+    for j in np.flatnonzero(has_few_values | (changes - classes.max() <= 2 * mistakes)):
+        groups = np.append(0, np.cumsum(is_new[j])) + np.isnan(x[j])
+        found[j] = _majority_vote_mistakes(groups, sorted_classes[j]) <= mistakes
     return found
+
+
+def levels_give_label_away(codes: Array, classes: Array) -> bool:
+    """Whether the levels of a column, in a sample, all but determine the class."""
+    has_few_levels = np.count_nonzero(np.bincount(codes)) - 1 < len(classes) / ROWS_PER_VALUE
+    return has_few_levels and _majority_vote_mistakes(codes, classes) <= _allowed_mistakes(classes)
+
+
+def _allowed_mistakes(classes: Array) -> float:
+    """Negative if the sample is too small to judge."""
+    minority = len(classes) - np.bincount(classes).max(initial=0)
+    return MISTAKES * minority if minority >= FEWEST_MINORITY_ROWS else -1
+
+
+def _majority_vote_mistakes(groups: Array, classes: Array) -> int:
+    """The number of rows whose class is not the commonest in their group."""
+    size, k = int(groups.max(initial=0)) + 1, int(classes.max(initial=0)) + 1
+    counts = np.bincount(classes.astype(int) * size + groups, minlength=k * size)
+    return len(classes) - counts.reshape(k, size).max(axis=0).sum()

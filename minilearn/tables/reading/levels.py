@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from minilearn.engine.checks import Array, listing
+from minilearn.engine import Array, listing
 from minilearn.tables.reading.cells import as_array, as_list, as_text, factorize, map_cells
 
 UNSEEN = -1  # the code of a value that belongs to no level
@@ -165,6 +165,7 @@ class Levels:
     fractions: Array  # of the training weight, for each level
     codes: dict[str, int]  # the level of each spelling, both normalised and as it was written
     has_pool: bool  # the last level takes every value that is not in `codes`
+    rare_fraction: float  # of new rows, that are expected to have a value which is not in `codes`
     exact: bool  # the column was a pandas categorical, whose values are not normalised
     is_ordered: bool = False
     outlines: Sequence[Any] = ()  # only in files of formats 1 and 2: see `_has_outline`
@@ -203,6 +204,7 @@ class Levels:
             "fractions": self.fractions,
             "codes": self.codes,
             "pool": self.has_pool,
+            "rare": self.rare_fraction,
             "exact": self.exact,
             "ordered": self.is_ordered,
             "outlines": list(self.outlines),
@@ -210,7 +212,7 @@ class Levels:
 
     @staticmethod
     def from_saved(saved: dict[str, Any]) -> Levels:
-        keys = "names", "fractions", "codes", "pool", "exact", "ordered", "outlines"
+        keys = "names", "fractions", "codes", "pool", "rare", "exact", "ordered", "outlines"
         return Levels(*(saved[key] for key in keys))
 
 
@@ -273,10 +275,20 @@ def learn_levels(
         )
     kept = groups if len(groups) == len(kept) + 1 else kept  # a pool of one would be no gain
     pooled = len(groups) - len(kept)
-    return _levels_of(kept, pooled > 0, counts.total, dtype), _reason(kept, pooled, counts)
+    # Good and Turing's estimate: the rows whose value the other rows would not have made a level.
+    safe = sum(
+        group.weight for group in kept if group.observations >= max(pooling.min_count, 1) + 1
+    )
+    rare_fraction = (
+        0.0 if safe >= sum(group.weight for group in groups) else 1 - safe / counts.total
+    )
+    levels = _levels_of(kept, pooled > 0, rare_fraction, counts.total, dtype)
+    return levels, _reason(kept, pooled, counts)
 
 
-def _levels_of(groups: list[_Group], has_pool: bool, total: float, dtype: Any) -> Levels:
+def _levels_of(
+    groups: list[_Group], has_pool: bool, rare_fraction: float, total: float, dtype: Any
+) -> Levels:
     """Levels in the order of these groups, or in that of an ordered categorical."""
     exact = isinstance(dtype, pd.CategoricalDtype)
     if is_ordered := exact and bool(dtype.ordered):
@@ -291,7 +303,8 @@ def _levels_of(groups: list[_Group], has_pool: bool, total: float, dtype: Any) -
         for code, group in enumerate(groups):
             codes |= {value.strip(): code for value in group.values if isinstance(value, str)}
     codes |= _synonyms(Spellings(codes, exact=False))
-    return Levels(names, np.array(weights) / total, codes, has_pool, exact, is_ordered)
+    fractions = np.array(weights) / total
+    return Levels(names, fractions, codes, has_pool, rare_fraction, exact, is_ordered)
 
 
 def _synonyms(find: Spellings) -> dict[str, int]:

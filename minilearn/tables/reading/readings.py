@@ -1,17 +1,21 @@
-"""How the cells of one column become numbers."""
+"""A `Reading` says how the cells of one column become numbers, and converts them."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from minilearn.engine.checks import Array
+from minilearn.engine import Array
 from minilearn.tables.reading import amounts, cells, dates
 
-_PLAIN_READERS = {"number": amounts.as_number, "date": dates.as_date, "duration": dates.as_duration}
+# A column is parsed one distinct value at a time, unless a probe finds nearly all cells distinct.
+PROBED_CELLS, DISTINCT_FRACTION = 4000, 0.9
+FEW_TEXTS = 300  # up to this many, a Python loop is faster than pandas' string methods
+
+_PLAIN_PARSERS = {"number": amounts.as_number, "date": dates.as_date, "duration": dates.as_duration}
 _DTYPE_KINDS = dict.fromkeys("biuf", "number") | {"M": "date", "m": "duration"}
 
 
@@ -23,14 +27,15 @@ class UnreadableCell(ValueError):
 class Reading:
     """`kind` is "number", "date" or "duration". Typed cells and ISO dates are always read.
 
-    `formats` are decimal marks or date formats, and there are none for plain text. There are
-    several if they agreed on every training cell; a later cell on which they differ is refused.
+    `formats` are decimal marks or date formats, and plain text needs none. There are several if
+    they agreed on every training cell. A later cell on which they disagree is refused.
     """
 
     kind: str
     formats: tuple[str, ...] = ()
-    prefix: str = ""
-    suffix: str = ""
+    prefix: str = ""  # a currency
+    suffix: str = ""  # a currency or a unit
+    first_year: int = 1969  # two-digit years lie in the hundred years from this one
 
     @staticmethod
     def of_dtype(dtype: Any) -> Reading | None:
@@ -38,7 +43,7 @@ class Reading:
         return PLAIN.get(_DTYPE_KINDS.get(dtype.kind, ""))
 
     def read(self, values: Any) -> Array:
-        """float64, with NaN for gaps. Dates and durations are in days."""
+        """The column in float64, with NaN for missing values. Dates and durations are in days."""
         values = cells.as_array(values)
         if _DTYPE_KINDS.get(values.dtype.kind) == self.kind:
             if self.kind != "number":
@@ -48,88 +53,107 @@ class Reading:
             return values.to_numpy(float, na_value=np.nan)
         numbers = self.parse(values)
         if len(left := np.flatnonzero(np.isnan(numbers))):
-            numbers[left] = cells.map_cells(self._parse_undecorated, values[left], float)
-            is_gap = cells.map_cells(cells.is_number_gap, values[left], bool)
-            if len(unread := left[np.isnan(numbers[left]) & ~is_gap]):
+            numbers[left] = cells.map_cells(self._parse_plain_cell, values[left], float)
+            is_missing = cells.map_cells(cells.is_missing_number, values[left], bool)
+            if len(unread := left[np.isnan(numbers[left]) & ~is_missing]):
                 raise UnreadableCell(int(unread[0]), *cells.as_list(values[unread[:1]]))
         return numbers
 
     def parse(self, values: Any) -> Array:
-        """The cells of an array that are written in just this way, and NaN for all others."""
+        """The number in each cell that is written in just this way, and NaN for all others."""
         if len(self.formats) > 1:
             each = [replace(self, formats=(form,)).parse(values) for form in self.formats]
             low, high = np.fmin.reduce(each), np.fmax.reduce(each)
             return np.where(low == high, low, np.nan)
-        if len(values) <= cells.FEW_CELLS and not self._is_spelled_date:
+        if self.kind == "date" and self.formats:
+            indices, distinct = without_repeats(values)
+            days = dates.spelled_dates(cells.as_strings(distinct), self.formats[0], self.first_year)
+            return np.append(days, np.nan)[indices]
+        if len(values) <= FEW_TEXTS:
             return cells.map_cells(self.parse_cell, values, float)
-        places, values = cells.without_repeats(values)
-        texts, numbers = cells.as_strings(values), np.full(len(values) + 1, np.nan)
-        if self._is_spelled_date:
-            numbers[:-1] = dates.spelled_dates(texts, *self.formats)
-            return numbers[places]
-        # pandas takes the tidy cells in bulk, and leaves the rest.
-        if self.kind == "number":
-            numbers[:-1] = amounts.in_bulk(texts, *self._spelling)
-        elif self.kind == "date":
-            numbers[:-1] = dates.iso_dates(texts)
-        left = np.flatnonzero(np.isnan(numbers[:-1]))
-        numbers[left] = cells.map_cells(self.parse_cell, values[left], float)
-        return numbers[places]
+        indices, distinct = without_repeats(values)
+        numbers = self._parse_in_bulk(distinct)
+        left = np.flatnonzero(np.isnan(numbers))
+        numbers[left] = cells.map_cells(self.parse_cell, distinct[left], float)
+        return np.append(numbers, np.nan)[indices]
+
+    def _parse_in_bulk(self, values: Any) -> Array:
+        """The cells in the usual forms, by pandas' string methods. The others are left NaN."""
+        if len(values) <= FEW_TEXTS or self.kind == "duration":
+            return np.full(len(values), np.nan)
+        texts = cells.as_strings(values)
+        return (
+            dates.iso_dates(texts) if self.kind == "date" else amounts.in_bulk(texts, self._style)
+        )
 
     def doubtful(self, values: Any) -> Any:
-        """Those of the cells that only parsing can show to be readable. That is slower."""
-        if self.kind != "number":
+        """The cells that a quick match of a pattern does not show to be readable."""
+        if self.kind != "number" or len(values) <= FEW_TEXTS:
             return values
-        return values[~amounts.are_tidy(cells.as_strings(values), *self._spelling)]
+        return values[~amounts.are_tidy(cells.as_strings(values), self._style)]
 
     def parse_cell(self, cell: Any) -> float:
-        """`parse`, for any but spelled dates."""
+        """`parse` for one cell. It does not read dates that have a format."""
         if not self.formats:
-            return _PLAIN_READERS[self.kind](cell)
+            return _PLAIN_PARSERS[self.kind](cell)
         if isinstance(cell, str):
-            return amounts.as_amount(cell, *self._spelling)
+            return amounts.as_amount(cell, self._style)
         return math.nan if self.prefix or self.suffix else amounts.as_number(cell)
 
-    def _parse_undecorated(self, cell: Any) -> float:
+    def _parse_plain_cell(self, cell: Any) -> float:
         """A typed cell, an ISO date, or an amount without its currency and unit."""
         if self.kind == "number" and self.formats and isinstance(cell, str):
             return replace(self, prefix="", suffix="").parse(cells.as_array([cell]))[0]
-        return _PLAIN_READERS[self.kind](cell)
+        return _PLAIN_PARSERS[self.kind](cell)
 
     @property
-    def _is_spelled_date(self) -> bool:
-        return self.kind == "date" and bool(self.formats)
+    def _style(self) -> amounts.Style:
+        return amounts.Style(self.formats[0] if self.formats else "", self.prefix, self.suffix)
 
-    @property
-    def _spelling(self) -> tuple[str, str, str]:
-        return self.formats[0] if self.formats else "", self.prefix, self.suffix
+    def show(self, number: float) -> str:
+        """A value of the column, for a message."""
+        if self.kind == "date" and math.isfinite(number):
+            return str(np.datetime64(math.floor(number), "D"))
+        return f"{number:g} days" if self.kind == "duration" else f"{number:g}"
 
     def __str__(self) -> str:
         """Such as "dates as %d/%m/%Y" or "numbers like $1,234.5"."""
         if not self.formats:
             return f"{self.kind}s"
         if self.kind == "date":
-            return "dates as " + " or ".join(self.formats)
+            years = f", in {self.first_year} to {self.first_year + 99}"
+            return f"dates as {' or '.join(self.formats)}{years * ('%y' in ''.join(self.formats))}"
         unit = f" {self.suffix}" if self.suffix[:1].isalpha() else self.suffix
         shown = (f"{self.prefix}1{amounts.THOUSANDS[d][0]}234{d}5{unit}" for d in self.formats)
         return "numbers like " + " or ".join(shown)
 
     def to_saved(self) -> dict[str, Any]:
-        return {
-            "kind": self.kind,
-            "formats": list(self.formats),
-            "prefix": self.prefix,
-            "suffix": self.suffix,
-        }
+        return asdict(self) | {"formats": list(self.formats)}
 
     @staticmethod
     def from_saved(saved: dict[str, Any]) -> Reading:
         kind, formats = saved["kind"], tuple(saved["formats"])
-        known: dict[str, Any] = {"number": amounts.THOUSANDS, "date": dates.FORMATS, "duration": ()}
+        date_formats = [*dates.FORMATS, *(form.replace("%y", "%Y") for form in dates.FORMATS)]
+        known: dict[str, Any] = {"number": amounts.THOUSANDS, "date": date_formats, "duration": ()}
         if kind not in known or any(form not in known[kind] for form in formats):
             raise ValueError(f"it reads a column as {kind!r} in the unknown way {formats}")
-        return Reading(kind, formats, saved["prefix"], saved["suffix"])
+        return Reading(kind, formats, saved["prefix"], saved["suffix"], int(saved["first_year"]))
 
 
 NUMBER, DATE, DURATION = Reading("number"), Reading("date"), Reading("duration")
 PLAIN = {reading.kind: reading for reading in (NUMBER, DATE, DURATION)}
+
+
+def without_repeats(values: Any) -> tuple[Any, Any]:
+    """An index and values, such that `values[index]` is the column. Index -1 is a missing value.
+
+    The values are the distinct ones, if the cells repeat enough to repay hashing them.
+    """
+    probe = values[:: len(values) // PROBED_CELLS + 1]
+    if len(values) > cells.FEW_CELLS:
+        indices, distinct = cells.factorize(probe)
+        if len(probe) == len(values):
+            return indices, distinct
+        if len(distinct) < DISTINCT_FRACTION * len(probe):
+            return cells.factorize(values)
+    return slice(len(values)), values

@@ -10,25 +10,17 @@ import numpy as np
 import pandas as pd
 from sklearn.utils import check_array
 
-from minilearn.engine import inputs
-from minilearn.engine.budgets import THREADED_WORK
-from minilearn.engine.checks import Array, listing
-from minilearn.engine.frames import to_pandas
-from minilearn.engine.matrix import is_sparse
-from minilearn.engine.threads import map_and_add
-from minilearn.tables.reading.cells import FEW_CELLS, as_array, is_blank
+from minilearn.engine import Array, budgets, inputs, is_sparse, listing, map_and_add, to_pandas
+from minilearn.tables.reading.cells import FEW_CELLS, as_array, is_arrow_dictionary, is_blank
 from minilearn.tables.reading.readings import NUMBER, Reading, UnreadableCell
 
 PREAMBLES = ("sep=", "```")  # the first lines of Excel's files, and of a table copied from Markdown
-EXACT = 2**53  # a float holds every whole number below it
-FLOATS = (
-    {np.dtype(np.float64)},
-    {np.dtype(np.float32)},
-)  # a frame of one of these is a matrix already
+FLOATS = ({"float64"}, {"float32"})  # a frame with just one of these dtypes is a matrix already
+EXACT = 2**53  # a float holds every whole number below this
 
 
 class Table:
-    """`names` is None for an array. Padding around a column's name does not count.
+    """The user's X. `names` is None for an array, and has no padding around a column's name.
 
     A dict is one row, or columns if its values are sequences. A list of dicts is rows.
     """
@@ -49,32 +41,42 @@ class Table:
             )
         self.X, self.first_row = X, first_row
         self.rows, self.width = X.shape
+        self._columns: dict[int, Any] = {}  # pandas takes 30 µs to get one
 
     @cached_property
     def dtypes(self) -> list[Any]:
-        return [self.X.dtype] * self.width if self.names is None else list(self.X.dtypes)
+        if self.names is None:
+            return [self.X.dtype] * self.width
+        return [
+            as_array(self.X.iloc[:, i]).dtype if is_arrow_dictionary(dtype) else dtype
+            for i, dtype in enumerate(self.X.dtypes.tolist())
+        ]
 
     def name(self, i: int) -> Any:
         return f"x{i}" if self.names is None else self.names[i]
 
     def column(self, i: int) -> Any:
-        """A NumPy or pandas array, not to be written to. Of a few rows, it may hold objects."""
+        """A NumPy or pandas array, not to be written to. With few rows, it may hold objects."""
         if self.names is None:
             return self.X[:, [i]].toarray()[:, 0] if is_sparse(self.X) else self.X[:, i]
-        return as_array(self.X.iloc[:, i]) if self._objects is None else self._objects[:, i]
+        if self._objects is not None:
+            return self._objects[:, i]
+        if i not in self._columns:
+            self._columns[i] = as_array(self.X.iloc[:, i])
+        return self._columns[i]
 
     def map_columns(self, function: Callable[[int, Any], Any], columns: Sequence[int]) -> list[Any]:
         """`function(i, column)` for each. Arrow hashes text without the GIL, so threads help."""
-        if self.rows * len(columns) < THREADED_WORK:
+        if self.rows * len(columns) < budgets.THREADED_WORK:
             return [function(i, self.column(i)) for i in columns]
         return map_and_add(lambda i: [function(i, self.column(i))], columns)
 
     @cached_property
     def _objects(self) -> Array | None:
-        """The cells of a frame of few rows, which take less time to get than its columns do."""
+        """All cells of a frame with few rows. Getting them at once is faster than by column."""
         if self.names is None or self.rows > FEW_CELLS:
             return None
-        cells = self.X.to_numpy(object)  # a gap may turn its column's whole numbers into floats
+        cells = self.X.to_numpy(object)  # a missing value may turn large integers into floats
         is_rounded = any(type(cell) is float and abs(cell) >= EXACT for cell in cells.flat)
         return None if is_rounded else cells
 
@@ -82,9 +84,9 @@ class Table:
         return self.X[rows] if self.names is None else self.X.iloc[rows]
 
     def numbers(self, columns: list[int], readings: Mapping[int, Reading]) -> Any:
-        """These columns as a matrix, with NaN for gaps. It is X itself where that will do.
+        """These columns as a matrix, with NaN for missing values. If possible, X is not copied.
 
-        `readings` is keyed by place in `columns`. Those left out are plain numbers.
+        `readings` is keyed by the index in `columns`. Columns without one are plain numbers.
         """
         if all(reading.kind == "number" for reading in readings.values()):
             is_whole = columns == list(range(self.width))
@@ -93,7 +95,7 @@ class Table:
             if self._objects is not None:
                 if set(map(type, (cells := self._objects[:, columns]).flat)) <= {float, int, bool}:
                     return cells.astype(float)
-            elif is_whole and self.names and set(self.dtypes) in FLOATS:
+            elif is_whole and self.names and set(map(str, set(self.dtypes))) in FLOATS:
                 return self.X.to_numpy()
         matrix, problems = np.empty((self.rows, len(columns)), order="F"), []
         for j, i in enumerate(columns):
@@ -155,7 +157,7 @@ def clean_name(name: Any) -> Any:
 
 
 def _from_records(X: Any) -> Any:
-    """As objects, so that no cell's type depends on the other rows. An absent key is a gap."""
+    """Dicts and lists as objects, so that no cell's type depends on the other rows."""
     if isinstance(X, Mapping) and not is_sparse(X):
         if any(map(pd.api.types.is_list_like, X.values())):
             lists = {name: as_array(cells) for name, cells in X.items() if isinstance(cells, list)}

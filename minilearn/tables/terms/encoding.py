@@ -13,15 +13,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from minilearn.engine import inputs
-from minilearn.engine.checks import Array, listing
-from minilearn.engine.encoded import Deferred, Encoded
-from minilearn.engine.matrix import is_sparse, matrix
-from minilearn.tables.reading.counts import UNSEEN
+from minilearn.engine import Array, Deferred, Encoded, inputs, is_sparse, listing
 from minilearn.tables.reading.table import Table, clean_name
-from minilearn.tables.terms import KINDS, Category, Indicator, Pair, Product, Term
-from minilearn.tables.terms.base import Cells, local_basis
-from minilearn.tables.terms.indicator import MISSING
+from minilearn.tables.terms import KINDS, Category, Curve, Term, drift
+from minilearn.tables.terms.base import Cells, by_column, local_basis
 from minilearn.tables.terms.numbers import Numbers
 
 # Rows times pairs, at up to 48 bytes each. With more, the design matrix is built block by block.
@@ -30,16 +25,18 @@ MOST_STORED = 2**22
 
 @dataclass(eq=False)
 class Encoding:
-    """The design matrix has the numbers' columns, and then each term's.
+    """The design matrix has a column for each of `numbers`, and then the columns of each term.
 
-    What users see is `reported`: in the order of their own columns, and without reference levels.
+    There is one coefficient for each of those columns. Users see the `reported` ones, which are in
+    the order of their own columns and leave out the reference levels.
     """
 
     given_names: list[Any]  # of every input column; x0, x1, ... for an array
-    by_name: bool
+    by_name: bool  # it was fitted on a frame, so new columns are matched by name
     numbers: Numbers
     terms: list[Term]
-    reasons: dict[int, str]
+    baseline: drift.Baseline
+    reasons: dict[int, str]  # for `columns_`, by input column
     flags: dict[int, str]
 
     @cached_property
@@ -65,21 +62,21 @@ class Encoding:
 
     @cached_property
     def coefficient_names(self) -> list[str]:
-        own = [name for term in self.terms for name in term.names(self.names)]
-        return self.numbers.names(self.names) + own
+        of_terms = [name for term in self.terms for name in term.names(self.names)]
+        return self.numbers.names(self.names) + of_terms
 
     @cached_property
     def effects(self) -> list[tuple[int, ...]]:
-        """The input columns of each effect: every column by itself, and then any that are joint."""
+        """The input columns of each effect: every column by itself, and then each pair."""
         single = [(i,) for i in range(len(self.names))]
         return single + list(dict.fromkeys(t.columns for t in self.terms if len(t.columns) > 1))
 
     @cached_property
     def sources(self) -> Array:
-        """The number of the effect that each coefficient is a part of."""
-        joint = {columns: i for i, columns in enumerate(self.effects) if len(columns) > 1}
-        own = [np.full(len(t.means), joint.get(t.columns, t.columns[0])) for t in self.terms]
-        return np.concatenate([self.numbers.columns, *own]).astype(int)
+        """For each coefficient, the index in `effects` of the effect that it is a part of."""
+        pairs = {columns: i for i, columns in enumerate(self.effects) if len(columns) > 1}
+        of_terms = [np.full(len(t.means), pairs.get(t.columns, t.columns[0])) for t in self.terms]
+        return np.concatenate([self.numbers.columns, *of_terms]).astype(int)
 
     @cached_property
     def used(self) -> list[int]:
@@ -87,15 +84,20 @@ class Encoding:
         varying = self.numbers.columns[self.numbers.std > 0].tolist()
         return sorted({*varying, *(term.columns[0] for term in self.terms)})
 
+    @property
+    def limits(self) -> Array:
+        """The bounds to which `cells` clips each of `numbers`, with the shape (2, numbers)."""
+        return self.baseline.limits
+
     def find(self, name: Any, argument: str) -> int:
-        """The place of a column that an argument names. An array's also go by their numbers."""
-        is_number = not self.by_name and isinstance(name, Integral)
-        if (own := f"x{name}" if is_number else clean_name(name)) not in self._by_name:
+        """The position of the column that an argument names. An array's 2 is the same as "x2"."""
+        is_position = not self.by_name and isinstance(name, Integral)
+        if (key := f"x{name}" if is_position else clean_name(name)) not in self._positions:
             raise ValueError(f"{argument} names {name!r}, but X has {listing(self.names, 30)}.")
-        return self._by_name[own]
+        return self._positions[key]
 
     @cached_property
-    def _by_name(self) -> dict[Any, int]:
+    def _positions(self) -> dict[Any, int]:
         return {name: i for i, name in enumerate(self.names)}
 
     def terms_of(self, columns: tuple[int, ...]) -> list[Term]:
@@ -103,11 +105,22 @@ class Encoding:
 
     @cached_property
     def categories(self) -> dict[int, Category]:
-        return {term.columns[0]: term for term in self.terms if isinstance(term, Category)}
+        return by_column(self.terms, Category)
+
+    @cached_property
+    def curves(self) -> dict[int, Curve]:
+        return by_column(self.terms, Curve)
+
+    def main_term(self, column: int) -> tuple[Term, slice]:
+        """A column's category or line, and that term's columns of the design matrix."""
+        if category := self.categories.get(column):
+            return category, self.spans[category]
+        j = self.numbers.places[column]
+        return self.numbers.line(column), slice(j, j + 1)
 
     @cached_property
     def references(self) -> Array:
-        """For each coefficient, the one that reports measure it from, or -1."""
+        """For each coefficient of a level, that of its column's reference level. Otherwise -1."""
         references = np.full(self.size, -1)
         for term, span in self.spans.items():
             if term.reference is not None:
@@ -116,17 +129,23 @@ class Encoding:
 
     @cached_property
     def reported(self) -> Array:
-        """The coefficients that users see. In an array, far values do not move a column's place."""
+        """The indices of the coefficients that users see, in the order in which they see them.
+
+        For an array, indicators of far values come last, so that coefficient j stays column j's.
+        """
         keys = self.sources.copy()
         for term, span in self.spans.items():
-            if isinstance(term, Indicator) and term.case != MISSING and not self.by_name:
+            if term.marks_far_values and not self.by_name:
                 keys[span] += len(self.effects)
         order = np.argsort(keys, kind="stable")
         return order[self.references[order] != order]
 
     @cached_property
     def to_reported(self) -> Any:
-        """From the coefficients and then the bias, to the reported ones and their bias."""
+        """The matrix that maps the coefficients and the bias to the reported ones and their bias.
+
+        Each level's coefficient loses that of its reference level, and the bias gains it.
+        """
         count, references = len(self.reported), self.references[self.reported]
         relative, bases = np.flatnonzero(references >= 0), np.unique(references[references >= 0])
         rows = np.concatenate([np.arange(count), relative, np.full(len(bases) + 1, count)])
@@ -136,63 +155,55 @@ class Encoding:
 
     @cached_property
     def to_own_units(self) -> Any:
-        """The same, for the columns as they came: neither shifted, scaled nor centred."""
+        """As `to_reported`, for the columns in the user's units: neither centred nor scaled."""
         numbers, count = self.numbers, len(self.numbers.columns)
         scaled = sparse.diags_array(np.append(numbers.factor, np.ones(self.size + 1 - count)))
-        places = np.full(count, self.size), np.arange(count)
-        shifted = sparse.csr_array((numbers.shift * numbers.factor, places), scaled.shape)
-        products = (self._multiplied_out(t) for t in self.terms if isinstance(t, Product))
+        bias_row = np.full(count, self.size), np.arange(count)
+        shifted = sparse.csr_array((numbers.shift * numbers.factor, bias_row), scaled.shape)
+        products = (t.uncentring(self.main_term, span, self.size) for t, span in self.spans.items())
         return self.to_reported @ sum(products, scaled - shifted)
-
-    def main_effect(self, column: int) -> tuple[Array, Array, float]:
-        """The coefficients of a line or of the levels but the reference, their means and factor."""
-        if category := self.categories.get(column):
-            others = np.delete(np.arange(len(category.means)), category.reference or 0)
-            return self.spans[category].start + others, category.means[others], 1.0
-        j = self.numbers.places[column]
-        return np.array([j]), self.numbers.mean[[j]], self.numbers.factor[j]
-
-    def _multiplied_out(self, product: Product) -> Any:
-        """What `(u - a)(v - b) = uv - bu - av + ab` adds to `to_own_units`."""
-        (u, a, u_factor), (v, b, v_factor) = map(self.main_effect, product.columns)
-        (j, k), factor = product.products, u_factor * v_factor
-        own = self.spans[product].start + np.arange(len(j))
-        rows = np.concatenate([own, u[j], v[k], np.full(len(j), self.size)])
-        moved = factor * np.concatenate([-b[k], -a[j], a[j] * b[k]])
-        values = np.append(np.full(len(j), factor - 1), moved)
-        return sparse.csr_array((values, (rows, np.tile(own, 4))), (self.size + 1,) * 2)
 
     def with_terms(self, terms: Sequence[Term]) -> Encoding:
         """The same encoding with more terms, whose coefficients come last."""
         return replace(self, terms=[*self.terms, *terms])
 
     def cells(self, table: Table, owner: str, warn: bool = True) -> tuple[Cells, bool]:
-        """A new table's cells, checked, and whether its numbers have gaps."""
-        numbers, places = self.numbers, self._places(table, owner)
-        count = len(numbers.columns)
-        values = table.numbers(places[:count], numbers.readings)
-        columns = zip(self.categories.items(), places[count:])
-        codes = {i: category.levels.read(table.column(at)) for (i, category), at in columns}
-        gaps = count_gaps(values, table.first_row, self._number_names)
-        if warn:
-            self._warn_of_unseen(codes, gaps, table.rows)
-        return Cells(values, numbers.places, codes), bool(gaps.any())
+        """The cells of new rows, within the limits, and whether any number is missing.
 
-    def design(self, cells: Cells, has_gaps: bool) -> Any:
+        `owner` is the estimator's name, for messages.
+        """
+        numbers, positions = self.numbers, self._positions_in(table, owner)
+        count = len(numbers.columns)
+        values, has_missing, tallies = self.baseline.check_numbers(
+            table.numbers(positions[:count], numbers.readings),
+            numbers,
+            table.first_row,
+            self._number_names,
+        )
+        codes = {}
+        for (i, category), position in zip(self.categories.items(), positions[count:]):
+            codes[i] = category.levels.read(table.column(position))
+            tallies += drift.check_levels(i, codes[i], category.levels)
+        changes = [t for t in tallies if self.baseline.is_change(t, table.rows, len(positions))]
+        if warn and changes:
+            warnings.warn(drift.describe(changes, table.rows, self.names), stacklevel=4)
+        return Cells(values, numbers.places, codes), has_missing
+
+    def design(self, cells: Cells, has_missing: bool) -> Any:
         """The design matrix. Numbers that need no change are passed through, not copied."""
         if not self.terms:
-            return self.numbers.design(cells.numbers, has_gaps)
+            return self.numbers.design(cells.numbers, has_missing)
         count, pairs = cells.numbers.shape[0], len(self.effects) - len(self.names)
         if count * pairs > MOST_STORED and not is_sparse(cells.numbers):
-            return Deferred(partial(self._of_rows, cells, has_gaps), count)
-        return self._built(cells, has_gaps)
+            return Deferred(partial(self._build_rows, cells, has_missing), count)
+        return self._build(cells, has_missing)
 
-    def _of_rows(self, cells: Cells, has_gaps: bool, rows: slice | Array) -> Any:
-        return self._built(cells.take(rows), has_gaps)
+    def _build_rows(self, cells: Cells, has_missing: bool, rows: slice | Array) -> Any:
+        return self._build(cells.take(rows), has_missing)
 
-    def _built(self, cells: Cells, has_gaps: bool) -> Any:
+    def _build(self, cells: Cells, has_missing: bool) -> Any:
         basis = local_basis(self.terms, cells)
-        numbers = self.numbers.design(cells.numbers, has_gaps)
+        numbers = self.numbers.design(cells.numbers, has_missing)
         if is_sparse(numbers):
             return sparse.hstack([numbers, basis @ self._transform], format="csr")
         return Encoded(numbers, basis, self._transform, self._exclusive, self._tensors)
@@ -207,15 +218,16 @@ class Encoding:
 
     @cached_property
     def _tensors(self) -> Array:
-        numbers = [(i + 1) * isinstance(term, Pair) for i, term in enumerate(self.terms)]
+        """For each basis function, a number that identifies its pair, or 0 if it is in none."""
+        numbers = [(i + 1) * (len(term.columns) > 1) for i, term in enumerate(self.terms)]
         return np.repeat(numbers, [term.transform.shape[0] for term in self.terms])
 
     @cached_property
     def _number_names(self) -> list[Any]:
         return [self.names[i] for i in self.numbers.columns.tolist()]
 
-    def _places(self, table: Table, owner: str) -> list[int]:
-        """Where the numbers, and then the categories, are in this table."""
+    def _positions_in(self, table: Table, owner: str) -> list[int]:
+        """The positions in this table of the number columns, and then of the categorical ones."""
         used = [*self.numbers.columns.tolist(), *self.categories]
         if self.by_name and table.names is not None:
             return inputs.find_columns(table.names, [self.names[i] for i in used])
@@ -232,52 +244,25 @@ class Encoding:
             )
         return used
 
-    def _warn_of_unseen(self, codes: dict[int, Array], gaps: Array, rows: int) -> None:
-        unseen = {i: np.count_nonzero(own == UNSEEN) for i, own in codes.items()}
-        if gaps.any():
-            learned = {
-                t.columns[0] for t in self.terms if isinstance(t, Indicator) and t.case == MISSING
-            }
-            counts = zip(self.numbers.columns.tolist(), gaps * (self.numbers.std > 0))
-            unseen |= {i: count for i, count in counts if i not in learned}
-        if found := [
-            f"{n:,} of {rows:,} rows in {self.names[i]!r}" for i, n in unseen.items() if n
-        ]:
-            warnings.warn(
-                "Levels or gaps that training never saw count as the column's average: "
-                + ", ".join(found[:20]),
-                stacklevel=5,
-            )
-
     def to_saved(self) -> dict[str, Any]:
         return {
             "names": self.given_names,
             "by_name": self.by_name,
             "numbers": self.numbers.to_saved(),
             "terms": [{"kind": term.kind} | term.to_saved() for term in self.terms],
+            "baseline": self.baseline.to_saved(),
             "reasons": self.reasons,
             "flags": self.flags,
         }
 
     @staticmethod
     def from_saved(saved: dict[str, Any]) -> Encoding:
-        terms = [KINDS[term["kind"]].from_saved(term) for term in saved["terms"]]
-        numbers = Numbers.from_saved(saved["numbers"])
         return Encoding(
-            saved["names"], saved["by_name"], numbers, terms, saved["reasons"], saved["flags"]
+            given_names=saved["names"],
+            by_name=saved["by_name"],
+            numbers=Numbers.from_saved(saved["numbers"]),
+            terms=[KINDS[term["kind"]].from_saved(term) for term in saved["terms"]],
+            baseline=drift.Baseline(**saved["baseline"]),
+            reasons=saved["reasons"],
+            flags=saved["flags"],
         )
-
-
-def count_gaps(values: Any, first_row: int, names: list[Any]) -> Array:
-    """The NaN cells of each column. Infinity is an error, and in a sparse matrix so is NaN."""
-    gaps = np.zeros(values.shape[1], int)
-    for rows in matrix(values).blocks():
-        block = matrix(values).block(rows)
-        if is_sparse(block):
-            inputs.check_finite(block, "The sparse X", first_row + rows.start, names)
-        elif not np.isfinite(block).all():
-            missing = np.isnan(block)
-            if np.isinf(block).any():
-                inputs.check_finite(np.where(missing, 0, block), "X", first_row + rows.start, names)
-            gaps += np.count_nonzero(missing, axis=0)
-    return gaps

@@ -1,4 +1,8 @@
-"""Learning an encoding, from statistics that add up over the parts of the data and a sample."""
+"""Learning an encoding from the training rows.
+
+Each step is a pass whose results add up over the parts of the data, so it runs on Dask too: find
+how each column is read, count the levels, and then measure the numbers and draw a sample.
+"""
 
 from __future__ import annotations
 
@@ -9,120 +13,93 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from minilearn.engine import sample
-from minilearn.engine.budgets import DENSE_PARAMETERS, MEMORY_CELLS, PILOT_ROWS
-from minilearn.engine.checks import listing
-from minilearn.engine.matrix import is_sparse
-from minilearn.engine.rows import Batch, Rows
+from minilearn.engine import Batch, Rows, budgets, is_sparse, listing
 from minilearn.tables.reading import flags
-from minilearn.tables.reading.detection import Evidence, choose_readings, needs_counts
+from minilearn.tables.reading.detection import Candidates, choose_readings
 from minilearn.tables.reading.labels import Labels
-from minilearn.tables.reading.levels import MOST_LEVELS, UNSEEN, Counts, Pooling, learn_levels
+from minilearn.tables.reading.levels import MOST_LEVELS, Counts, Levels, Pooling, learn_levels
 from minilearn.tables.reading.readings import NUMBER, Reading
 from minilearn.tables.reading.table import Table, clean_name
 from minilearn.tables.reading.training_rows import TrainingRows
 from minilearn.tables.terms import Category, Term
 from minilearn.tables.terms.base import Cells
 from minilearn.tables.terms.encoding import Encoding
-from minilearn.tables.terms.number_survey import NumberSurvey, Sample
+from minilearn.tables.terms.number_survey import NumberSurvey
 
-SAMPLE_ROWS, CURVE_ROWS, FEWEST_ROWS = 2 * PILOT_ROWS, 10 * PILOT_ROWS, 200
+# The rows of the sample: usually, if knots are placed from it, and at least (for a wide table).
+SAMPLE_ROWS, CURVE_SAMPLE_ROWS, FEWEST_SAMPLE_ROWS = 4000, 20_000, 200
+FAR_CODE_COUNT = 5  # far values get an indicator if this many lie on one side
 
 
 class Settings(NamedTuple):
-    """`TableEncoder`'s, and those that only the classifier has."""
+    """The arguments of `TableEncoder`, and then those that only the classifier has."""
 
     categorical: Any
-    curves: Any
+    curves: Any  # True, False, or the columns that get a curve
     standardize: bool
     min_count: float | None
     max_levels: int | None
     reference: Any = None
-    clips: bool = True  # far values are pulled in
-    has_pairs: bool = False  # curves then leave them half of the room in the Hessian
+    clips: bool = True  # False for maximum likelihood, which neither clips nor pools
+    has_pairs: bool = False  # curves then leave half of the coefficients to the pairs
 
 
 class Survey(NamedTuple):
     encoding: Encoding
     labels: Labels | None
-    cells: Rows  # each batch's x is its `Cells`
-    has_missing: bool
+    cells: Rows  # the x of each part is its `Cells`
+    has_missing: bool  # whether any number is missing
 
     @property
     def has_gaps(self) -> bool:  # ALIAS
         return self.has_missing
 
 
-class Kinds(NamedTuple):
-    """What the first passes find, by input column."""
+class ColumnKinds(NamedTuple):
+    """What the first passes find. The keys are the positions of input columns."""
 
     numbers: dict[int, Reading]
-    counts: dict[int, Counts]  # of the values of all other columns
-    reasons: dict[int, str]
+    counts: dict[int, Counts]  # of the values of all the other columns
+    reasons: dict[int, str]  # for `columns_`
     labels: Labels | None
 
 
 def survey(data: TrainingRows, settings: Settings) -> Survey:
-    """First what each column is, then its levels, and then the statistics of the numbers."""
-    table = Table(data.rows.example)
+    table, tables = Table(data.rows.example), data.rows.map(_as_table)
     names, by_name = [table.name(i) for i in range(table.width)], table.names is not None
-    numbers, counts, reasons, labels = _kinds_of_columns(data, table, settings)
-    categories = _categories(table, counts, settings, data.weight_kind, reasons)
-    spelled = {j: reading for j, reading in enumerate(numbers.values()) if reading != NUMBER}
-    rows = data.rows.map(partial(_read, list(numbers), spelled, categories))
+    kinds = _kinds_of_columns(tables, table, settings)
+    categories = _categories(table, kinds, settings, data.weight_kind)
+    readings = {j: reading for j, reading in enumerate(kinds.numbers.values()) if reading != NUMBER}
+    rows = tables.map(partial(_read_cells, list(kinds.numbers), readings, categories))
 
-    draw = partial(_drawn, labels, data.count, _sample_size(table, settings.curves is not False))
-    found = NumberSurvey(rows, {i: names[i] for i in numbers}, reasons, draw)
-    found.flag_suspects()
-    cells, _, classes = found.sample
-    for i, codes in cells.codes.items():
-        if classes is not None and flags.give_label_away(codes[None], classes):
-            found.flags[i] = flags.LEAK
-    far, curves = found.far_values(settings.clips, settings.min_count or 0), []
-    if curved := _curved_columns(table, settings.curves, numbers):
-        outputs = len(labels.classes) if labels and len(labels.classes) > 2 else 1
-        levels = sum(len(c.means) for c in categories.values() if not c.prior().has_own_strength)
-        room = DENSE_PARAMETERS // (2 if settings.has_pairs else 1) // outputs - levels
-        curves = found.curves(curved, room)
-    terms: list[Term] = [*curves, *found.gaps(), *far, *categories.values()]
+    draw = partial(_draw, kinds.labels, _sample_size(table, settings) / data.count)
+    numbers = NumberSurvey(rows, {i: names[i] for i in kinds.numbers}, kinds.reasons, draw)
+    numbers.flag_suspects()
+    far, curves = numbers.far_values(settings.clips, FAR_CODE_COUNT), []
+    if curved := _curved_columns(table, settings.curves, kinds.numbers):
+        curves = numbers.curves(curved, _room_for_numbers(settings, kinds.labels, categories))
+    terms: list[Term] = [*curves, *numbers.missing_indicators(), *far, *categories.values()]
     terms.sort(key=lambda term: term.columns)
-    # An array keeps even its useless columns, so that each coefficient stays at its place.
-    lines = found.lines(spelled, settings.standardize, keeps_all=not by_name)
 
-    if len(lines.columns) < len(numbers):
-        rows = rows.map(partial(_keep_numbers, lines.places))
-    given, reasons = list(table.X.columns) if by_name else names, dict(sorted(reasons.items()))
-    encoding = Encoding(given, by_name, lines, terms, reasons, found.flags)
-    return Survey(encoding, labels, rows, found.has_gaps)
-
-
-def _kinds_of_columns(data: TrainingRows, table: Table, settings: Settings) -> Kinds:
-    marked = set(positions(table, settings.categorical, "categorical"))
-    if is_sparse(table.X) and (marked or settings.curves is not False):
-        raise ValueError("categorical and curves would make a sparse X dense. Pass a DataFrame.")
-    if found := [table.name(i) for i, dtype in enumerate(table.dtypes) if dtype.kind == "c"]:
-        raise ValueError(f"Complex data not supported: split {listing(found)} into two parts.")
-    marked |= {i for i, dtype in enumerate(table.dtypes) if isinstance(dtype, pd.CategoricalDtype)}
-    of_dtype = cache(Reading.of_dtype)
-    readings = {i: of_dtype(dtype) for i, dtype in enumerate(table.dtypes) if i not in marked}
-    texts = [i for i, reading in readings.items() if reading is None]
-
-    evidence, label_counts, dtypes = data.rows.reduce(partial(_first_look, texts))
-    labels = label_counts and Labels.learn(label_counts, dtypes[0])
-    codes = [i for i in readings if table.names and flags.is_named_like_a_code(table.name(i))]
-    counted = sorted({*marked, *codes, *(i for i, e in zip(texts, evidence) if needs_counts(e))})
-    counts = dict(zip(counted, data.rows.reduce(partial(_count, counted)) if counted else ()))
-
-    chosen = choose_readings((table.name(i), e, counts.get(i)) for i, e in zip(texts, evidence))
-    reasons = {i: f"text or objects that all read as {r}" for i, r in zip(texts, chosen) if r}
-    readings |= dict(zip(texts, chosen))
-    readings |= {i: None for i in codes if _are_codes(readings[i], counts[i])}
-    numbers = {i: reading for i, reading in readings.items() if reading}
-    return Kinds(numbers, {i: counts[i] for i in counts if i not in numbers}, reasons, labels)
+    # An array keeps even its useless columns, so that coefficient j belongs to column j.
+    kept = np.flatnonzero(numbers.is_useful | (not by_name))
+    lines = numbers.lines(kept, readings, settings.standardize)
+    if len(kept) < len(kinds.numbers):
+        rows = rows.map(partial(_keep_numbers, kept, lines.places))
+    encoding = Encoding(
+        given_names=list(table.X.columns) if by_name else names,
+        by_name=by_name,
+        numbers=lines,
+        terms=terms,
+        baseline=numbers.baseline(kept, lines, data.count, settings.clips),
+        reasons=dict(sorted(kinds.reasons.items())),
+        flags=numbers.flags,
+    )
+    return Survey(encoding, kinds.labels, rows, numbers.has_missing)
 
 
 def positions(table: Table, wanted: Any, argument: str) -> list[int]:
-    """Of the columns that an argument names: one, several, or None."""
+    """The positions of the columns that an argument names: one, several, or None."""
     if wanted is None:
         return []
     is_one = isinstance(wanted, str) or not isinstance(wanted, Iterable)
@@ -133,71 +110,61 @@ def positions(table: Table, wanted: Any, argument: str) -> list[int]:
     return [names.index(name) for name in wanted]
 
 
-def _curved_columns(table: Table, curves: Any, numbers: dict[int, Reading]) -> list[int]:
-    """The number columns that get a curve if they have three values or more."""
-    if isinstance(curves, bool):
-        return list(numbers) if curves else []
-    named = positions(table, curves, "curves")
-    if others := [table.name(i) for i in named if i not in numbers]:
-        raise ValueError(
-            f"curves names {listing(others)}, which is not read as numbers or dates, so it can "
-            "have no curve. Leave it out: each of its levels has an effect of its own."
-        )
-    return named
+def _kinds_of_columns(tables: Rows, table: Table, settings: Settings) -> ColumnKinds:
+    """Decide which columns are numbers, by their dtype or their text, and count the others."""
+    marked = set(positions(table, settings.categorical, "categorical"))
+    if is_sparse(table.X) and (marked or settings.curves is not False):
+        raise ValueError("categorical and curves would make a sparse X dense. Pass a DataFrame.")
+    if found := [table.name(i) for i, dtype in enumerate(table.dtypes) if dtype.kind == "c"]:
+        raise ValueError(f"Complex data not supported: split {listing(found)} into two parts.")
+    marked |= {i for i, dtype in enumerate(table.dtypes) if isinstance(dtype, pd.CategoricalDtype)}
+    of_dtype = cache(Reading.of_dtype)  # a sparse matrix may have millions of columns
+    readings = {i: of_dtype(dtype) for i, dtype in enumerate(table.dtypes) if i not in marked}
+    texts = [i for i, reading in readings.items() if reading is None]
 
+    candidates, label_counts, label_dtypes = tables.reduce(partial(_read_texts_and_labels, texts))
+    labels = label_counts and Labels.learn(label_counts, label_dtypes[0])
+    codes = [i for i in readings if table.names and flags.is_named_like_a_code(table.name(i))]
+    counted = sorted({*marked, *codes, *(i for i, c in zip(texts, candidates) if c.is_categorical)})
+    counts = dict(zip(counted, tables.reduce(partial(_count, counted)) if counted else ()))
 
-def _sample_size(table: Table, curves: bool) -> int:
-    width = 1 if is_sparse(table.X) else table.width
-    return min(CURVE_ROWS if curves else SAMPLE_ROWS, max(FEWEST_ROWS, MEMORY_CELLS // 2 // width))
-
-
-def _first_look(texts: list[int], batch: Batch) -> tuple[Any, ...]:
-    """How these columns could be read, and the counts and the type of y."""
-    table, y, weights = Table(batch.x, batch.first_row), batch.y, batch.weights
-    evidence = tuple(Evidence.of(table.column(i), weights) for i in texts)
-    return (evidence, None, None) if y is None else (evidence, Counts.of(y, weights), [y.dtype])
-
-
-def _count(columns: list[int], batch: Batch) -> tuple[Counts, ...]:
-    table = Table(batch.x, batch.first_row)
-    return tuple(table.map_columns(lambda _, column: Counts.of(column, batch.weights), columns))
+    chosen = choose_readings((table.name(i), c, counts.get(i)) for i, c in zip(texts, candidates))
+    reasons = {i: f"text or objects that all read as {r}" for i, r in zip(texts, chosen) if r}
+    readings |= dict(zip(texts, chosen))
+    readings |= {i: None for i in codes if _are_codes(readings[i], counts[i])}
+    numbers = {i: reading for i, reading in readings.items() if reading}
+    return ColumnKinds(numbers, {i: counts[i] for i in counts if i not in numbers}, reasons, labels)
 
 
 def _are_codes(reading: Reading | None, counts: Counts) -> bool:
-    """Whether a column with a name like `zip` holds whole numbers, and is no indicator."""
+    """Whether a column with a name like `zip` holds whole numbers, and more than two of them."""
     if not reading or reading.kind != "number":
         return False
     values = reading.read(counts.values)
-    return len(values) > 2 and not np.nan_to_num(values % 1).any()
+    return len(values) > 2 and not (values != np.floor(values))[~np.isnan(values)].any()
 
 
 def _categories(
-    table: Table,
-    counts: dict[int, Counts],
-    settings: Settings,
-    weight_kind: str,
-    reasons: dict[int, str],
+    table: Table, kinds: ColumnKinds, settings: Settings, weight_kind: str
 ) -> dict[int, Category]:
+    """The term of each column that has levels. Its reason is added to `kinds.reasons`."""
     if not isinstance(settings.reference, Mapping | None):
         raise TypeError("reference must map columns to levels, as in reference={'race': 'white'}.")
     asked = settings.reference or {}
     references = dict(zip(positions(table, list(asked), "reference"), asked.values()))
-    categories = {}
     named = set(positions(table, settings.categorical, "categorical"))
-    min_count = settings.min_count
-    if min_count is None:  # without a penalty, the fit must be that of the data as it is
-        min_count = 2 if settings.clips else 0
-    for i, values in counts.items():
-        # Too many levels are refused only where the user has asked for them.
+    default_min_count = 2 if settings.clips else 0
+    min_count = default_min_count if settings.min_count is None else settings.min_count
+    categories = {}
+    for i, counts in kinds.counts.items():
+        # Levels beyond the limit are pooled. They are refused if the user has asked for them all.
         max_levels = settings.max_levels or (None if i in named or not min_count else MOST_LEVELS)
-        pooling = Pooling(min_count, max_levels, weight_kind == "counts")
-        levels, reasons[i] = learn_levels(
-            table.name(i), values, table.dtypes[i], pooling, i in named
-        )
+        name, pooling = table.name(i), Pooling(min_count, max_levels, weight_kind == "counts")
+        levels, kinds.reasons[i] = learn_levels(name, counts, table.dtypes[i], pooling, i in named)
         if levels:
-            first = _reference(table.name(i), levels, references.pop(i)) if i in references else 0
-            categories[i] = Category(i, levels, first)
-            reasons[i] += f"; the reference is {levels.names[first]!r}"
+            reference = _reference(name, levels, references.pop(i)) if i in references else 0
+            categories[i] = Category(i, levels, reference)
+            kinds.reasons[i] += f"; the reference is {levels.names[reference]!r}"
     if names := [table.name(i) for i in references]:
         raise ValueError(
             f"reference names {listing(names)}, which has no levels. If it holds codes, also pass "
@@ -206,9 +173,10 @@ def _categories(
     return categories
 
 
-def _reference(name: Any, levels: Any, value: Any) -> int:
-    code = levels.names.index(value) if value in levels.names else levels.find(value)
-    if code == UNSEEN or (code not in levels.codes.values() and value not in levels.names):
+def _reference(name: Any, levels: Levels, value: Any) -> int:
+    """The code of the level that the user has named, by its name or any of its spellings."""
+    code = levels.names.index(value) if value in levels.names else levels.spellings(value)
+    if code < 0:
         raise ValueError(
             f"The reference {value!r} is not a level of {name!r}, or is too rare to be kept. Use "
             f"one of {listing(levels.names, 30)}."
@@ -216,25 +184,71 @@ def _reference(name: Any, levels: Any, value: Any) -> int:
     return code
 
 
-def _read(
-    columns: list[int], readings: dict[int, Reading], categories: dict[int, Category], batch: Batch
+def _curved_columns(table: Table, curves: Any, numbers: dict[int, Reading]) -> list[int]:
+    if isinstance(curves, bool):
+        return list(numbers) if curves else []
+    named = positions(table, curves, "curves")
+    if others := [table.name(i) for i in named if i not in numbers]:
+        raise ValueError(
+            f"curves names {listing(others)}, which is read as levels, and only numbers and dates "
+            "can have a curve. Leave it out: each level already has its own effect."
+        )
+    return named
+
+
+def _room_for_numbers(
+    settings: Settings, labels: Labels | None, categories: dict[int, Category]
+) -> int:
+    """How many coefficients the numbers and their curves may have, if the Hessian is to be dense.
+
+    Random effects take no room, because the solver eliminates them.
+    """
+    outputs = len(labels.classes) if labels and len(labels.classes) > 2 else 1
+    levels = sum(len(c.means) for c in categories.values() if not c.prior().has_own_strength)
+    return budgets.DENSE_PARAMETERS // (2 if settings.has_pairs else 1) // outputs - levels
+
+
+def _sample_size(table: Table, settings: Settings) -> int:
+    fits_in_memory = budgets.MEMORY_CELLS // 2 // (1 if is_sparse(table.X) else table.width)
+    wanted = SAMPLE_ROWS if settings.curves is False else CURVE_SAMPLE_ROWS
+    return min(wanted, max(FEWEST_SAMPLE_ROWS, fits_in_memory))
+
+
+# The functions below run on each part of the data, which may be on another machine.
+
+
+def _as_table(part: Batch) -> Batch:
+    return part._replace(x=Table(part.x, part.first_row))
+
+
+def _read_texts_and_labels(texts: list[int], part: Batch) -> tuple[Any, ...]:
+    """The readings that fit each text column, and the counts and the dtype of y."""
+    candidates = tuple(Candidates.of(part.x.column(i), part.weights) for i in texts)
+    if part.y is None:
+        return candidates, None, None
+    return candidates, Counts.of(part.y, part.weights), [part.y.dtype]
+
+
+def _count(columns: list[int], part: Batch) -> tuple[Counts, ...]:
+    return tuple(part.x.map_columns(lambda _, values: Counts.of(values, part.weights), columns))
+
+
+def _read_cells(
+    columns: list[int], readings: dict[int, Reading], categories: dict[int, Category], part: Batch
 ) -> Batch:
-    table = Table(batch.x, batch.first_row)
-    codes = table.map_columns(lambda i, own: (i, categories[i].levels.read(own)), list(categories))
-    places = dict(zip(columns, range(len(columns))))
-    return batch._replace(x=Cells(table.numbers(columns, readings), places, dict(codes)))
+    table = part.x
+    codes = table.map_columns(lambda i, values: categories[i].levels.read(values), list(categories))
+    indices = {column: j for j, column in enumerate(columns)}
+    cells = Cells(table.numbers(columns, readings), indices, dict(zip(categories, codes)))
+    return part._replace(x=cells)
 
 
-def _keep_numbers(places: dict[int, int], batch: Batch) -> Batch:
-    cells = batch.x
-    kept = cells.numbers[:, [cells.places[column] for column in places]]
-    return batch._replace(x=Cells(kept, places, cells.codes))
+def _keep_numbers(kept: Any, indices: dict[int, int], part: Batch) -> Batch:
+    return part._replace(x=Cells(part.x.numbers[:, kept], indices, part.x.codes))
 
 
-def _drawn(labels: Labels | None, count: int, size: int, batch: Batch) -> Sample:
-    """This part's share of a sample of about `size` of the `count` rows."""
-    cells, y, weights, first_row, _ = batch
-    own = sample.stratified(count, size, first_row, cells.numbers.shape[0])
-    own = own if weights is None else own[weights[own] > 0]
-    classes = labels.read(getattr(y, "iloc", y)[own]) if labels else None
-    return Sample(cells.take(own), np.ones(len(own)) if weights is None else weights[own], classes)
+def _draw(labels: Labels | None, fraction: float, part: Batch) -> Batch:
+    """A sample of the rows that have a weight, with class numbers as its y."""
+    sample = part.sample(fraction if part.weights is None else fraction * (part.weights > 0))
+    weights = np.ones(sample.x.shape[0]) if part.weights is None else sample.weights
+    return Batch(sample.x, labels.read(sample.y) if labels else None, weights)
