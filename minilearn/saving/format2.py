@@ -16,6 +16,9 @@ def migrate(kind: str, content: dict[str, Any]) -> dict[str, Any]:
     if kind == "classifier":
         _migrate_encoding(content["encoding"])
         content["labels"]["last"] = None
+        if (coefficients := content["coefficients"]).shape[1] > 1:
+            # Scores were measured from the first class's, and are now the logits as they stand.
+            content["coefficients"] = coefficients - coefficients[:, :1]
     return content
 
 

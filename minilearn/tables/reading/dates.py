@@ -24,7 +24,9 @@ FORMATS = (
 )
 # strptime's %p depends on the locale, so AM and PM are both rewritten as "m" before parsing.
 TIME_FORMATS = ("%H:%M:%S", "%H:%M", "%H:%M:%S.%f", "%I:%M:%Sm", "%I:%Mm")
-YEARS_AHEAD = 5  # by which a column of two-digit years may reach into the future, as due dates do
+# A column of two-digit years may reach a little into the future, as due dates do. It may reach
+# further only if it would otherwise begin more than a lifetime ago.
+YEARS_AHEAD, LIFETIME = 5, 120
 
 _ISO = r"[1-9][0-9]{3}-[0-9]{2}-[0-9]{2}(?:[ T][0-9]{2}:[0-9]{2}:[0-5][0-9])?"
 _TIME = r"[ ,T]+([0-9]+:[0-9:.]+(?: ?[AaPp][Mm])?(?: ?(?:Z|UTC|GMT|[-+][0-9:]+))?)"
@@ -114,6 +116,8 @@ def first_year_for(years: Collection[int]) -> int:
     if len(gaps) > 1 and gaps.max() < 2 * np.sort(gaps)[-2]:
         return today - 99
     latest = today + YEARS_AHEAD - (today + YEARS_AHEAD - dial[gaps.argmax()]) % 100
+    if latest + gaps.max() - 100 < today - LIFETIME:
+        latest += 100
     first = latest + gaps.max() // 2 - 99  # later rows have as much room before as after
     if in_full := [year for year in years if year >= 100]:  # these show the century
         first += (max(in_full) - first) // 100 * 100

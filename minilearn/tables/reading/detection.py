@@ -202,7 +202,8 @@ def _ambiguity(name: Any, cell: str, readings: list[Reading]) -> str:
     return (
         f"holds dates that read in two ways: {cell!r} is {first} as {readings[0].formats[0]} and "
         f"{second} as {readings[1].formats[0]}, and no other cell settles it. Say which with "
-        f"read_csv(..., parse_dates=[{name!r}], date_format=...) or pd.to_datetime(..., format=...)."
+        f"read_csv(..., parse_dates=[{name!r}], date_format=...) or with "
+        "pd.to_datetime(..., format=...)."
     )
 
 

@@ -66,7 +66,9 @@ def numbers_give_label_away(x: Array, classes: Array) -> Array:
 def levels_give_label_away(codes: Array, classes: Array) -> bool:
     """Whether the levels of a column, in a sample, all but determine the class."""
     has_few_levels = np.count_nonzero(np.bincount(codes)) - 1 < len(classes) / ROWS_PER_VALUE
-    return has_few_levels and _majority_vote_mistakes(codes, classes) <= _allowed_mistakes(classes)
+    return bool(has_few_levels) and _majority_vote_mistakes(codes, classes) <= _allowed_mistakes(
+        classes
+    )
 
 
 def _allowed_mistakes(classes: Array) -> float:

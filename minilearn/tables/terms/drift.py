@@ -35,7 +35,7 @@ class Tally(NamedTuple):
     """The new cells of one kind in one column."""
 
     column: int
-    count: int
+    cells: Any  # their number
     expected: float  # the fraction of such cells in rows like the training rows
     kind: str  # the words for them, to follow "3 of 10 rows in 'age'"
     is_absurd: bool = False
@@ -86,10 +86,10 @@ class Baseline:
     def _out_of_range(self, cells: Array, columns: Array, numbers: Numbers) -> Iterator[Tally]:
         """For each column, the cells outside its range, and among those the far ones."""
         outside, far, absurd = (
-            np.bincount(columns, _is_outside(cells, self._widened(widths)[:, columns])).astype(int)
-            for widths in (0, LIMIT, ABSURD)
+            np.bincount(columns, _is_outside(cells, bounds[:, columns])).astype(int)
+            for bounds in (self.ranges, self._widened(LIMIT), self._widened(ABSURD))
         )
-        for j in outside.nonzero()[0]:
+        for j in np.flatnonzero(outside).tolist():
             column, show = numbers.columns[j], numbers.readings.get(j, NUMBER).show
             trained = f"the training range, {show(self.ranges[0, j])} to {show(self.ranges[1, j])}"
             # Two of the training rows lie outside the range of the others.
@@ -100,7 +100,7 @@ class Baseline:
 
     def is_change(self, tally: Tally, rows: int, columns: int) -> bool:
         """Whether the cells are far more common among `rows` new rows than chance allows."""
-        count, expected = tally.count, tally.expected
+        count, expected = tally.cells, tally.expected
         if count * (1 - expected) <= ODDS_RATIO * expected * (rows - count):
             return False
         p_value = betainc(count, expected * self.rows + 1, rows / (rows + self.rows))
@@ -125,9 +125,9 @@ def check_levels(column: int, codes: Array, levels: Levels) -> Iterator[Tally]:
 def describe(changes: list[Tally], rows: int, names: list[Any]) -> str:
     """The text of the warning."""
     lines = [
-        f"{change.count:,} of {rows:,} rows in {names[change.column]!r} {change.kind}"
+        f"{change.cells:,} of {rows:,} rows in {names[change.column]!r} {change.kind}"
         + (f" ({100 * change.expected:.2g}% were expected)" if change.expected else "")
-        for change in sorted(changes, key=lambda change: -change.count)[:20]
+        for change in sorted(changes, key=lambda change: -change.cells)[:20]
     ]
     lines += [f"and {len(changes) - len(lines):,} more changes"] * (len(changes) > len(lines))
     return (

@@ -217,7 +217,7 @@ def _sum_over_blocks(function: Callable[[Batch], Any], part: Batch) -> Any:
     return InMemory(Batch(part.x.numbers, None, part.weights, part.first_row)).sum(function)
 
 
-def _measure(names: list[Any], block: Batch) -> tuple[Moments, Extremes, float, Any, int]:
+def _measure(names: list[Any], block: Batch) -> tuple[Moments, Extremes, float, Any, Any]:
     """Also the weight of the rows, that of each column's missing cells, and their number."""
     x, weights = block.x, block.weights
     moments, total = matrix(x).moments(weights), weights.sum()

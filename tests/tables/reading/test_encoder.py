@@ -118,7 +118,7 @@ def test_codes_that_look_like_numbers_are_categories(values):
 
 
 def test_text_that_is_no_number_at_prediction():
-    encoder, _ = encode([1.0, 2.0])
+    encoder, _ = encode([1.0, 2.0] * 10)
     with pytest.raises(ValueError, match="'x' holds numbers, but row 1 has '1,5'"):
         encoder.transform(pd.DataFrame({"x": ["1", "1,5"]}))
     with pytest.raises(ValueError, match="inf in row 0, column 'x'"):

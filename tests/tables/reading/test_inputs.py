@@ -1,10 +1,12 @@
 """Tables as people have them, through the public API. The oracle is the clean, typed table."""
 
 import io
+import locale
 import subprocess
 import sys
 from datetime import date, datetime, timedelta
 from decimal import Decimal
+from functools import partial
 
 import dask.dataframe as dd
 import numpy as np
@@ -76,7 +78,7 @@ AMOUNTS = [
 @pytest.mark.parametrize("form", DATES)
 @settings(max_examples=12)
 @given(
-    st.lists(st.datetimes(datetime(1970, 1, 1), datetime(2060, 1, 1)), min_size=2, max_size=30),
+    st.lists(st.datetimes(datetime(1980, 1, 1), datetime(2025, 1, 1)), min_size=2, max_size=30),
     st.sampled_from(list(TIMES)),
     st.booleans(),
 )
@@ -108,6 +110,64 @@ def test_months_are_their_first_day(form):
     assert_array_equal(encoded(months.strftime(form)), encoded(months))
 
 
+@pytest.mark.parametrize("form", ["%d-%b-%y", "%m/%d/%y"])
+@pytest.mark.parametrize(
+    ("first", "last"), [(1940, 1999), (1915, 1999), (1932, 2024), (1995, 2045), (2024, 2030)]
+)
+def test_two_digit_years_stay_together_and_out_of_the_far_future(form, first, last, tmp_path):
+    days = pd.date_range(f"{first}-01-01", f"{last}-12-31", 300).normalize()
+    spelled, y = column(days.strftime(form)), np.arange(300) % 7 < np.arange(300) / 50
+    assert_array_equal(encoded(spelled["x"]), encoded(days))
+    ml.save(ml.LogisticClassifier().fit(spelled, y), tmp_path / "model")
+    loaded = ml.load(tmp_path / "model")
+    assert loaded.coef_.item() > 0
+    assert_array_equal(loaded.predict_proba(spelled[:1]), loaded.predict_proba(column(days[:1])))
+
+
+def test_a_few_scattered_two_digit_years_lie_in_the_last_hundred():
+    years = [1955, 1972, 1991, 2004, 2022]
+    spelled = [f"16-Mar-{year % 100:02}" for year in years]
+    assert_array_equal(encoded(spelled), encoded([f"{year}-03-16" for year in years]))
+
+
+@pytest.mark.parametrize("century", [18, 19])
+@pytest.mark.parametrize("order", [1, -1])
+def test_years_of_two_digits_and_of_four_may_share_a_column(century, order):
+    spelled = ["9/19/88", f"07/10/{century}83", "2/29/80"][::order]
+    clean = [f"{century}{day}" for day in ("88-09-19", "83-07-10", "80-02-29")][::order]
+    assert_array_equal(encoded(spelled), encoded(clean))
+
+
+def test_the_century_is_not_guessed_if_training_had_only_full_years():
+    with pytest.raises(ValueError, match="'9/19/88'"):
+        fitted(["9/19/1988", "07/10/1983"]).transform(column(["9/19/88"]))
+
+
+@pytest.mark.parametrize("name", ["C", "de_DE.UTF-8"])
+def test_am_and_pm_are_read_in_any_locale(name, request):
+    request.addfinalizer(
+        partial(locale.setlocale, locale.LC_TIME, locale.setlocale(locale.LC_TIME))
+    )
+    try:
+        locale.setlocale(locale.LC_TIME, name)
+    except locale.Error:
+        pytest.skip(f"the locale {name} is not installed")
+    spelled = [f"5/24/2009 {time}" for time in ("1:05 PM", "12:10 am", "12:15:30pm", "9:00 AM")]
+    clean = [f"2009-05-24 {time}" for time in ("13:05:00", "00:10:00", "12:15:30", "09:00:00")]
+    assert_array_equal(encoded(spelled), encoded(clean))
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+def test_a_parquet_dictionary_of_digits_is_levels(ordered, tmp_path):
+    X = column(pd.Categorical(["30", "1", "1", "2", None] * 9, ["30", "2", "1"], ordered))
+    X.to_parquet(tmp_path / "codes.parquet")
+    read = pd.read_parquet(tmp_path / "codes.parquet", dtype_backend="pyarrow")
+    found, expected = ml.TableEncoder().fit(read), ml.TableEncoder().fit(X)
+    assert_array_equal(found.get_feature_names_out(), expected.get_feature_names_out())
+    for rows in (2, 45):
+        assert_array_equal(found.transform(read[:rows]), expected.transform(X[:rows]))
+
+
 def test_times_may_be_absent_zoned_or_before_the_year():
     spelled = ["May 24 2009", "Sun May 24 13:05:07 2009", "May 25, 2009 1:00 +0200", "n/a"]
     clean = ["2009-05-24 00:00:00", "2009-05-24 13:05:07", "2009-05-24 23:00:00", None]
@@ -117,6 +177,7 @@ def test_times_may_be_absent_zoned_or_before_the_year():
 @pytest.mark.parametrize(("form", "day"), [("%d/%m/%Y", "2009-04-03"), ("%m/%d/%Y", "2009-03-04")])
 def test_the_format_is_shown_saved_and_used_for_later_rows(form, day, tmp_path):
     X, y = mixed()
+    X["joined"] -= pd.DateOffset(years=12)
     clean = ml.LogisticClassifier().fit(X, y)
     spelled = X.assign(joined=X["joined"].dt.strftime(form), age=X["age"].map("{} yrs".format))
     ml.save(ml.LogisticClassifier().fit(spelled, y), tmp_path / "model")
