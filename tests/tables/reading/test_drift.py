@@ -89,8 +89,8 @@ def test_maximum_likelihood_only_warns():
 @pytest.mark.parametrize("far", [0, 1e6])
 def test_sparse_rows_are_bounded_as_dense_ones_and_are_not_changed(far):
     X, y = loans(300, 0)
-    classifier = ml.LogisticClassifier().fit(1000 + X[["age"]].to_numpy(), y)
-    rows = np.array([[far], [1030.0]])
+    classifier = ml.LogisticClassifier().fit(100 + X[["age"]].to_numpy(), y)
+    rows = np.array([[far], [130.0]])
     with pytest.warns(UserWarning, match="far outside"):
         dense = classifier.decision_function(rows)
         assert classifier.decision_function(scipy.sparse.csr_array(rows)) == pytest.approx(dense)
