@@ -1,4 +1,7 @@
-"""A fit on two local Dask workers: beside dask-ml, and on more data than the workers can hold."""
+"""A fit on two local Dask workers: beside dask-ml, and on more data than the workers can hold.
+
+python -m benchmarks.cluster
+"""
 
 import logging
 import pickle
@@ -7,7 +10,6 @@ import threading
 import time
 import warnings
 from functools import partial
-from itertools import product
 
 import dask.array as da
 import dask.dataframe as dd
@@ -79,27 +81,24 @@ def beside_dask_ml(client, count, rows=2_000_000):
         ml.Trainer(model, ml.BCELoss(), ml.Newton()).fit(X, y)
         return model[0].weight.value[:, 0], model[0].bias.value[0]
 
-    def as_shipped(**settings):
-        fit = LogisticRegression(**settings).fit(X, y)
-        return fit.coef_, fit.intercept_
-
     def tuned(**settings):
+        """dask-ml at its best: without its normalisation, and with the column of ones made."""
         settings |= {"fit_intercept": False, "solver_kwargs": {"normalize": False}}
         coefficients = LogisticRegression(**settings).fit(with_ones, y).coef_
         return coefficients[:-1], coefficients[-1]
 
     optimum = loss(*tuned(solver="newton", tol=1e-10))
     contestants = {"minilearn": ours}
-    for theirs, solver in product((tuned, as_shipped), ("admm", "lbfgs", "newton")):
-        name = f"dask-ml {solver}, {theirs.__name__.replace('_', ' ')}"
+    for solver in ("admm", "lbfgs", "newton"):
+        name = f"dask-ml {solver}, tuned"
         for iterations in range(1, 13 if solver != "admm" else 4):  # the fewest that get there
-            fit = partial(theirs, solver=solver, C=1e15, tol=1e-14, max_iter=iterations)
+            fit = partial(tuned, solver=solver, C=1e15, tol=1e-14, max_iter=iterations)
             if loss(*fit()) / optimum - 1 <= GAP:
                 contestants[f"{name}, max_iter={iterations}"] = fit
                 break
         else:
             print(f"{name} does not reach the gap in {iterations} iterations.")
-    times = best_times(contestants)
+    times = best_times(contestants, 3)
     print_header(f"{rows:,} x {WIDTH} in {count} partitions", "seconds", "gap", "ratio")
     for name, seconds in times.items():
         gap = abs(loss(*contestants[name]()) / optimum - 1)
@@ -116,7 +115,7 @@ def write_part(folder, seed, rows):
 
 def past_memory(client, limit):
     print_header("rows", "data / workers' memory", "seconds", "rounds", "client's growth", "error")
-    for count in (10, 40, 130):
+    for count in (10, 130):
         with tempfile.TemporaryDirectory() as folder:
             rows = 80_000
             client.gather(client.map(partial(write_part, folder), range(count), rows=rows))
@@ -143,8 +142,7 @@ def past_memory(client, limit):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    for count in (8, 2):
-        with cluster("10GB") as workers, Client(workers) as client:
-            beside_dask_ml(client, count)
+    with cluster("10GB") as workers, Client(workers) as client:
+        beside_dask_ml(client, 8)
     with cluster(10**9) as workers, Client(workers) as client:
         past_memory(client, 10**9)
