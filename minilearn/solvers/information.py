@@ -19,6 +19,7 @@ from minilearn.engine.checks import Array
 from minilearn.engine.grams import pair_numbers
 from minilearn.engine.matrix import Matrix, Sparse, matrix, scipy_sparse
 from minilearn.engine.rows import Batch, Rows
+from minilearn.solvers.line_search import ROUNDING
 from minilearn.solvers.plan import FEW_PARAMETERS
 from minilearn.solvers.structure import BlockLoss, InputLayer, layer_inputs
 
@@ -126,6 +127,11 @@ def _block_information(
             direction = np.zeros_like(scores)
             direction[:, output] = 1
             (h,) = times_h(direction)
+            if k > 1:
+                # A softmax rounds a probability near 1, and with it that class's slope and
+                # curvature. Curvature of the size of that error keeps the matrix positive
+                # definite, and keeps Newton's step from following the error far away.
+                h[:, output] += np.minimum(np.abs(h).sum(axis=1), ROUNDING * block.weights)
             lower_triangle.append(h.T[: output + 1])
             h_diagonal[:, output] = h[:, output]
             if len(columns.levels):
