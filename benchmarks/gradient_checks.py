@@ -7,6 +7,8 @@ random, and no test holds it to them.
 
 import time
 import warnings
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -61,7 +63,7 @@ ACTIVATIONS = [
 
 
 def random_network(seed, error):
-    """Up to four layers, in random units. One unit's derivative is off by the share `error`."""
+    """Up to four layers, in random units. One unit's derivative is off by the fraction `error`."""
     rng = np.random.default_rng(seed)
     width, depth = rng.integers(2, 9), rng.integers(1, 5)
     unit, scale = 10 ** rng.uniform(-3, 3, width), 10 ** rng.uniform(-6, 6)
@@ -80,10 +82,10 @@ def random_network(seed, error):
     return Case(lambda x: value_and_gradient(x)[0], lambda x: value_and_gradient(x)[1], at)
 
 
-def compare(mistakes, correct, by_case=False):
-    cases, errors = mistakes | correct, {}
+def compare(heading, mistakes, correct):
+    cases = mistakes | correct
     print_header(
-        "checker",
+        heading,
         f"mistakes missed, of {len(mistakes)}",
         f"false alarms, of {len(correct)}",
         "median time",
@@ -101,35 +103,32 @@ def compare(mistakes, correct, by_case=False):
             wrong += [name] * (passed == (name in mistakes))
         missed = sum(name in mistakes for name in wrong)
         print_row(title, missed, len(wrong) - missed, f"{np.median(times) * 1e3:.2g} ms")
-        errors[title] = wrong
-    if not by_case:
-        return
-    print_header("case", *errors)
-    for name in cases:
-        if any(name in wrong for wrong in errors.values()):
-            word = "missed" if name in mistakes else "false alarm"
-            print_row(name, *(word if name in wrong else "right" for wrong in errors.values()))
-    single = [name for name, case in correct.items() if case.at.dtype == np.float32]
-    print(f"\nThe point is float32 in: {', '.join(single)}.")
 
 
-def large_model():
+def large_models():
     rng = np.random.default_rng(0)
-    X, y = rng.normal(size=(256, 400)), rng.integers(0, 10, 256)
-    model = ml.Sequential(
-        ml.Linear(400, 250, rng=0), ml.ReLU(), ml.Linear(250, 10, rng=1), ml.Softmax()
-    )
-    objective = ml.Objective(model, ml.CrossEntropyLoss(), X, y)
-    (seconds,) = best_times({"": lambda: ml.assert_gradients(objective)}, rounds=3).values()
-    print(f"{len(objective.vector()):,} parameters on {len(X)} rows: {seconds:.1f} s")
+    print_header("`check_gradients` on a network", "parameters", "rows", "time")
+    for title, widths, rows in (
+        ("wide", [400, 250], 256),
+        ("30 layers", [10] + [4] * 30, 100),
+        ("300 layers", [10] + [4] * 300, 100),
+        ("many rows", [10, 8], 200_000),
+    ):
+        layers = [m for pair in pairwise(widths) for m in (ml.Linear(*pair, rng=rng), ml.Tanh())]
+        model = ml.Sequential(*layers, ml.Linear(widths[-1], 1, rng=rng), ml.Sigmoid())
+        X, y = rng.normal(size=(rows, widths[0])), rng.integers(0, 2, rows)
+        objective = ml.Objective(model, ml.BCELoss(), X, y)
+        (seconds,) = best_times({"": partial(ml.assert_gradients, objective)}, rounds=2).values()
+        print_row(title, f"{len(objective.vector()):,}", f"{rows:,}", f"{seconds:.1f} s")
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")  # torch warns of float32, and NumPy of steps out of a domain
     np.random.seed(0)  # noqa: NPY002  # check_grads draws from the global generator
-    compare(MISTAKES, AWKWARD, by_case=True)
+    compare("on cases chosen to be hard", MISTAKES, AWKWARD)
     compare(
+        "on random networks",
         {f"wrong {seed}": random_network(seed, 10.0 ** -(seed % 3)) for seed in range(100)},
         {f"right {seed}": random_network(seed, 0) for seed in range(100, 200)},
     )
-    large_model()
+    large_models()

@@ -67,9 +67,8 @@ def check_gradients(
         if second and report.passed:
             rows = compare(second, max(row.size for row in report.rows))
             report.rows += [replace(row, order=2) for row in rows]
-        orders = [row.order for row in report.rows if AUTOGRAD in row.failing]
-        if orders and isinstance(objective, Objective):
-            report.notes[:0] = models.faulty_parts(objective, partial(_fault, orders[0]))
+        if isinstance(objective, Objective):
+            _look_for_faulty_parts(objective, report)
     return report
 
 
@@ -239,11 +238,20 @@ def _derivative(tested: FunctionUnderTest) -> FunctionUnderTest:
     )
 
 
-def _fault(order: int, function: Callable[[Any], Any], at: dict[str, Array]) -> str:
-    """What is wrong with autograd's derivative of a function of a dict, if anything."""
-    tested = _of_function(function, None, at)
-    rows = compare(tested if order == 1 else _derivative(tested))
-    return " ".join(f"for its {row.name}, {row.finding}" for row in rows if row.verdict == "FAILED")
+def _look_for_faulty_parts(objective: Objective, report: GradientReport) -> None:
+    """Check the user's layers and loss one by one, if autograd failed or a gradient vanished."""
+    orders = [row.order for row in report.rows if AUTOGRAD in row.failing]
+    vanished = [row for row in report.rows if row.verdict == "zero" and row.order == 1]
+
+    def fault(function: Callable[[Any], Any], at: dict[str, Array]) -> str:
+        tested = _of_function(function, None, at)
+        rows = compare(_derivative(tested) if orders[:1] == [2] else tested)
+        return " ".join(f"for its {row.name}, {row.finding}" for row in rows if row.failing)
+
+    if (orders or vanished) and (notes := list(models.faulty_parts(objective, fault))):
+        report.notes[:0] = notes
+        for row in [] if orders else vanished:  # a wrong rule hides behind a vanishing gradient
+            row.verdict, row.failing = "FAILED", [AUTOGRAD]
 
 
 def _look_for_a_guard(tested: FunctionUnderTest, report: GradientReport, may_pass: bool) -> None:

@@ -1,4 +1,4 @@
-"""The gradients of logistic regression, derived by hand in docs/gradient-checks.md."""
+"""The gradients of logistic regression, derived by hand."""
 
 from __future__ import annotations
 

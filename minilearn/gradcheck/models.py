@@ -139,6 +139,8 @@ def faulty_parts(objective: Objective, fault: Callable[[Any, Any], str]) -> Iter
     Each part that the user wrote is checked by `fault(function, at)`, on the arguments that it
     gets in a real pass. A copy of the model records those.
     """
+    if all(map(is_built_in, [objective.loss, *_modules(objective.model).values()])):
+        return
     model, loss = copy.deepcopy((objective.model, objective.loss))
     modules = sorted(_modules(model).items(), key=lambda item: len(_modules(item[1])))
     named = [(f"layer {name}" if name else "the model's own forward", m) for name, m in modules]

@@ -11,7 +11,7 @@ from textwrap import fill
 
 import numpy as np
 
-from minilearn.engine.checks import Array, listing
+from minilearn.engine.checks import Array
 from minilearn.gradcheck.differences import Probe
 
 NEARBY = "checked about 1% away from the given point, which could not tell."
@@ -20,6 +20,7 @@ SHRUNK = (
     "parameters scaled nearly to 0."
 )
 COLORS = {"ok": "#2e9e4f", "zero": "#888", "unclear": "#c98a00", "FAILED": "#e0433a"}
+MOST_NAMED = 8  # parameters in one sentence; the others are counted
 ROUGH = 1e-4  # a pass that could have missed a mistake of this relative size says so
 
 DIGITS = 2, 4, 7  # a wrong factor is rounded to each in turn, so that only measured digits are told
@@ -56,16 +57,16 @@ class Row:
         return self.name + (" (order 2)" if self.order == 2 else "")
 
     def remarks(self) -> list[str]:
+        is_reshaped = self.returned_shape not in (None, self.shape)
+        is_rough = self.verdict == "ok" and self.precision > ROUGH
         applies = {
             self.finding + f" Odd one out: {self.odd}." * bool(self.odd): self.finding,
             f"the reference has shape {self.returned_shape} for {self.shape}, and was judged on "
-            "its values. Reshape it before an update, or it may broadcast.": self.returned_shape
-            not in (None, self.shape),
+            "its values. Reshape it before an update, or it may broadcast.": is_reshaped,
             "at a kink, a jump or an edge, where there is no derivative.": self.kink,
             self.moved: self.moved,
             "entries of similar size were checked together, along random directions.": self.grouped,
-            f"a relative error under {self.precision:.0e} would not show.": self.verdict == "ok"
-            and self.precision > ROUGH,
+            "measured to only a few digits, so a small mistake would not show.": is_rough,
             "the gradient is too near zero to test, beside the others.": self.verdict == "zero",
             "the gradient is zero here, or lost in the noise of the value. Check at another "
             "point, in float64, with any randomness fixed.": self.verdict == "unclear",
@@ -137,7 +138,8 @@ class GradientReport:
 
 
 def _names(labels: list[str]) -> str:
-    return listing(labels).replace("'", "")
+    more = len(labels) - MOST_NAMED
+    return ", ".join(labels[:MOST_NAMED]) + f" and {more:,} more" * (more > 0)
 
 
 def diagnose(

@@ -9,12 +9,12 @@ import numpy as np
 
 
 def text(label: Any) -> str:
-    """A label that Matplotlib shows as it is: it would take `$` for mathematics."""
+    """A label with `$` escaped, so that Matplotlib does not read it as mathematics."""
     return str(label).replace("$", r"\$")
 
 
 def panels(ax: Any, count: int, columns: int = 1, size: tuple[float, float] = (7, 3)) -> Any:
-    """`count` axes: those given, or those of a new figure."""
+    """An array of `count` axes: the caller's `ax`, or the axes of a new figure."""
     if ax is not None:
         if len(axes := np.ravel(ax)) != count:
             raise ValueError(f"This plot has {count} panels, so ax must hold {count} axes.")
@@ -24,8 +24,8 @@ def panels(ax: Any, count: int, columns: int = 1, size: tuple[float, float] = (7
     return np.array([figure.add_subplot(rows, columns, i + 1) for i in range(count)])
 
 
-def legend(ax: Any, handles: list[Any], labels: list[Any], **place: Any) -> None:
-    """Labels are set afterwards, because Matplotlib drops those that begin with `_`."""
-    box = ax.legend(handles, ["?"] * len(handles), frameon=False, fontsize="small", **place)
+def legend(ax: Any, handles: list[Any], labels: list[Any], **options: Any) -> None:
+    """Add a legend. Its labels are set last, because Matplotlib drops any that begin with `_`."""
+    box = ax.legend(handles, ["?"] * len(handles), frameon=False, fontsize="small", **options)
     for entry, label in zip(box.get_texts(), labels):
         entry.set_text(text(label))

@@ -16,10 +16,11 @@ from minilearn.plots.captions import check_classifier, ignored, label, note, uni
 from minilearn.tables.classifier import LogisticClassifier
 
 PANEL = (4, 3.2)  # inches
-PANEL_CHARACTERS = 44  # of small text that fit across one
-MOST_LEVELS = 20  # whose names can be read side by side
-MOST_SLANTED = 6  # names that have room to slant, in two lines each
-BESIDE = 0.14  # of a number's range: the room for each gap or far value, to the right of it
+PANEL_CHARACTERS = 44  # how many characters of small text fit across a panel
+MOST_LEVELS = 20  # more names than this cannot be read side by side
+MOST_SLANTED = 6  # more names than this are set vertically, not slanted
+# Missing and far-off values are dots to the right of a curve, this fraction of its width apart.
+DOT_SPACING = 0.14
 
 
 def plot_effects(
@@ -54,7 +55,7 @@ def plot_effects(
             continue
         lines = _draw_column(panel, effect)
         panel.set(ylim=limits, ylabel=text(unit(classifier)) if i % across == 0 else None)
-        if len(lines) > 1 and not any(own.get_legend() for own in axes):
+        if len(lines) > 1 and not any(other.get_legend() for other in axes):
             legend(panel, list(lines.values()), list(lines))
     if left_out is not None and ax is None:
         words = note(classifier, left_out, PANEL_CHARACTERS * across)
@@ -65,9 +66,9 @@ def plot_effects(
 
 
 def _limits(tables: list[pd.DataFrame]) -> tuple[float, float]:
-    """Room for the intervals too, but one that is very wide may not flatten everything else."""
+    """The y limits of all panels. A very wide interval is cut off, or it would flatten the rest."""
     undrawn = {"ci_low": np.nan, "ci_high": np.nan}
-    effects = pd.concat(own.assign(**undrawn) if "second_value" in own else own for own in tables)
+    effects = pd.concat(t.assign(**undrawn) if "second_value" in t else t for t in tables)
     low, high = effects["effect"].min(), effects["effect"].max()
     span = high - low or 1
     low = np.fmax(np.fmin(low, effects["ci_low"].min()), low - span / 2)
@@ -80,57 +81,57 @@ def _draw_column(ax: Any, effect: pd.DataFrame) -> dict[Any, Any]:
     ax.axhline(0, color="0.8", linewidth=1, zorder=0)
     by_class = dict(list(effect.groupby("class", sort=False)))
     first, lines = next(iter(by_class.values())), {}
-    values, sizes = first["value"], np.abs([own["effect"] for own in by_class.values()]).max(axis=0)
+    values, sizes = first["value"], np.abs([t["effect"] for t in by_class.values()]).max(axis=0)
     if _is_continuous(values):
         is_number, x = values.notna().to_numpy(), _along(ax.xaxis, values)
         dots = np.flatnonzero(~is_number)
-        places = np.nanmax(x) + np.ptp(x[is_number]) * BESIDE * np.arange(1, len(dots) + 1)
-        for k, own in enumerate(by_class.values()):
-            middle, low, high = own[["effect", "ci_low", "ci_high"]].to_numpy(float)[is_number].T
+        positions = np.nanmax(x) + np.ptp(x[is_number]) * DOT_SPACING * np.arange(1, len(dots) + 1)
+        for k, table in enumerate(by_class.values()):
+            middle, low, high = table[["effect", "ci_low", "ci_high"]].to_numpy(float)[is_number].T
             ax.plot(x[is_number], middle, color=f"C{k}")
             ax.fill_between(x[is_number], low, high, color=f"C{k}", alpha=0.2, linewidth=0)
         _end_ticks(ax.xaxis, x[is_number])
-        for place, case in zip(places, first["note"].iloc[dots]):
+        for position, case in zip(positions, first["note"].iloc[dots]):
             style = {"rotation": 90, "ha": "right", "fontsize": "small", "color": "0.4"}
-            ax.text(place, 0.02, case, transform=ax.get_xaxis_transform(), **style)
-        apart = np.ptp(x[is_number]) * BESIDE
+            ax.text(position, 0.02, case, transform=ax.get_xaxis_transform(), **style)
+        spacing = np.ptp(x[is_number]) * DOT_SPACING
     else:
         dots = _largest(sizes)
-        places, apart = np.arange(len(dots)), 1
+        positions, spacing = np.arange(len(dots)), 1
         _name_ticks(ax.xaxis, _names(values, first["note"])[dots])
         ax.set_xlim(-0.5, len(dots) - 0.5)
         if len(dots) < len(values):
             ax.set_xlabel(f"the {len(dots)} largest of {len(values):,} levels")
-    for k, (name, own) in enumerate(by_class.items()):
-        at, own = places + apart * ((k + 0.5) / len(by_class) - 0.5) / 2, own.iloc[dots]
-        ax.vlines(at, own["ci_low"], own["ci_high"], color=f"C{k}")
-        (lines[name],) = ax.plot(at, own["effect"], "o", color=f"C{k}", markersize=4)
+    for k, (name, table) in enumerate(by_class.items()):
+        at, table = positions + spacing * ((k + 0.5) / len(by_class) - 0.5) / 2, table.iloc[dots]
+        ax.vlines(at, table["ci_low"], table["ci_high"], color=f"C{k}")
+        (lines[name],) = ax.plot(at, table["effect"], "o", color=f"C{k}", markersize=4)
     return lines
 
 
 def _draw_pair(ax: Any, pair: Any, effect: pd.DataFrame, largest: float, unit: str) -> None:
-    """A heat map. With several classes, it is that of the class which the pair moves most."""
+    """A heat map of a pair's effect. Of several classes, it shows the one most affected."""
     name = effect["class"].iloc[effect["effect"].abs().argmax()]
     if effect["class"].nunique() > 1:
         effect, unit = effect[effect["class"] == name], f"{name}: {unit}"
     grid = effect.groupby(["value", "second_value"], sort=False, dropna=False)["effect"].first()
     grid = grid.unstack(0, sort=False)
-    places, kept = [], []
+    positions, kept = [], []
     for axis, values, column in zip((ax.xaxis, ax.yaxis), (grid.columns, grid.index), pair):
         values, title = values.to_series(), label(column)
         if _is_continuous(values):
             kept.append(np.flatnonzero(values.notna()))
-            places.append(_along(axis, values)[kept[-1]])
-            ax.set(**{f"{axis.axis_name}lim": places[-1][[0, -1]]})
+            positions.append(_along(axis, values)[kept[-1]])
+            ax.set(**{f"{axis.axis_name}lim": positions[-1][[0, -1]]})
             title += " (where present)" * bool(values.isna().any())
         else:
             kept.append(_largest(grid.abs().max(axis=len(kept)).to_numpy()))
-            places.append(np.arange(len(kept[-1])))
+            positions.append(np.arange(len(kept[-1])))
             _name_ticks(axis, _names(values, ["missing"] * len(values))[kept[-1]])
             title += f" ({MOST_LEVELS} of {len(values):,} levels)" * (len(values) > MOST_LEVELS)
         axis.set_label_text(text(title))
     heights = grid.to_numpy(float)[np.ix_(*kept[::-1])]
-    mesh = ax.pcolormesh(*places, heights, cmap="RdBu_r", vmin=-largest, vmax=largest)
+    mesh = ax.pcolormesh(*positions, heights, cmap="RdBu_r", vmin=-largest, vmax=largest)
     ax.figure.colorbar(mesh, ax=ax, label=text(unit))
 
 
@@ -139,7 +140,7 @@ def _is_continuous(values: pd.Series) -> bool:
 
 
 def _along(axis: Any, values: pd.Series) -> Array:
-    """Numbers or dates as places on an axis, which gets ticks that suit them."""
+    """Numbers or dates as positions on an axis, which gets ticks that suit them."""
     if values.dtype.kind == "f":
         axis.get_major_locator().set_params(nbins=5)
         return values.to_numpy()
@@ -150,16 +151,17 @@ def _along(axis: Any, values: pd.Series) -> Array:
 
 
 def _end_ticks(axis: Any, x: Array) -> None:
-    """No tick may stand under the dots beside a curve, as if it were their value."""
+    """Remove the ticks beyond a curve, which would look like the values of the dots beside it."""
     axis.set_ticks([tick for tick in axis.get_majorticklocs() if x.min() <= tick <= x.max()])
 
 
 def _largest(sizes: Array) -> Array:
-    """The places of the levels to draw, which stay in their own order."""
+    """The indices of the levels with the largest effects, in their original order."""
     return np.sort(np.argsort(-sizes, kind="stable")[:MOST_LEVELS])
 
 
 def _names(values: pd.Series, notes: Any) -> Array:
+    """A label for each level. A level without a value is labelled by its note."""
     if values.dtype.kind == "f":
         values = values.map("{:.6g}".format, na_action="ignore")
     names = (note if pd.isna(value) else label(value, 30) for value, note in zip(values, notes))
@@ -167,6 +169,7 @@ def _names(values: pd.Series, notes: Any) -> Array:
 
 
 def _name_ticks(axis: Any, names: Array) -> None:
+    """Label the ticks with names, wrapped, slanted or vertical so that they do not overlap."""
     style: dict[str, Any] = {"fontsize": "small"}
     shown, room = list(names), PANEL_CHARACTERS // len(names) - 1
     if axis.axis_name == "x":

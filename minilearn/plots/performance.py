@@ -22,7 +22,7 @@ CHANCE = {"linestyle": ":", "color": "0.6"}
 
 
 class Outcomes(NamedTuple):
-    """Which rows have one class, and the model's output for it."""
+    """For one class: which rows belong to it, the model's output for it, and the rows' weights."""
 
     true: Array
     output: Array
@@ -30,7 +30,7 @@ class Outcomes(NamedTuple):
 
 
 def plot_roc(classifier: Model, X: Any, y: Any, sample_weight: Any = None, ax: Any = None) -> Any:
-    """The ROC curve on these rows, with a dot at the threshold. Of many classes, one for each."""
+    """The ROC curve on these rows, with a dot at the threshold. Several classes get one each."""
     classes = _with_both_outcomes(_by_class(classifier, X, y, sample_weight))
     (ax,) = panels(ax, 1, size=SQUARE)
     ax.plot([0, 1], [0, 1], **CHANCE)
@@ -39,7 +39,9 @@ def plot_roc(classifier: Model, X: Any, y: Any, sample_weight: Any = None, ax: A
         curve = roc_curve(true, p, sample_weight=weights)
         (lines[f"{name}: AUC {auc(*curve[:2]):.3f}"],) = ax.plot(*curve[:2])
         if (threshold := _threshold(classifier)) is not None:
-            rates = [np.average(p[own] > threshold, weights=weights[own]) for own in (~true, true)]
+            rates = [
+                np.average(p[rows] > threshold, weights=weights[rows]) for rows in (~true, true)
+            ]
             lines[f"threshold {threshold:.3g}"] = ax.scatter(*rates, color="black", zorder=3)
     ax.set(xlabel="false positive rate", ylabel="true positive rate", aspect="equal")
     legend(ax, list(lines.values()), list(lines), loc="lower right")
@@ -56,7 +58,7 @@ def plot_precision_recall(
     for name, (true, p, weights) in classes.items():
         precision, recall, _ = precision_recall_curve(true, p, sample_weight=weights)
         area = average_precision_score(true, p, sample_weight=weights)
-        precision[-1] = precision[-2]  # where no row is flagged, there is none
+        precision[-1] = precision[-2]  # precision is undefined where no row is flagged
         (line,) = ax.plot(recall, precision, drawstyle="steps-post")
         lines[f"{name}: average precision {area:.3f}"] = line
         ax.axhline(np.average(true, weights=weights), linestyle=":", color=line.get_color())
@@ -73,7 +75,7 @@ def plot_calibration(
     classifier: Model, X: Any, y: Any, sample_weight: Any = None, bins: int = 10, ax: Any = None
 ) -> Any:
     """How often a class occurs against its predicted probability, in bins of equal weight."""
-    shares = np.arange(1, check_count("bins", bins)) / bins
+    fractions = np.arange(1, check_count("bins", bins)) / bins
     points = {}
     for name, (true, p, weights) in _by_class(classifier, X, y, sample_weight).items():
         if p.min() < 0 or p.max() > 1:
@@ -81,21 +83,23 @@ def plot_calibration(
                 "The model gives scores, and calibration needs probabilities. Pass "
                 "Sequential(model, Sigmoid()), or Softmax() for several classes."
             )
-        group = np.searchsorted(np.quantile(p, shares, weights=weights, method="inverted_cdf"), p)
+        group = np.searchsorted(
+            np.quantile(p, fractions, weights=weights, method="inverted_cdf"), p
+        )
         total, *sums = (np.bincount(group, weights * values) for values in (1, p, true))
         points[name] = np.array(sums)[:, total > 0] / total[total > 0]
     (ax,) = panels(ax, 1, size=SQUARE)
     every = np.hstack(list(points.values()))
     ends = [every.min(), every.max()]
-    ax.plot(ends, ends, **CHANCE)  # which also gives both axes the range of the points
-    lines = [ax.plot(*own, "o-")[0] for own in points.values()]
-    ax.set(xlabel="predicted probability", ylabel="observed share", aspect="equal")
+    ax.plot(ends, ends, **CHANCE)  # the diagonal also gives both axes the same range
+    lines = [ax.plot(*curve, "o-")[0] for curve in points.values()]
+    ax.set(xlabel="predicted probability", ylabel="observed fraction", aspect="equal")
     legend(ax, lines, list(points), loc="lower right")
     return ax
 
 
 def _by_class(model: Model, *data: Any) -> dict[Any, Outcomes]:
-    """For the positive class, or for each of several."""
+    """The outcomes of the positive class, or of each class if there are more than two."""
     if isinstance(model, Module):
         y, output, weights = Scores(Objective(model, ZeroOneLoss(), *data)).predictions
         names = [f"class {k + (output.shape[1] == 1)}" for k in range(output.shape[1])]
@@ -109,7 +113,7 @@ def _by_class(model: Model, *data: Any) -> dict[Any, Outcomes]:
 
 
 def _with_both_outcomes(classes: dict[Any, Outcomes]) -> dict[Any, Outcomes]:
-    if found := {name: own for name, own in classes.items() if 0 < own.true.mean() < 1}:
+    if found := {name: rows for name, rows in classes.items() if 0 < rows.true.mean() < 1}:
         return found
     raise ValueError("These rows hold one class, and this curve needs two. Pass more rows.")
 

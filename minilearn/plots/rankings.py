@@ -1,4 +1,4 @@
-"""A classifier's columns or terms in a list, the largest first."""
+"""Figures that rank a classifier's columns or terms, the largest first."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from minilearn.plots.captions import check_classifier, ignored, label, note, uni
 from minilearn.tables.classifier import LogisticClassifier
 from minilearn.tables.reading.table import Table
 
-NOTE_WIDTH = 70  # characters, which fit under one panel
-TOWARDS, AWAY = "C3", "C0"
+NOTE_WIDTH = 70  # how many characters fit under a panel
+RAISES, LOWERS = "C3", "C0"  # the colors of effects that raise and that lower the log-odds
 
 
 def plot_importances(classifier: LogisticClassifier, top: int = 20, ax: Any = None) -> Any:
@@ -35,7 +35,7 @@ def plot_importances(classifier: LogisticClassifier, top: int = 20, ax: Any = No
 def plot_coefficients(classifier: LogisticClassifier, top: int = 25, ax: Any = None) -> Any:
     """The `top` largest estimates of `summary()`, with 95% intervals. A note names the rest.
 
-    So that they share an axis, a number's is shown for a change of one standard deviation.
+    A numeric column's estimate is for one standard deviation, so that all can share an axis.
     """
     check_classifier(classifier)
     table, units = classifier.summary(), classifier.units_
@@ -46,7 +46,7 @@ def plot_coefficients(classifier: LogisticClassifier, top: int = 25, ax: Any = N
     is_tested = table["coef"].notna().any()
     keys = ["coef" if is_tested else "model_coef", "ci_low", "ci_high"]
     coef, low, high = table[keys].to_numpy(float).T * steps
-    coef[(coef == 0) & np.isnan(low) & is_tested] = np.nan  # a copy of another term is not 0
+    coef[(coef == 0) & np.isnan(low) & is_tested] = np.nan  # an aliased term has no estimate
     ranked = np.argsort(-np.abs(coef), kind="stable")[: np.isfinite(coef).sum()]
     shown = ranked[: check_count("top", top)]
     shown = shown[np.argsort(-coef[shown], kind="stable")]
@@ -102,7 +102,7 @@ def plot_explanation(
         sizes.append(sum(size for _, size in rest))
     ends = baseline + np.cumsum([0, *sizes])
     ax = _listed(ax, names)
-    colors = [TOWARDS if size > 0 else AWAY for size in sizes]
+    colors = [RAISES if size > 0 else LOWERS for size in sizes]
     bars = ax.barh(range(len(sizes)), sizes, left=ends[:-1], color=colors)
     ax.bar_label(bars, [f"{size:+.2f}" for size in sizes], padding=3, fontsize="small")
     ax.axvline(ends[0], color="0.6", linestyle=":", zorder=0)
@@ -116,7 +116,7 @@ def plot_explanation(
 
 
 def _steps(classifier: LogisticClassifier, parts: Array) -> tuple[float, Any, str, str]:
-    """The baseline, the effects, their unit, and where they lead."""
+    """One row's baseline and effects, the label for their axis, and a title with its probability."""
     classes = classifier.classes_
     if len(classes) == 2:
         name, p, axis = classifier.contrasts_.classes[0], expit(parts.sum()), unit(classifier)
@@ -129,8 +129,9 @@ def _steps(classifier: LogisticClassifier, parts: Array) -> tuple[float, Any, st
 
 
 def _value(name: Any, cells: dict[Any, Any]) -> str:
+    """The row's value in a column, or its two values in a pair, as text."""
     if name not in cells:
-        return ", ".join(_value(own, cells) for own in name)
+        return ", ".join(_value(column, cells) for column in name)
     if pd.isna(cell := cells[name]) or not str(cell).strip():
         return "(missing)"
     if isinstance(cell, np.datetime64 | pd.Timestamp):
@@ -139,7 +140,7 @@ def _value(name: Any, cells: dict[Any, Any]) -> str:
 
 
 def _rounded(step: float) -> str:
-    """To three digits, but 12,300 rather than 1.23e+04."""
+    """Three significant digits, written as 12,300 rather than 1.23e+04."""
     return f"{float(f'{step:.3g}'):,.10g}"
 
 

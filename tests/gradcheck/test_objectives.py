@@ -386,3 +386,9 @@ def test_a_function_of_a_model_is_checked():
 
 def test_a_model_with_dropout_is_checked():
     ml.assert_gradients(network(ml.Dropout(0.5)))
+
+
+def test_a_wrong_rule_does_not_hide_behind_a_vanishing_gradient():
+    report = ml.check_gradients(deep(60, layer(cube(lambda x: 3.003 * x**2))))
+    assert not report.passed
+    assert "layer 2 (Mine)" in words(report)

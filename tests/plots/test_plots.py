@@ -35,7 +35,7 @@ def test_plots_of_a_fit():
 
     _, f1 = ml.plots.plot_history(history)
     assert labels(f1) == ["f1", "val_f1"]
-    assert has_line(f1, history["val_f1"])
+    assert any(np.array_equal(line.get_ydata()[-20:], history["val_f1"]) for line in f1.lines)
     scores, paths = ml.plots.plot_parameters(record)
     assert scores.get_ylabel() == "accuracy"
     assert has_line(scores, 1 - history["loss"])
