@@ -47,7 +47,7 @@ def start_cluster(cleanup):
     from distributed import Client
 
     settings = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": None}
-    client = Client(n_workers=2, threads_per_worker=1, silence_logs=logging.ERROR, **settings)
+    client = Client(n_workers=2, threads_per_worker=1, silence_logs=logging.CRITICAL, **settings)
     return cleanup.enter_context(client)
 
 
