@@ -27,6 +27,7 @@ from minilearn.optim.base import Optimizer
 from minilearn.solvers.newton import Newton
 from minilearn.tables import saved
 from minilearn.tables.encoder import TableEncoder, TakesTables
+from minilearn.tables.fitting.copies import without_copies
 from minilearn.tables.fitting.fit import Options, fit
 from minilearn.tables.fitting.fitted import Fit
 from minilearn.tables.fitting.logistic import against_first
@@ -93,7 +94,7 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         epochs: int = 1000,
         batch_size: int | None = None,
         tol: float | None = None,
-        min_count: float = 5,
+        min_count: float | None = None,
         max_levels: int | None = None,
         rng: Seed = 0,
         *,
@@ -145,13 +146,16 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         data = copy or data
         with single_threaded_blas():
             # Newton needs no scaling, and without it an array of numbers is used where it lies.
-            survey = self._survey(
-                data,
+            take_survey = partial(
+                self._survey,
                 standardize=self.optimizer is not None,
                 reference=self.reference,
                 clips=l2 != 0 or l1 != 0,
                 has_pairs=self.interactions is not None,
             )
+            survey = take_survey(data)
+            if weight_kind != "counts" and (merged := without_copies(data, survey, l2 == l1 == 0)):
+                data, survey = merged, take_survey(merged)
             assert survey.labels is not None
             check_threshold(self.threshold, len(survey.labels.classes))
             train = partial(self._train, survey.labels, validation, resume)
@@ -162,7 +166,7 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
                 self.interactions,
                 self.monotone,
                 train if validation or resume or self._has_own_training() else None,
-                self.curves is not False and np.size(self.curves) > 0,
+                self._has_curves,
             )
             found = fit(data, survey, options)
             spreads = effects.effect_spreads(found)

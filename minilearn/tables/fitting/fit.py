@@ -90,6 +90,7 @@ def fit(data: TrainingRows, survey: Survey, options: Options) -> Fit:
         history,
         redundant,
         separating,
+        data.copies,
     )
     _warn(found)
     return merge_copies(found)

@@ -27,6 +27,7 @@ class Fit:
     history: History
     aliased: Array  # the coefficients that are held at 0, since earlier ones span them
     separating: Array  # and those that would grow for ever
+    copies: int = 0  # the rows that were merged into an equal row
 
     @property
     def coefficients(self) -> Array:

@@ -14,7 +14,7 @@ from minilearn.engine import inputs
 from minilearn.engine.checks import Array, listing
 from minilearn.engine.frames import to_pandas
 from minilearn.tables.reading.cells import as_text, is_gap, map_cells
-from minilearn.tables.reading.counts import UNSEEN, Counts, Spellings, merge_spellings
+from minilearn.tables.reading.levels import UNSEEN, Counts, Spellings, merge_spellings
 from minilearn.tables.reading.table import is_blank
 
 MOST_CLASSES = 1000
@@ -24,6 +24,7 @@ PROPORTIONS = (
     "sample_weight=np.concatenate([n * y, n * (1 - y)]))."
 )
 
+AFFIRMATIVE = {"yes", "y", "true", "t", "1", "positive", "pos"}
 USUAL_SHARE = 0.9  # of a class's rows, that its usual spelling has
 
 
@@ -75,12 +76,13 @@ class Contrasts(NamedTuple):
 
 @dataclass
 class Labels:
-    """`classes[k]` is the usual spelling of class k in training, and `shares[k]` its weight."""
+    """The classes of y. They are numbered in sorted order, as scikit-learn's metrics expect."""
 
-    classes: Array
-    shares: Array
-    codes: dict[str, int]
-    exact: bool
+    classes: Array  # the usual spelling of each in training
+    shares: Array  # each class's fraction of the training weight
+    codes: dict[str, int]  # the class number of every spelling
+    exact: bool  # y was a pandas categorical, so spellings are not tidied
+    last: int | None = None  # if that was ordered, the number of the class that it puts last
 
     @staticmethod
     def learn(counts: Counts, dtype: Any) -> Labels:
@@ -122,7 +124,9 @@ class Labels:
             classes = np.fromiter(usual, type(usual[0]) if plain else object)
         shares = np.array([sum(cells.values()) for cells in groups]) / counts.total
         codes = {as_text(value, exact): k for k, cells in enumerate(groups) for value in cells}
-        return Labels(classes, shares, codes, exact)
+        is_ordered = exact and dtype.ordered and len(classes) == 2
+        last = int(dtype.categories.get_indexer(usual).argmax()) if is_ordered else None
+        return Labels(classes, shares, codes, exact, last)
 
     def to_saved(self) -> dict[str, Any]:
         return {
@@ -130,16 +134,17 @@ class Labels:
             "shares": self.shares,
             "codes": self.codes,
             "exact": self.exact,
+            "last": self.last,
         }
 
     @staticmethod
     def from_saved(saved: dict[str, Any]) -> Labels:
-        return Labels(saved["classes"], saved["shares"], saved["codes"], saved["exact"])
+        return Labels(**saved)
 
     def number_of(self, positive: Any = None) -> int:
-        """The positive class's place in `classes`. Unless one is named, it is the second."""
+        """The positive class's index in `classes`. Unless one is named, it is the last in order."""
         if positive is None:
-            return 1
+            return 1 if self.last is None else self.last
         if len(self.classes) > 2:
             raise ValueError(
                 f"positive needs two classes, but y has {len(self.classes)}. Leave it out, or fit "
@@ -151,6 +156,13 @@ class Labels:
                 "Use one of them."
             )
         return k
+
+    @property
+    def says_which_is_positive(self) -> bool:
+        """Whether anyone would take the default for the positive class, as with "no" and "yes"."""
+        if self.last is not None or self.classes.dtype.kind in "biuf":
+            return True
+        return as_text(self.classes[1]).lower() in AFFIRMATIVE
 
     def swapped(self) -> Labels:
         """Two classes, numbered the other way round."""

@@ -1,4 +1,4 @@
-"""The user's table, labels and weights, checked against one another."""
+"""The user's table, labels, weights and clusters, checked against one another."""
 
 from __future__ import annotations
 
@@ -9,33 +9,69 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from minilearn.engine import inputs
-from minilearn.engine.budgets import MEMORY_CELLS
-from minilearn.engine.checks import Array
-from minilearn.engine.rows import Batch, InMemory, Rows
+from minilearn.engine import Array, Batch, InMemory, Rows, budgets, inputs
 from minilearn.tables.reading.labels import as_labels, check_present
 from minilearn.tables.reading.table import Table
 
 
 @dataclass
 class TrainingRows:
+    """A count weight stands for that many rows. Of sampling weights, only the ratios matter."""
+
     rows: Rows
     count: int
-    weight_kind: str  # "counts" or "sampling"
+    weight_kind: str = "counts"  # or "sampling"
+    copies: int = 0  # the rows that were merged into an equal row
 
     def copied(self) -> TrainingRows | None:
-        """The same rows in arrays of their own, or None if they are large or not in memory."""
-        if not isinstance(self.rows, InMemory) or self.rows.example.size > MEMORY_CELLS:
+        """The same rows in new arrays, or None if they are large or not in memory."""
+        if not isinstance(self.rows, InMemory) or self.rows.example.size > budgets.MEMORY_CELLS:
             return None
         return replace(self, rows=self.rows.map(_copied))
 
+    def as_sampled(self, weights: Array | None = None, copies: int = 0) -> TrainingRows:
+        """The same rows with their weights, or with these, as sampling weights.
 
-def _copied(batch: Batch) -> Batch:
-    return Batch(*(part.copy() if hasattr(part, "copy") else part for part in batch))
+        They are scaled to add up to the effective sample size, so that they bring no more evidence
+        than the rows hold.
+        """
+        rows = self.rows if weights is None else self.rows.map(partial(_with_weights, weights))
+        by_class = pd.concat(rows.reduce(_class_sums)).groupby(level=0, sort=False).sum()
+        scaled = rows.map(partial(_scaled, 1 / design_effect(*by_class.to_numpy().T)))
+        return TrainingRows(scaled, self.count, "sampling", copies)
+
+
+def design_effect(sums: Array, squares: Array) -> float:
+    """The factor by which weights, taken as counts, understate the variance of the base rates.
+
+    The arguments hold each class's sum of weights and of squared weights. This is Kish's design
+    effect with each row counted by its squared residual, since a rare class holds most of the
+    evidence (Korn and Graubard's effective sample size for a proportion).
+    """
+    rates = sums / sums.sum()
+    residuals = np.maximum(1 - 2 * rates + rates @ rates, np.finfo(float).eps)
+    return float(residuals @ squares / (residuals @ sums))
+
+
+def training_rows(rows: Rows, labelled: bool, weight_kind: Any = None) -> TrainingRows:
+    """Unless `weight_kind` says otherwise, whole weights are counts and others sampling weights."""
+    if weight_kind not in (None, "counts", "sampling"):
+        raise ValueError(f"weight_kind must be 'counts' or 'sampling', not {weight_kind!r}.")
+    Table(rows.example).check_layout()
+    rows = rows.map(partial(checked_batch, labelled))
+    count, total, fractional, clusters = rows.reduce(_totals)
+    inputs.check_total(count, total)
+    if len(set(clusters)) == 1:
+        raise ValueError(
+            "clusters puts all rows in one cluster, which leaves nothing to compare. Give each row "
+            "the label of its own patient, school or site, or leave it out."
+        )
+    is_sampled = weight_kind == "sampling" or (weight_kind is None and fractional)
+    return TrainingRows(rows, count).as_sampled() if is_sampled else TrainingRows(rows, count)
 
 
 def checked_batch(labelled: bool, batch: Batch) -> Batch:
-    """A row that is empty throughout, label and all, gets the weight 0."""
+    """The batch with its parts aligned. A row that is empty throughout gets the weight 0."""
     table, y, weights = Table(batch.x, batch.first_row), batch.y, batch.weights
     if labelled:
         y = as_labels(batch.x, table.rows, y)
@@ -67,38 +103,34 @@ def _check_clusters(groups: Array, weights: Array | None, first_row: int) -> Non
         )
 
 
-def training_rows(rows: Rows, labelled: bool, weight_kind: Any = None) -> TrainingRows:
-    """Whole weights count as that many rows. Others are sampling weights, unless declared.
-
-    Only the ratios of sampling weights mean anything, so they are scaled to add up to Kish's
-    effective sample size: they then bring no more evidence than the rows hold.
-    """
-    if weight_kind not in (None, "counts", "sampling"):
-        raise ValueError(f"weight_kind must be 'counts' or 'sampling', not {weight_kind!r}.")
-    Table(rows.example).check_layout()
-    rows = rows.map(partial(checked_batch, labelled))
-    count, total, squares, fractions, clusters = rows.reduce(_totals)
-    inputs.check_total(count, total)
-    if len(set(clusters)) == 1:
-        raise ValueError(
-            "clusters puts all rows in one cluster, which leaves nothing to compare. Give each row "
-            "the label of its own patient, school or site, or leave it out."
-        )
-    weight_kind = weight_kind or ("sampling" if fractions else "counts")
-    if weight_kind == "sampling" and total != squares:
-        rows = rows.map(partial(_scaled, total / squares))
-    return TrainingRows(rows, count, weight_kind)
-
-
-def _totals(batch: Batch) -> tuple[int, float, float, int, list[Any]]:
-    """The rows, the weights' sum and sum of squares, the fractional ones, and two clusters."""
+def _totals(batch: Batch) -> tuple[int, float, int, list[Any]]:
+    """The number of rows, their weight, how many weights are fractional, and two clusters."""
     count, w, groups = batch.x.shape[0], batch.weights, batch.groups
     clusters = [] if groups is None else list(pd.unique(groups if w is None else groups[w > 0])[:2])
     if w is None:
-        return count, count, count, 0, clusters
-    return count, w.sum(), (w * w).sum(), np.sum(w % 1 != 0), clusters
+        return count, count, 0, clusters
+    return count, w.sum(), np.sum(w % 1 != 0), clusters
+
+
+def _class_sums(batch: Batch) -> list[pd.DataFrame]:
+    """Each label's sum of weights and of squared weights. Without labels there is one class."""
+    weights = _weights(batch)
+    labels = np.zeros(len(weights)) if batch.y is None else np.asarray(batch.y)
+    return [pd.DataFrame({1: weights, 2: weights**2}).groupby(labels, sort=False).sum()]
+
+
+def _weights(batch: Batch) -> Array:
+    return np.ones(batch.x.shape[0]) if batch.weights is None else batch.weights
 
 
 def _scaled(factor: float, batch: Batch) -> Batch:
-    weights = np.ones(batch.x.shape[0]) if batch.weights is None else batch.weights
-    return batch._replace(weights=factor * weights)
+    return batch._replace(weights=factor * _weights(batch))
+
+
+def _with_weights(weights: Array, batch: Batch) -> Batch:
+    return batch._replace(weights=weights[batch.first_row :][: batch.x.shape[0]])
+
+
+def _copied(batch: Batch) -> Batch:
+    parts: list[Any] = [part.copy() if hasattr(part, "copy") else part for part in batch]
+    return Batch(*parts)
