@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
 from numbers import Real
@@ -9,14 +10,12 @@ from typing import Any, Self, cast
 
 import numpy as np
 import pandas as pd
-from scipy.special import log_expit, log_softmax
 from sklearn.base import ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
 from minilearn.engine import inputs
 from minilearn.engine.checks import Array, Seed, check_count, listing
 from minilearn.engine.matrix import matrix
-from minilearn.engine.primitives import sigmoid, softmax
 from minilearn.engine.rows import Batch
 from minilearn.engine.sources import map_parts, rows_of
 from minilearn.engine.threads import single_threaded_blas
@@ -27,17 +26,17 @@ from minilearn.optim.base import Optimizer
 from minilearn.solvers.newton import Newton
 from minilearn.tables import saved
 from minilearn.tables.encoder import TableEncoder, TakesTables
+from minilearn.tables.fitting import logistic, monotone
 from minilearn.tables.fitting.copies import without_copies
 from minilearn.tables.fitting.fit import Options, fit
 from minilearn.tables.fitting.fitted import Fit
-from minilearn.tables.fitting.logistic import against_first
 from minilearn.tables.fitting.priors.search import MOST_EPOCHS
 from minilearn.tables.fitting.problem import held_out_objective, linear_model
 from minilearn.tables.inference.inference import Inference
 from minilearn.tables.inference.summary import summary_table
 from minilearn.tables.lazy import Lazy
 from minilearn.tables.reading.counts import UNSEEN
-from minilearn.tables.reading.labels import Contrasts, Labels
+from minilearn.tables.reading.labels import Contrasts, Labels, check_two_classes
 from minilearn.tables.reading.table import clean_name
 from minilearn.tables.reading.training_rows import checked_batch, training_rows
 from minilearn.tables.reports import effects, explanation, query
@@ -49,8 +48,8 @@ from minilearn.tables.reports.evaluation import (
 from minilearn.tables.reports.threshold import (
     cheapest_threshold,
     check_threshold,
-    check_two_classes,
 )
+from minilearn.tables.terms.effects import spreads
 from minilearn.tables.terms.encoding import Encoding
 from minilearn.trainer import Trainer
 from minilearn.training.history import History
@@ -164,12 +163,12 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
                 l1,
                 survey.labels.contrasts(self.positive),
                 self.interactions,
-                self.monotone,
+                monotone.signs(self.monotone, survey.encoding, survey.labels, self.positive),
                 train if validation or resume or self._has_own_training() else None,
                 self._has_curves,
             )
             found = fit(data, survey, options)
-            spreads = effects.effect_spreads(found)
+            sizes = spreads(found.encoding, found.coefficients[:-1], found.objective.rows)
         statistics = Lazy(partial(_statistics, found))
         if copy is None:  # the user may change these rows, or free them, once `fit` returns
             statistics.get()
@@ -177,8 +176,8 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         self.__dict__.update(
             encoding_=found.encoding,
             labels_=found.labels,
-            coefficients_=found.coefficients,
-            spreads_=spreads,
+            coefficients_=logistic.centred(found.coefficients),
+            spreads_=sizes,
             l2_=found.priors.l2,
             l1_=float(found.priors.l1),
             history_=found.history,
@@ -254,11 +253,11 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
     @property
     def coef_(self) -> Array:
         """In the user's units: (1, terms), or (classes, terms) against the first class."""
-        return against_first(self.encoding_.to_own_units @ self.coefficients_)[:-1].T
+        return logistic.against_first(self.encoding_.to_own_units @ self.coefficients_)[:-1].T
 
     @property
     def intercept_(self) -> Array:
-        return against_first(self.encoding_.to_own_units @ self.coefficients_)[-1]
+        return logistic.against_first(self.encoding_.to_own_units @ self.coefficients_)[-1]
 
     @property
     def interactions_(self) -> list[tuple[Any, ...]]:
@@ -295,38 +294,35 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         return np.sqrt(variances)
 
     def decision_function(self, X: Any) -> Any:
-        """Log-odds of `classes_[1]`; with more classes, of each against the first."""
-        return map_parts(self._logits, X)
+        """The log-odds of `classes_[1]`. With more classes, a score for each; they add up to 0."""
+        return map_parts(partial(self._of_logits, _scores), X)
 
     def predict_proba(self, X: Any) -> Any:
-        """One column for each of `classes_`."""
-        return map_parts(partial(self._linked, sigmoid, softmax), X)
+        """The probability of each of `classes_`, as a column."""
+        return map_parts(partial(self._of_logits, logistic.class_probabilities), X)
 
     def predict_log_proba(self, X: Any) -> Any:
         """The logarithm of `predict_proba`, which stays finite where that rounds to 0."""
-        return map_parts(partial(self._linked, log_expit, partial(log_softmax, axis=1)), X)
+        return map_parts(partial(self._of_logits, logistic.log_probabilities), X)
 
     def predict(self, X: Any) -> Any:
         """The positive class where its probability is above `threshold`; of many, the likeliest."""
         return map_parts(self._predicted, X)
 
-    def _logits(self, X: Any) -> Array:
+    def _of_logits(self, function: Callable[[Array], Array], X: Any) -> Array:
         cells = self._cells(X)
-        design, weight = matrix(self.encoding_.design(*cells)), self.coefficients_[:-1]
-        blocks = design.blocks()
-        z = np.concatenate([matrix(design.block(rows)).times(weight) for rows in blocks])
-        z = against_first(z + self.coefficients_[-1])
-        return z[:, 0] if z.shape[1] == 1 else z
-
-    def _linked(self, of_two: Any, of_many: Any, X: Any) -> Array:
-        z = self._logits(X)
-        return of_two(np.multiply.outer(z, [-1.0, 1.0])) if z.ndim == 1 else of_many(z)
+        design = matrix(self.encoding_.design(*cells))
+        blocks = (design.block(rows) for rows in design.blocks())
+        return function(np.concatenate([logistic.logits(x, self.coefficients_) for x in blocks]))
 
     def _class_numbers(self, X: Any) -> Array:
-        z, (positive, threshold) = self._logits(X), self._decision()
-        if z.ndim > 1:
-            return z.argmax(axis=1)
-        return np.where(sigmoid(z if positive else -z) > threshold, positive, 1 - positive)
+        p, (positive, threshold) = (
+            self._of_logits(logistic.class_probabilities, X),
+            self._decision(),
+        )
+        if p.shape[1] > 2:
+            return p.argmax(axis=1)
+        return np.where(p[:, positive] > threshold, positive, 1 - positive)
 
     def _decision(self) -> tuple[int, float]:
         """Read at each use, because both may be set after the fit."""
@@ -433,9 +429,9 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         return query.to_sql(*self._as_reported(), table, keep)
 
     def _as_reported(self) -> tuple[Encoding, Array, Array]:
-        """With coefficients for the positive class, or for each of many against the first."""
+        """With coefficients for the positive class, or for each of many."""
         check_is_fitted(self)
-        coefficients = against_first(self.coefficients_)
+        coefficients = self.coefficients_
         if len(self.classes_) == 2:
             coefficients = coefficients @ self.contrasts_.matrix
         return self.encoding_, coefficients, self.classes_
@@ -458,6 +454,10 @@ def _strength(name: str, value: Any) -> float | None:
     if value is True or not (isinstance(value, Real) and 0 <= float(value) < np.inf):
         raise ValueError(f"{name} must be 'auto' or a number of at least 0, not {value!r}.")
     return float(value)
+
+
+def _scores(z: Array) -> Array:
+    return z[:, 0] if z.shape[1] == 1 else z
 
 
 def _statistics(found: Fit) -> tuple[Inference, effects.Posterior]:

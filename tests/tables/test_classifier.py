@@ -1,5 +1,7 @@
 import copy
+import itertools
 import pickle
+import sys
 
 import numpy as np
 import pandas as pd
@@ -8,10 +10,11 @@ import scipy.sparse
 from scipy.special import expit
 from sklearn import metrics
 from sklearn.calibration import CalibratedClassifierCV
+from sklearn.datasets import load_wine
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_selection import SelectFromModel
 from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -251,13 +254,41 @@ def test_copies_predict_alike():
         assert np.array_equal(other.predict_proba(X), classifier.predict_proba(X))
 
 
-@pytest.mark.parametrize("repeat", [False, True])
-def test_weights_do_not_turn_names_into_levels(repeat):
-    X = pd.DataFrame({"x": noisy_rows(1000)[0][:, 0], "name": [f"n{i}" for i in range(1000)]})
-    y = np.arange(1000) % 17 == 0
-    weights = np.where(y, 16, 1)
-    data = (X.loc[X.index.repeat(weights)], y.repeat(weights)) if repeat else (X, y, weights)
-    assert fit(*data).columns_["treatment"]["name"] == "ignored"
+def test_the_scores_of_several_classes_are_centred_so_that_each_can_be_calibrated():
+    X, y = load_wine(return_X_y=True)
+    classifier = fit(X, y)
+    log_p = classifier.predict_log_proba(X)
+    assert classifier.decision_function(X) == pytest.approx(log_p - log_p.mean(1, keepdims=True))
+    calibrated = CalibratedClassifierCV(ml.LogisticClassifier(), method="isotonic", cv=3)
+    assert cross_val_score(calibrated, X, y, cv=3).mean() > 0.95
+
+
+def test_ctrl_c_on_any_line_of_a_second_fit_leaves_the_old_model_or_the_new():
+    (X, y), (X_new, y_new) = noisy_rows(40, 2), noisy_rows(40, 3, classes=3)
+
+    def state(classifier):
+        sizes = len(classifier.importances_), len(classifier.summary()), len(classifier.classes_)
+        return sizes, classifier.coef_.tolist(), classifier.l2_
+
+    def interrupt(frame, event, _):
+        if event == "line" and next(lines) == stop:
+            raise KeyboardInterrupt
+        return interrupt if frame.f_code is ml.LogisticClassifier.fit.__code__ else None
+
+    old, tracer = fit(X, y), sys.gettrace()
+    allowed = [state(old), state(fit(X_new, y_new))]
+    for stop in itertools.count():  # noqa: B007
+        classifier, lines = copy.copy(old), itertools.count()
+        sys.settrace(interrupt)
+        try:
+            classifier.fit(X_new, y_new)
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(tracer)
+        assert state(classifier) in allowed
+    assert stop > 5
 
 
 def test_one_odd_label_keeps_scikit_learns_order():

@@ -12,7 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 from minilearn.engine.checks import Array, listing
 from minilearn.objective import Objective
 from minilearn.solvers.separation import separating_direction
-from minilearn.tables.fitting import monotone
+from minilearn.tables.fitting import aliasing, monotone
 from minilearn.tables.fitting.fitted import Fit
 from minilearn.tables.fitting.pairs.case_control import CaseControl
 from minilearn.tables.fitting.pairs.named_pairs import named_columns, product, smooth_pairs
@@ -21,9 +21,9 @@ from minilearn.tables.fitting.priors.prior import SHARED, Priors
 from minilearn.tables.fitting.priors.search import Search
 from minilearn.tables.fitting.priors.strengths import choose_l1, choose_l2, maximise_evidence
 from minilearn.tables.fitting.problem import training_objective
-from minilearn.tables.inference.aliasing import aliased, merge_copies
 from minilearn.tables.reading.labels import Contrasts
 from minilearn.tables.reading.training_rows import TrainingRows
+from minilearn.tables.terms.effects import MonotoneConstraints
 from minilearn.tables.terms.encoding import Encoding
 from minilearn.tables.terms.survey import Survey
 from minilearn.trainer import WARNINGS
@@ -37,7 +37,7 @@ class Options(NamedTuple):
     l1: float | None
     contrasts: Contrasts
     interactions: Any
-    monotone: Any
+    monotone: dict[int, float]
     train: Callable[[Objective, Encoding], History] | None  # the user's own way, if any
     curves: bool
 
@@ -47,7 +47,7 @@ def fit(data: TrainingRows, survey: Survey, options: Options) -> Fit:
     encoding, labels = survey.encoding, survey.labels
     assert labels is not None
     _check_has_terms(encoding)
-    directions = monotone.directions(options.monotone, encoding, options.contrasts)
+    directions = options.monotone
     encoding, estimate = _with_pairs(data, survey, options, directions)
     objective = training_objective(survey.cells, data.count, survey.has_gaps, encoding, labels)
     start, outputs = objective.vector(), len(options.contrasts.matrix)
@@ -55,7 +55,8 @@ def fit(data: TrainingRows, survey: Survey, options: Options) -> Fit:
         encoding, outputs, objective.rows.total, options.l2, 1 if options.l1 is None else options.l1
     )
     redundant = _hold_unidentified(objective, encoding, priors)
-    monotone.set_bounds(priors, encoding, directions)
+    constraints = [MonotoneConstraints(encoding, *item) for item in directions.items()]
+    monotone.set_bounds(priors, constraints)
     search, curvature = Search(objective, priors, data.weight_kind), None
     if estimate:
         estimate.start(encoding, search)
@@ -73,7 +74,7 @@ def fit(data: TrainingRows, survey: Survey, options: Options) -> Fit:
     else:
         curvature = search.finish()
         history = search.trainer.history
-    has_moved = monotone.enforce(search.objective, encoding, directions)
+    has_moved = monotone.enforce(search.objective, encoding, constraints)
     is_separable, objective = history.stop_reason == "separable", search.objective
     direction = separating_direction(objective, objective.vector()) if is_separable else None
     separating = priors.moved_by(direction)
@@ -93,7 +94,12 @@ def fit(data: TrainingRows, survey: Survey, options: Options) -> Fit:
         data.copies,
     )
     _warn(found)
-    return merge_copies(found)
+    copies = aliasing.find_copies(objective.rows, encoding, priors, labels.shares * priors.total)
+    if copies:
+        objective.move_to(aliasing.move_to_parts(found.coefficients, encoding, copies).ravel())
+        is_held = priors.per_entry(np.isin(np.arange(encoding.size), list(copies))) > 0
+        found.curvature = found.curvature.restricted(found.curvature.free & ~is_held)
+    return found
 
 
 def _with_pairs(
@@ -130,7 +136,9 @@ def _hold_unidentified(objective: Objective, encoding: Encoding, priors: Priors)
     if not priors.is_likelihood:
         return np.zeros(encoding.size, bool)
     is_shared = priors.groups == SHARED
-    redundant = aliased(objective, encoding, is_shared & (priors.bounds[1, :, 0] != 0))
+    candidates = aliasing.unpenalised_terms(encoding, priors) & (priors.bounds[1, :, 0] != 0)
+    found = aliasing.find_dependencies(objective.rows, encoding, candidates)
+    redundant = np.isin(np.arange(encoding.size), list(found))
     priors.hold(redundant | (encoding.references == np.arange(encoding.size)))
     if priors.outputs > 1:
         priors.hold(is_shared, 0)

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from minilearn.engine.checks import Array
-from minilearn.engine.matrix import matrix
+from minilearn.engine import Array, matrix
 
 
 def logits(x: Any, coefficients: Array) -> Array:
@@ -30,8 +29,13 @@ def probabilities(x: Any, coefficients: Array) -> Array:
     return link(logits(x, coefficients))
 
 
+def class_probabilities(z: Array) -> Array:
+    """Every class's probability, of shape (rows, classes), even for two classes."""
+    return special.expit(z * [-1, 1]) if z.shape[1] == 1 else link(z)
+
+
 def log_probabilities(z: Array) -> Array:
-    """The log of every class's probability, of shape (rows, classes), even for two classes."""
+    """The log of `class_probabilities`, which stays finite where those round to 0."""
     return special.log_expit(z * [-1, 1]) if z.shape[1] == 1 else special.log_softmax(z, axis=1)
 
 
@@ -56,6 +60,11 @@ def against_first(by_output: Array) -> Array:
     A single output is already the log-odds of class 1 against class 0.
     """
     return by_output if by_output.shape[1] == 1 else by_output - by_output[:, :1]
+
+
+def centred(by_output: Array) -> Array:
+    """Logits or coefficients of several classes, less their mean over the classes."""
+    return by_output - by_output.mean(axis=1, keepdims=True) * (by_output.shape[1] > 1)
 
 
 def contrast_matrix(outputs: int) -> Array:

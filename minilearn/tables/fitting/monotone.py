@@ -25,19 +25,17 @@ from minilearn.solvers.line_search import point_at
 from minilearn.solvers.sampling import sampled
 from minilearn.solvers.stopping import tolerance
 from minilearn.tables.fitting.priors.prior import Priors
-from minilearn.tables.reading.labels import Contrasts
-from minilearn.tables.terms import Curve, Indicator, Pair
-from minilearn.tables.terms.base import Cells
+from minilearn.tables.reading.labels import Labels, check_two_classes
+from minilearn.tables.terms.effects import MonotoneConstraints
 from minilearn.tables.terms.encoding import Encoding
-from minilearn.tables.terms.indicator import FAR_ABOVE, FAR_BELOW
 
 LEAST_RISE = 1e-5  # in log-odds: what a step aims for, so that missing it slightly is no fall
 RIDGE = 1e-11  # relative to the diagonal: it lets redundant inequalities through
 MOST_STEPS, MOST_CUTS, MOST_HALVINGS = 50, 2000, 30
 
 
-def directions(monotone: Any, encoding: Encoding, contrasts: Contrasts) -> dict[int, float]:
-    """For each column that the argument names, 1 if the model's logit is to rise, or else -1."""
+def signs(monotone: Any, encoding: Encoding, labels: Labels, positive: Any) -> dict[int, float]:
+    """For each column that `monotone` names, 1 if the logit of class 1 must rise, or else -1."""
     if monotone is None:
         return {}
     is_mapping = isinstance(monotone, Mapping)
@@ -48,78 +46,35 @@ def directions(monotone: Any, encoding: Encoding, contrasts: Contrasts) -> dict[
             "monotone must map columns to +1 (rising), -1 (falling) or 0 (free), as in "
             f"monotone={{'income': +1}}, not {monotone!r}."
         )
-    signs = {encoding.find(name, "monotone"): sign for name, sign in monotone.items()}
-    signs = {column: sign for column, sign in signs.items() if sign}
-    if signs and len(contrasts.matrix) > 1:
-        raise ValueError(
-            f"monotone needs two classes, but y has {len(contrasts.matrix)}. Leave it out, or fit "
-            "one class against the rest."
-        )
-    if levels := [encoding.names[i] for i in signs if i in encoding.categories]:
+    asked = {encoding.find(name, "monotone"): sign for name, sign in monotone.items()}
+    if not (asked := {column: sign for column, sign in asked.items() if sign}):
+        return {}
+    check_two_classes("monotone", len(labels.classes))
+    if levels := [encoding.names[i] for i in asked if i in encoding.categories]:
         raise ValueError(
             f"monotone needs numbers or dates, but {levels[0]!r} has levels. If they have an "
             "order, replace them by numbers."
         )
-    return {i: signs[i] * contrasts.matrix.item() for i in sorted(signs.keys() & encoding.used)}
-
-
-def set_bounds(priors: Priors, encoding: Encoding, signs: dict[int, float]) -> None:
-    """On the lines that stand alone, and on the steps to far values."""
-    shaped = _shaped(encoding)
-    rises = {encoding.numbers.places[i]: sign for i, sign in signs.items() if i not in shaped}
-    for term, span in encoding.spans.items():
-        if isinstance(term, Indicator) and term.case in (FAR_BELOW, FAR_ABOVE):
-            rises[span.start] = signs.get(term.columns[0], 0) * (
-                1 if term.case == FAR_ABOVE else -1
-            )
-    priors.bounds[0, [entry for entry, sign in rises.items() if sign > 0]] = 0
-    priors.bounds[1, [entry for entry, sign in rises.items() if sign < 0]] = 0
-
-
-def _shaped(encoding: Encoding) -> set[int]:
-    return {i for term in encoding.terms if isinstance(term, Curve | Pair) for i in term.columns}
-
-
-class Rises:
-    """Those of one column, from each knot to the next, as rows that multiply the parameters."""
-
-    def __init__(self, encoding: Encoding, column: int, sign: float) -> None:
-        numbers, j = encoding.numbers, encoding.numbers.places[column]
-        terms = {term: span for term, span in encoding.spans.items() if column in term.columns}
-        curves = [term for term in terms if isinstance(term, Curve)]
-        pairs = {term: term.columns.index(column) for term in terms if isinstance(term, Pair)}
-        x = np.concatenate(
-            [
-                numbers.bounds[:, j],
-                *(curve.knots for curve in curves),
-                *(pair.margins[side].corners for pair, side in pairs.items()),
-            ]
+    if positive is None and not labels.says_which_is_positive:
+        first, second = labels.classes.tolist()
+        raise ValueError(
+            "monotone says how the positive class's probability changes, but the labels do not "
+            f"show which class that is. Pass positive={first!r} or positive={second!r}."
         )
-        x = np.unique(x[np.isfinite(x)])
-        self.own = np.zeros((len(x) - 1, encoding.size + 1))
-        self.own[:, j] = sign * np.diff(x.clip(*numbers.bounds[:, j])) * numbers.factor[j]
-        for curve in curves:
-            design = curve.design(Cells(x[:, None], {column: 0}, {})).toarray()
-            self.own[:, terms[curve]] = sign * np.diff(design, axis=0)
-        # A pair adds a rise for each corner of its other column: (pieces, corners, coefficients).
-        self.joint, self.is_involved = [], np.abs(self.own).sum(axis=0) > 0
-        for pair, side in pairs.items():
-            axes = [x if i == side else margin.corners for i, margin in enumerate(pair.margins)]
-            design = np.moveaxis(pair.on_grid(*axes), side, 0)
-            self.joint.append((terms[pair], sign * np.diff(design, axis=0)))
-            self.is_involved[terms[pair]] = True
-
-    def least(self, vector: Array) -> Array:
-        """For each piece, the row where the other columns make its rise the least."""
-        rows = self.own.copy()
-        for span, rises in self.joint:
-            rows[:, span] = rises[np.arange(len(rows)), (rises @ vector[span]).argmin(axis=1)]
-        return rows
+    direction = 1 if labels.number_of(positive) else -1
+    return {i: asked[i] * direction for i in sorted(asked.keys() & encoding.used)}
 
 
-def enforce(objective: Objective, encoding: Encoding, signs: dict[int, float]) -> bool:
+def set_bounds(priors: Priors, columns: list[MonotoneConstraints]) -> None:
+    """Give a sign to each coefficient that decides alone whether a piece rises."""
+    for constraints in columns:
+        for index, sign in constraints.bounds.items():
+            priors.bounds[0 if sign > 0 else 1, index] = 0
+
+
+def enforce(objective: Objective, encoding: Encoding, columns: list[MonotoneConstraints]) -> bool:
     """Whether the model fell where it should rise. It then moves to the best one that does not."""
-    columns = [Rises(encoding, i, signs[i]) for i in sorted(signs.keys() & _shaped(encoding))]
+    columns = [constraints for constraints in columns if constraints.is_involved.any()]
     vector, penalty = objective.vector(), objective.penalty
     if not columns or not len(_falls(columns, vector)):
         return False
@@ -148,13 +103,13 @@ def enforce(objective: Objective, encoding: Encoding, signs: dict[int, float]) -
     return True
 
 
-def _falls(columns: list[Rises], vector: Array) -> Array:
+def _falls(columns: list[MonotoneConstraints], vector: Array) -> Array:
     rows = np.vstack([rises.least(vector) for rises in columns])
     return rows[rows @ vector < 0]
 
 
 def _nearest_monotone(
-    columns: list[Rises], curvature: LinearCurvature, target: Array, rows: Array
+    columns: list[MonotoneConstraints], curvature: LinearCurvature, target: Array, rows: Array
 ) -> tuple[Array, Array]:
     """The nearest vector in the Hessian's metric, and the rows of the rises that hold it there.
 

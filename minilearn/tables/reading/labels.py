@@ -66,6 +66,15 @@ def check_present(y: Any, first_row: int, skipped: Array | None = None) -> None:
         )
 
 
+def check_two_classes(name: str, classes: int) -> None:
+    """Refuse the setting or method called `name` if there are more than two classes."""
+    if classes > 2:
+        raise ValueError(
+            f"{name} needs two classes, but y has {classes}. Leave it out, or fit one class "
+            "against the rest, as with y == label."
+        )
+
+
 class Contrasts(NamedTuple):
     """`logits @ matrix` are the log-odds of each of `classes` against `base`."""
 
@@ -145,11 +154,7 @@ class Labels:
         """The positive class's index in `classes`. Unless one is named, it is the last in order."""
         if positive is None:
             return 1 if self.last is None else self.last
-        if len(self.classes) > 2:
-            raise ValueError(
-                f"positive needs two classes, but y has {len(self.classes)}. Leave it out, or fit "
-                "one class against the rest, as with y == label."
-            )
+        check_two_classes("positive", len(self.classes))
         if (k := Spellings(self.codes, self.exact)(positive)) == UNSEEN:
             raise ValueError(
                 f"positive is {positive!r}, but the classes are {listing(self.classes)}. "

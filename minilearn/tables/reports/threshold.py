@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from minilearn.engine.checks import Array, check_amount
+from minilearn.engine import Array, check_amount
+from minilearn.tables.reading.labels import check_two_classes
 
 EVEN = 0.5  # the threshold at which the likelier class is predicted
 
@@ -20,14 +21,6 @@ def check_threshold(threshold: Any, classes: int) -> float:
     if threshold != EVEN:
         check_two_classes("threshold", classes)
     return float(threshold)
-
-
-def check_two_classes(name: str, classes: int) -> None:
-    if classes > 2:
-        raise ValueError(
-            f"{name} needs two classes, but y has {classes}. Leave it out, or fit one class "
-            "against the rest, as with y == label."
-        )
 
 
 def cheapest_threshold(

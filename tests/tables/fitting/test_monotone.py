@@ -140,3 +140,27 @@ def test_a_constant_column_is_monotone_already():
 def test_bad_constraints_are_refused(monotone, classes, message):
     with pytest.raises(ValueError, match=message):
         ml.LogisticClassifier(monotone=monotone).fit(table(90)[0], np.arange(90) % classes)
+
+
+def loans():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(rng.normal(size=(1000, 3)), columns=["debt", "income", "noise"])
+    return X, 1.5 * X["debt"] - X["income"] + rng.logistic(size=1000) > 0
+
+
+@pytest.mark.parametrize("names", [("good", "bad"), ("no", "Yes")])
+def test_labels_that_do_not_say_which_class_is_meant_need_positive(names):
+    X, is_bad = loans()
+    y = np.take(names, is_bad.astype(int))
+    with pytest.raises(ValueError, match=f"Pass positive={names[1]!r} or positive={names[0]!r}"):
+        ml.LogisticClassifier(monotone={"debt": +1}).fit(X, y)
+    assert (
+        ml.LogisticClassifier(monotone={"debt": +1}, positive=names[1]).fit(X, y).score(X, y) > 0.7
+    )
+
+
+@pytest.mark.parametrize("names", [("no", "yes"), (False, True), (1, 2), ("N", "Y")])
+def test_labels_that_say_which_class_is_meant_need_no_positive(names):
+    X, is_bad = loans()
+    y = np.take(names, is_bad.astype(int))
+    assert ml.LogisticClassifier(monotone={"debt": +1}).fit(X, y).coef_[0, 0] > 1

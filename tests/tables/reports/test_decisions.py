@@ -41,6 +41,16 @@ def test_the_positive_class_turns_only_what_people_read():
     assert a.effect("age")["effect"].to_numpy() == pytest.approx(-b.effect("age")["effect"])
 
 
+def test_the_last_class_of_an_ordered_label_is_positive(tmp_path):
+    order = pd.CategoricalDtype(["control", "case"], ordered=True)
+    labels = y.map({"a": "control", "b": "case"}).astype(order)
+    ml.save(ml.LogisticClassifier(monotone={"age": +1}).fit(X, labels), tmp_path / "model")
+    classifier = ml.load(tmp_path / "model")
+    assert classifier.classes_.tolist() == ["case", "control"]  # as scikit-learn's scorers sort
+    assert classifier.evaluate(X, labels).positive == "case"
+    assert classifier.summary()["coef"]["age"] > 0.05
+
+
 @pytest.mark.parametrize("positive", ["a", "b"])
 def test_every_decision_follows_the_threshold(positive, tmp_path):
     ml.save(fitted(positive=positive, threshold=0.3), tmp_path / "model")
