@@ -30,7 +30,7 @@ from minilearn.tables.fitting import logistic, monotone
 from minilearn.tables.fitting.copies import without_copies
 from minilearn.tables.fitting.fit import Options, fit
 from minilearn.tables.fitting.fitted import Fit
-from minilearn.tables.fitting.priors.search import MOST_EPOCHS
+from minilearn.tables.fitting.priors.search import MIN_STEPS
 from minilearn.tables.fitting.problem import held_out_objective, linear_model
 from minilearn.tables.inference.inference import Inference
 from minilearn.tables.inference.summary import summary_table
@@ -165,6 +165,7 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
                 self.interactions,
                 monotone.signs(self.monotone, survey.encoding, survey.labels, self.positive),
                 train if validation or resume or self._has_own_training() else None,
+                check_count("epochs", self.epochs, least=0),
                 self._has_curves,
             )
             found = fit(data, survey, options)
@@ -208,7 +209,7 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         self._statistics = Lazy(None, (None, posterior))
 
     def _has_own_training(self) -> bool:
-        is_short = check_count("epochs", self.epochs, least=0) < MOST_EPOCHS
+        is_short = check_count("epochs", self.epochs, least=0) < MIN_STEPS
         return any(
             [self.optimizer, self.batch_size, self.tol, self.callbacks, self.metrics, is_short]
         )

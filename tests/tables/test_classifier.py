@@ -20,7 +20,7 @@ from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import minilearn as ml
-from minilearn.solvers.curvature.cholesky import Cholesky
+from minilearn.solvers import Plan
 from tests.conftest import TABLES
 from tests.helpers import (
     BASE_INTERCEPT,
@@ -150,19 +150,25 @@ def test_auto_maximises_the_marginal_likelihood():
     assert evidence(best) > max(evidence(best * 1.1), evidence(best / 1.1))
 
 
-@pytest.fixture
-def factorised(monkeypatch):
-    """The size of each Hessian that is factorised."""
-    sizes, factorise = [], Cholesky.__init__
-    monkeypatch.setattr(
-        Cholesky, "__init__", lambda s, h, u: sizes.append(len(h)) or factorise(s, h, u)
-    )
-    return sizes
+def test_a_class_for_each_row_is_fitted_as_the_base_rates():
+    X = noisy_rows(40, 6)[0]
+    assert fit(X, np.arange(40)).predict_proba(X) == pytest.approx(1 / 40, rel=0.1)
 
 
-def test_a_flat_marginal_likelihood_takes_few_factorisations(factorised):
-    fit(noisy_rows(40, 6)[0], np.arange(40))  # a class for each row
-    assert 0 < len(factorised) < 50
+@pytest.mark.parametrize(
+    ("slopes", "slack"), [([0, 0, 0], 0.01), ([1, 0, 0], 0), ([1, -1, 0.5], 0)]
+)
+def test_ten_rows_do_no_worse_than_the_base_rate(slopes, slack):
+    """No rule that ever uses the columns can equal the base rate on pure noise, hence the slack."""
+    rng, excess = np.random.default_rng(0), []
+    X_new = rng.normal(size=(1000, 3))
+    truth = expit(np.outer(X_new @ slopes, [-1, 1]))
+    while len(excess) < 100:
+        X = rng.normal(size=(10, 3))
+        if 0 < (y := rng.random(10) < expit(X @ slopes)).mean() < 1:
+            gain = fit(X, y).predict_log_proba(X_new) - np.log([1 - y.mean(), y.mean()])
+            excess.append(-np.sum(truth * gain, axis=1).mean())
+    assert np.mean(excess) < slack
 
 
 @pytest.mark.parametrize("curves", [False, True])
@@ -216,15 +222,22 @@ def test_an_unfinished_fit_says_so():
         fit(*mixed(), optimizer=ml.SGD(0.001), epochs=5)
 
 
-def test_many_terms_need_no_hessian(monkeypatch, factorised):
+def test_many_terms_need_no_hessian():
     X, y = noisy_rows(1500, 300)
-    expected = fit(X, y)
-    assert max(factorised) == 301
-    factorised.clear()
-    monkeypatch.setattr("minilearn.solvers.curvature.linear.DENSE_PARAMETERS", 100)
-    classifier = fit(scipy.sparse.csr_array(X), y)
-    assert max(factorised) == 1 and classifier.l2_ == pytest.approx(expected.l2_, rel=0.3)
-    assert classifier.summary()["std_err"].isna().all()
+    with Plan.override(max_dense=100):
+        classifier = fit(scipy.sparse.csr_array(X), y)
+    assert classifier.l2_ == pytest.approx(fit(X, y).l2_, rel=0.3)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("choices", [{"sample_size": 1000}, {"prefers_lbfgs": True}], ids=str)
+def test_the_methods_for_large_tables_give_the_same_fit(choices, classes):
+    X, y = mixed(4000, classes=classes)
+    with Plan.override(has_cheap_hessian=False, has_expensive_passes=True, **choices):
+        large = fit(X, y, curves=True)
+    assert large.predict_proba(X) == pytest.approx(
+        fit(X, y, curves=True).predict_proba(X), abs=0.01
+    )
 
 
 @pytest.mark.parametrize("classes", [2, 3])

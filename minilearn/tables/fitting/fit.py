@@ -1,4 +1,4 @@
-"""The order of work in a classifier's fit: choose the priors, train, and measure."""
+"""The order of work in a classifier's fit: add the pairs, choose the priors, train, and warn."""
 
 from __future__ import annotations
 
@@ -9,97 +9,99 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from minilearn.engine.checks import Array, listing
+from minilearn.engine import Array, Rows, listing
 from minilearn.objective import Objective
-from minilearn.solvers.separation import separating_direction
-from minilearn.tables.fitting import aliasing, monotone
+from minilearn.solvers import Posterior, separating_direction
+from minilearn.tables.fitting import aliasing
 from minilearn.tables.fitting.fitted import Fit
+from minilearn.tables.fitting.monotone import Monotone
 from minilearn.tables.fitting.pairs.case_control import CaseControl
 from minilearn.tables.fitting.pairs.named_pairs import named_columns, product, smooth_pairs
 from minilearn.tables.fitting.pairs.pair_search import Estimate, PairSearch
 from minilearn.tables.fitting.priors.prior import SHARED, Priors
 from minilearn.tables.fitting.priors.search import Search
-from minilearn.tables.fitting.priors.strengths import choose_l1, choose_l2, maximise_evidence
+from minilearn.tables.fitting.priors.strengths import choose_strengths
 from minilearn.tables.fitting.problem import training_objective
 from minilearn.tables.reading.labels import Contrasts
 from minilearn.tables.reading.training_rows import TrainingRows
-from minilearn.tables.terms.effects import MonotoneConstraints
 from minilearn.tables.terms.encoding import Encoding
 from minilearn.tables.terms.survey import Survey
 from minilearn.trainer import WARNINGS
 from minilearn.training.history import History
 
-SHORT = 0.5  # in log-likelihood: a fit that ends further from its optimum is a standard error off
+# A fit that ends this much log-likelihood short of its optimum is one standard error away.
+MAX_SHORTFALL = 0.5
 
 
 class Options(NamedTuple):
-    l2: float | None  # None to choose it
+    """The classifier's settings, once they are checked."""
+
+    l2: float | None  # None if it is to be chosen
     l1: float | None
     contrasts: Contrasts
     interactions: Any
-    monotone: dict[int, float]
-    train: Callable[[Objective, Encoding], History] | None  # the user's own way, if any
+    monotone: dict[int, float]  # by input column, the sign of its effect on the logit of class 1
+    train: Callable[[Objective, Encoding], History] | None  # the user's training, if any
+    epochs: int
     curves: bool
 
 
 def fit(data: TrainingRows, survey: Survey, options: Options) -> Fit:
-    """`Newton` chooses the priors. If the user has a way to train, that then starts afresh."""
-    encoding, labels = survey.encoding, survey.labels
+    """Newton's method chooses the priors. The user's training, if any, then starts afresh."""
+    labels = survey.labels
     assert labels is not None
-    _check_has_terms(encoding)
-    directions = options.monotone
-    encoding, estimate = _with_pairs(data, survey, options, directions)
-    objective = training_objective(survey.cells, data.count, survey.has_gaps, encoding, labels)
-    start, outputs = objective.vector(), len(options.contrasts.matrix)
+    _check_has_terms(survey.encoding)
+    encoding, estimate = _with_pairs(data, survey, options, options.monotone)
+    objective = training_objective(survey.cells, data.count, survey.has_missing, encoding, labels)
+    rows, outputs = objective.rows, len(options.contrasts.matrix)
     priors = Priors(
-        encoding, outputs, objective.rows.total, options.l2, 1 if options.l1 is None else options.l1
+        encoding, outputs, rows.total, options.l2, 1 if options.l1 is None else options.l1
     )
-    redundant = _hold_unidentified(objective, encoding, priors)
-    constraints = [MonotoneConstraints(encoding, *item) for item in directions.items()]
-    monotone.set_bounds(priors, constraints)
-    search, curvature = Search(objective, priors, data.weight_kind), None
+    redundant = _hold_unidentified(rows, encoding, priors)
+
+    search = Search(objective, priors, data.weight_kind, options.epochs)
     if estimate:
         estimate.start(encoding, search)
-    if options.l1 is None:
-        choose_l1(search)
-    if priors.is_learned.any():
-        latest = maximise_evidence(search)
-        if priors.is_learned[SHARED]:
-            choose_l2(search, latest)
-    if options.train:
-        priors.soften()
-        search.objective = priors.applied_to(objective)
-        objective.move_to(start)
-        history = options.train(search.objective, encoding)
-    else:
-        curvature = search.finish()
-        history = search.trainer.history
-    has_moved = monotone.enforce(search.objective, encoding, constraints)
-    is_separable, objective = history.stop_reason == "separable", search.objective
-    direction = separating_direction(objective, objective.vector()) if is_separable else None
+    choose_strengths(search, chooses_l1=options.l1 is None)
+    monotone = Monotone(search, encoding, options.monotone) if options.monotone else None
+    history, direction = _train(search, encoding, options)
+    if monotone and monotone.enforce() and history.stop_reason == "separable":
+        direction = separating_direction(search.objective, search.objective.vector(), search.plan)
+        if direction is None:  # only an effect that turns could separate the classes
+            history.stop_reason = "converged"
     separating = priors.moved_by(direction)
-    if has_moved and is_separable and not separating.any():
-        history.stop_reason = "converged"  # only a turning effect could separate the classes
-    found = Fit(
-        encoding,
-        labels,
-        options.contrasts,
-        data.weight_kind,
-        search.objective,
-        priors,
-        curvature if curvature and not directions else search.curvature(),
-        history,
-        redundant,
-        separating,
-        data.copies,
+    _warn(search, encoding, history.stop_reason, redundant, separating)
+
+    if copies := aliasing.find_copies(rows, encoding, priors, labels.shares * rows.total):
+        objective.move_to(aliasing.move_to_parts(search.coefficients, encoding, copies).ravel())
+    return Fit(
+        encoding=encoding,
+        labels=labels,
+        contrasts=options.contrasts,
+        weight_kind=data.weight_kind,
+        copies=data.copies,
+        objective=search.objective,
+        plan=search.plan,
+        priors=priors,
+        history=history,
+        aliased=redundant,
+        separating=separating,
     )
-    _warn(found)
-    copies = aliasing.find_copies(objective.rows, encoding, priors, labels.shares * priors.total)
-    if copies:
-        objective.move_to(aliasing.move_to_parts(found.coefficients, encoding, copies).ravel())
-        is_held = priors.per_entry(np.isin(np.arange(encoding.size), list(copies))) > 0
-        found.curvature = found.curvature.restricted(found.curvature.free & ~is_held)
-    return found
+
+
+def _train(search: Search, encoding: Encoding, options: Options) -> tuple[History, Array | None]:
+    """The final fit's history, and the direction that separates the classes, if there is one."""
+    if options.train is None:
+        minimum, history = search.finish(), History()
+        history.rows = [{"epoch": i, "loss": loss} for i, loss in enumerate(minimum.values, 1)]
+        history.stop_reason = minimum.reason
+        return history, minimum.separating
+    search.priors.soften()
+    search.restart()
+    history = options.train(objective := search.objective, encoding)
+    if history.stop_reason != "separable":
+        return history, None
+    return history, separating_direction(objective, objective.vector(), search.plan)
 
 
 def _with_pairs(
@@ -131,43 +133,50 @@ def _check_has_terms(encoding: Encoding) -> None:
         )
 
 
-def _hold_unidentified(objective: Objective, encoding: Encoding, priors: Priors) -> Array:
-    """Without a penalty: reference levels, the first class, and aliased terms, which it returns."""
-    if not priors.is_likelihood:
-        return np.zeros(encoding.size, bool)
-    is_shared = priors.groups == SHARED
-    candidates = aliasing.unpenalised_terms(encoding, priors) & (priors.bounds[1, :, 0] != 0)
-    found = aliasing.find_dependencies(objective.rows, encoding, candidates)
-    redundant = np.isin(np.arange(encoding.size), list(found))
-    priors.hold(redundant | (encoding.references == np.arange(encoding.size)))
-    if priors.outputs > 1:
-        priors.hold(is_shared, 0)
+def _hold_unidentified(rows: Rows, encoding: Encoding, priors: Priors) -> Array:
+    """Without a penalty, hold at 0 whatever the likelihood cannot determine.
+
+    That is the reference levels, the first of several classes, and the redundant terms. Returns a
+    mask of the redundant terms.
+    """
+    redundant = np.zeros(encoding.size, bool)
+    if priors.is_likelihood:
+        candidates = aliasing.unpenalised_terms(encoding, priors) & (priors.bounds[1, :, 0] != 0)
+        redundant[list(aliasing.find_dependencies(rows, encoding, candidates))] = True
+        priors.hold(redundant | (encoding.references == np.arange(encoding.size)))
+        if priors.outputs > 1:
+            priors.hold(priors.groups == SHARED, 0)
     return redundant
 
 
-def _warn(fit: Fit) -> None:
-    def named(chosen: Array) -> str:
-        order = fit.encoding.reported
-        return listing(fit.encoding.coefficient_names[i] for i in order[chosen[order]])
+def _warn(
+    search: Search, encoding: Encoding, reason: str | None, redundant: Array, separating: Array
+) -> None:
+    def named(mask: Array) -> str:
+        order = encoding.reported
+        return listing(encoding.coefficient_names[i] for i in order[mask[order]])
 
-    def is_short() -> bool:
-        gradient = fit.objective.slope_at(fit.objective.vector())[1]
-        return fit.priors.total * gradient @ fit.curvature.precondition(gradient) / 2 > SHORT
-
-    if fit.aliased.any():
+    if redundant.any():
         warnings.warn(
-            f"Redundant terms were left out: {named(fit.aliased)}. Earlier ones already hold all "
-            "that they say.",
+            f"Redundant terms were left out: {named(redundant)}. Each is a combination of others.",
             stacklevel=4,
         )
-    if (reason := fit.history.stop_reason) == "separable":
-        which = f" Separating terms: {named(fit.separating)}." if fit.separating.any() else ""
+    if reason == "separable":
+        which = f" Separating terms: {named(separating)}." if separating.any() else ""
         warnings.warn(WARNINGS["separable"] + which, stacklevel=4)
-    elif reason == "stalled" and (fit.priors.is_likelihood or is_short()):
+    elif reason == "stalled" and (search.priors.is_likelihood or _is_short(search)):
         warnings.warn(WARNINGS["stalled"], ConvergenceWarning, stacklevel=4)
-    elif reason == "epochs" and is_short():
+    elif reason == "epochs" and _is_short(search):
         warnings.warn(
             "Training ended short of the optimum. Raise epochs, or leave optimizer at its default.",
             ConvergenceWarning,
             stacklevel=4,
         )
+
+
+def _is_short(search: Search) -> bool:
+    """Whether a Newton step would still gain much."""
+    objective, vector, plan = search.objective, search.objective.vector(), search.plan
+    gradient = objective.slope_at(vector)[1]
+    step = Posterior(plan.sampled(objective), vector, plan).precondition(gradient)
+    return bool(search.priors.total * gradient @ step / 2 > MAX_SHORTFALL)

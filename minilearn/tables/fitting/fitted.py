@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
-from minilearn.engine.checks import Array
+from minilearn.engine import Array
 from minilearn.objective import Objective
+from minilearn.solvers import Plan
 from minilearn.solvers.curvature.linear import LinearCurvature
+from minilearn.solvers.sampling import sampled
 from minilearn.tables.fitting.priors.prior import Priors
 from minilearn.tables.reading.labels import Contrasts, Labels
 from minilearn.tables.terms.encoding import Encoding
@@ -15,21 +18,27 @@ from minilearn.training.history import History
 
 @dataclass
 class Fit:
-    """A finished fit, while its rows are still at hand."""
+    """A finished fit, together with its rows."""
 
     encoding: Encoding
     labels: Labels
     contrasts: Contrasts
     weight_kind: str
+    copies: int  # the number of rows that were merged into an equal row
     objective: Objective  # with the priors as its penalty, and its model at the optimum
+    plan: Plan
     priors: Priors
-    curvature: LinearCurvature  # there, or in a large fit a short step before, perhaps on a sample
     history: History
     aliased: Array  # the coefficients that are held at 0, since earlier ones span them
     separating: Array  # and those that would grow for ever
-    copies: int = 0  # the rows that were merged into an equal row
+
+    @cached_property
+    def curvature(self) -> LinearCurvature:
+        objective, vector = self.objective, self.objective.vector()
+        free = ~objective.penalty.is_at_edge(vector)
+        return LinearCurvature(sampled(objective) or objective, vector, free)
 
     @property
     def coefficients(self) -> Array:
-        """A row for each column of the design matrix, and then the biases."""
+        """A row for each column of the design matrix, and then a row for the biases."""
         return self.objective.vector().reshape(self.encoding.size + 1, -1)

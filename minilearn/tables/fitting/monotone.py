@@ -1,37 +1,39 @@
 """Log-odds that only rise, or only fall, with a column, whatever the other columns hold.
 
-They are piecewise linear in the column, so it is enough that they rise from each knot to the next.
-A rise is linear in the coefficients. Where it is a single one, that gets a bound. Where a curve or
+The log-odds are piecewise linear in the column, and each piece's rise is linear in the
+coefficients. Where a rise is a single coefficient, that coefficient gets a bound. Where a curve or
 a pair has a part in it, each Newton step is a quadratic programme under those inequalities.
 """
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
 
 import numpy as np
 from scipy.linalg import solve_triangular
+from scipy.optimize import nnls
 from sklearn.exceptions import ConvergenceWarning
 
-from minilearn.engine.checks import Array
-from minilearn.objective import Objective
-from minilearn.solvers.active_set import free_entries
-from minilearn.solvers.curvature.base import unit_scales
-from minilearn.solvers.curvature.linear import LinearCurvature
-from minilearn.solvers.line_search import point_at
-from minilearn.solvers.sampling import sampled
-from minilearn.solvers.stopping import tolerance
-from minilearn.tables.fitting.priors.prior import Priors
+from minilearn.engine import Array, listing
+from minilearn.solvers import Point, minimize, unit_scales
+from minilearn.tables.fitting.priors.search import Search
 from minilearn.tables.reading.labels import Labels, check_two_classes
-from minilearn.tables.terms.effects import MonotoneConstraints
+from minilearn.tables.terms.effects import MonotoneConstraints, spreads
 from minilearn.tables.terms.encoding import Encoding
 
-LEAST_RISE = 1e-5  # in log-odds: what a step aims for, so that missing it slightly is no fall
-RIDGE = 1e-11  # relative to the diagonal: it lets redundant inequalities through
-MOST_STEPS, MOST_CUTS, MOST_HALVINGS = 50, 2000, 30
+# The quadratic programme.
+MIN_RISE = 1e-5  # in log-odds: each piece aims for this, so that rounding leaves no fall
+RIDGE = 1e-11  # relative to the diagonal of the dual, which redundant inequalities make singular
+MAX_CUTS = 2000  # rounds of adding the inequalities that are broken
+MAX_STEPS = 50  # of Newton's method, and of least squares for each inequality
+MAX_HALVINGS = 30  # of a step that still falls somewhere
+
+# A constraint is reported if it leaves under this fraction of an effect, and costs more than this
+# log-likelihood, which is a likelihood-ratio test at about 5%.
+MIN_KEPT_FRACTION, MAX_LOST_LIKELIHOOD = 0.5, 2
 
 
 def signs(monotone: Any, encoding: Encoding, labels: Labels, positive: Any) -> dict[int, float]:
@@ -65,80 +67,99 @@ def signs(monotone: Any, encoding: Encoding, labels: Labels, positive: Any) -> d
     return {i: asked[i] * direction for i in sorted(asked.keys() & encoding.used)}
 
 
-def set_bounds(priors: Priors, columns: list[MonotoneConstraints]) -> None:
-    """Give a sign to each coefficient that decides alone whether a piece rises."""
-    for constraints in columns:
-        for index, sign in constraints.bounds.items():
-            priors.bounds[0 if sign > 0 else 1, index] = 0
+class Monotone:
+    """The constraints of one fit. Make it once the priors are chosen, and `enforce` it last.
 
-
-def enforce(objective: Objective, encoding: Encoding, columns: list[MonotoneConstraints]) -> bool:
-    """Whether the model fell where it should rise. It then moves to the best one that does not."""
-    columns = [constraints for constraints in columns if constraints.is_involved.any()]
-    vector, penalty = objective.vector(), objective.penalty
-    if not columns or not len(_falls(columns, vector)):
-        return False
-    # Start where these columns have no effect, or none has. Every step keeps the model monotone.
-    is_involved = np.any([rises.is_involved for rises in columns], axis=0)
-    vector[-1] += encoding.means @ (vector * is_involved)[:-1]
-    point = point_at(objective, min(vector * ~is_involved, 0 * vector, key=objective.value_at))
-    rows = np.zeros((0, len(vector)))
-    for _ in range(MOST_STEPS):
-        free = free_entries(penalty, point)
-        curvature = LinearCurvature(sampled(objective) or objective, point.vector, free)
-        target = point.vector - curvature.solve(point.gradient * free)
-        target, rows = _nearest_monotone(columns, curvature, target, rows)
-        step = target - point.vector
-        for share in 0.5 ** np.arange(MOST_HALVINGS):
-            end = point.vector + share * step
-            end = np.where(is_involved, end, penalty.project(point.vector, end))
-            if objective.value_at(end) < point.value and not len(_falls(columns, end)):
-                break
-        else:
-            break
-        promise, point = -point.gradient @ step / 2, point_at(objective, end)
-        if promise < tolerance(objective, None) * point.value:
-            break
-    objective.move_to(point.vector)
-    return True
-
-
-def _falls(columns: list[MonotoneConstraints], vector: Array) -> Array:
-    rows = np.vstack([rises.least(vector) for rises in columns])
-    return rows[rows @ vector < 0]
-
-
-def _nearest_monotone(
-    columns: list[MonotoneConstraints], curvature: LinearCurvature, target: Array, rows: Array
-) -> tuple[Array, Array]:
-    """The nearest vector in the Hessian's metric, and the rows of the rises that hold it there.
-
-    There is an inequality for every combination of corners, so they are added only when broken.
-    Their multipliers solve the dual, which is a non-negative least squares problem.
+    It first fits without the constraints, to learn what they take away. It then gives the priors
+    their bounds, and restarts the search.
     """
-    from scipy.optimize import nnls
 
-    def solved(rows: Array) -> Array:
-        return np.array([curvature.solve(row * curvature.free) for row in rows]).reshape(rows.shape)
+    def __init__(self, search: Search, encoding: Encoding, signs: dict[int, float]) -> None:
+        self.search, self.encoding, self.columns = search, encoding, list(signs)
+        self.free_value, self.free_spreads = search.converge().value, self._spreads()
+        constraints = [MonotoneConstraints(encoding, *item) for item in signs.items()]
+        for index, sign in (item for column in constraints for item in column.bounds.items()):
+            search.priors.bounds[0 if sign > 0 else 1, index] = 0
+        search.restart()
+        self.constraints = [column for column in constraints if column.is_involved.any()]
+        self.active = np.zeros((0, encoding.size + 1))  # the inequalities that held the last step
+        self.is_exact = True
 
-    vector, moves = target, solved(rows)
-    for _ in range(MOST_CUTS):
-        if len(rows):
-            dual = rows @ moves.T
-            scales = unit_scales(dual.diagonal())
-            root = np.linalg.cholesky(dual / scales / scales[:, None] + RIDGE * np.eye(len(rows)))
-            short = solve_triangular(root, (LEAST_RISE - rows @ target) / scales, lower=True)
-            multipliers = nnls(root.T, short, maxiter=MOST_STEPS * len(rows))[0] / scales
-            vector = target + multipliers @ moves
-            rows, moves = rows[multipliers > 0], moves[multipliers > 0]
-        if not len(falls := _falls(columns, vector)):
-            return vector, rows
-        if (rows @ vector < 0).any():  # rounding has won, as where the classes are separable
-            break
-        rows, moves = np.vstack([rows, falls]), np.vstack([moves, solved(falls)])
-    warnings.warn(
-        "The model is monotone, but may not be the best that is. Name fewer pairs, or raise l2.",
-        ConvergenceWarning,
-        stacklevel=5,
-    )
-    return vector, rows
+    def enforce(self) -> bool:
+        """Move the model to the best monotone one. Returns whether it had to move."""
+        objective, vector = self.search.objective, self.search.objective.vector()
+        if must_move := bool(self.constraints and len(self._broken(vector))):
+            # Start where these columns have no effect, or none has. Every step stays monotone.
+            vector[-1] += self.encoding.means @ (vector * self._is_involved)[:-1]
+            start = min(vector * ~self._is_involved, 0 * vector, key=objective.value_at)
+            options: dict[str, Any] = {"method": "newton", "max_steps": MAX_STEPS}
+            found = minimize(objective, start, self.search.plan, direction=self._step, **options)
+            objective.move_to(found.vector)
+        self._warn()
+        return must_move
+
+    @property
+    def _is_involved(self) -> Array:
+        return np.any([column.is_involved for column in self.constraints], axis=0)
+
+    def _broken(self, vector: Array) -> Array:
+        """The rows a of the inequalities `a @ vector >= 0` that fail, the worst of each piece."""
+        rows = np.vstack([column.least(vector) for column in self.constraints])
+        return rows[rows @ vector < 0]
+
+    def _step(self, point: Point, solve: Callable[[Array], Array]) -> Array:
+        """Newton's step under the inequalities. `solve` multiplies by the inverse Hessian."""
+        end = self._nearest_monotone(point.vector - solve(point.gradient), solve)
+        stopped = self.search.objective.penalty.project(point.vector, end)  # at bounds and kinks
+        step = np.where(self._is_involved, end, stopped) - point.vector
+        shorter = (step / 2**halvings for halvings in range(MAX_HALVINGS))
+        return next((s for s in shorter if not len(self._broken(point.vector + s))), 0 * step)
+
+    def _nearest_monotone(self, target: Array, solve: Callable[[Array], Array]) -> Array:
+        """The monotone vector that is nearest to `target`, in the Hessian's metric.
+
+        There is an inequality for every combination of a pair's knots, so each is added only when
+        it is broken, as in a cutting-plane method. The dual is non-negative least squares.
+        """
+        vector, rows = target, self.active
+        moves = solve(rows.T).T if len(rows) else rows
+        for _ in range(MAX_CUTS):
+            if len(rows):
+                dual = rows @ moves.T
+                scales = unit_scales(dual.diagonal())
+                root = np.linalg.cholesky(
+                    dual / np.outer(scales, scales) + RIDGE * np.eye(len(rows))
+                )
+                shortfall = solve_triangular(root, (MIN_RISE - rows @ target) / scales, lower=True)
+                multipliers = nnls(root.T, shortfall, maxiter=MAX_STEPS * len(rows))[0] / scales
+                vector = target + multipliers @ moves
+                rows, moves = rows[multipliers > 0], moves[multipliers > 0]
+            broken = self._broken(vector)
+            if not len(broken) or (rows @ vector < 0).any():  # solved, or defeated by rounding
+                break
+            rows, moves = np.vstack([rows, broken]), np.vstack([moves, solve(broken.T).T])
+        self.active, self.is_exact = rows, not len(broken)
+        return vector
+
+    def _spreads(self) -> Array:
+        weight, rows = self.search.coefficients[:-1], self.search.objective.rows
+        return spreads(self.encoding, weight, rows)[self.columns]
+
+    def _warn(self) -> None:
+        if not self.is_exact:
+            warnings.warn(
+                "The model is monotone, but may not be the best monotone one. Name fewer pairs, or "
+                "raise l2.",
+                ConvergenceWarning,
+                stacklevel=5,
+            )
+        is_reduced = self._spreads() < MIN_KEPT_FRACTION * self.free_spreads
+        lost = self.search.priors.total * (self.search.objective.value() - self.free_value)
+        if is_reduced.any() and lost > MAX_LOST_LIKELIHOOD:
+            names = [self.encoding.names[i] for i in np.compress(is_reduced, self.columns)]
+            warnings.warn(
+                f"monotone took away most of the effect of {listing(names)}, which does not go in "
+                "that direction in these rows. Check the sign, and that `positive` is the class "
+                "whose probability you mean.",
+                stacklevel=5,
+            )

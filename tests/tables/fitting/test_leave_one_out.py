@@ -7,9 +7,14 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 import minilearn as ml
-from minilearn.solvers.curvature.linear import LinearCurvature
-from minilearn.tables.fitting.priors import leave_one_out as module
-from minilearn.tables.fitting.problem import linear_model
+from minilearn.engine import rows_of
+from minilearn.solvers import Plan
+from minilearn.tables.fitting.priors.leave_one_out import leave_one_out
+from minilearn.tables.fitting.priors.prior import Priors
+from minilearn.tables.fitting.priors.search import Search
+from minilearn.tables.fitting.problem import training_objective
+from minilearn.tables.reading.training_rows import training_rows
+from minilearn.tables.terms.survey import Settings, survey
 
 
 def shifted_classes(rows, width, classes, shift, seed=0):
@@ -27,12 +32,15 @@ def by_refits(X, y, weights, strength, whole_rows):
 
 
 def approximated(X, y, weights, strength, whole_rows):
-    model = linear_model(np.zeros((X.shape[1] + 1, y.max() + 1 if y.max() > 1 else 1)))
-    loss = ml.BCELoss() if y.max() == 1 else ml.CrossEntropyLoss()
-    objective = ml.Objective(model, loss, X, y, weights, l2=strength / weights.sum())
-    ml.Trainer(model, loss, ml.Newton(tol=1e-12)).run(objective)
-    curvature = LinearCurvature(objective, objective.vector(), objective.penalty.movable)
-    return module.leave_one_out(objective, curvature, whole_rows).loss()
+    """With this strength on the columns as they are, where the classifier would scale them."""
+    data = training_rows(rows_of(X, y, weights), labelled=True)
+    found = survey(data, Settings(None, False, False, None, None, clips=False))
+    objective = training_objective(found.cells, len(y), False, found.encoding, found.labels)
+    outputs, total = len(found.labels.contrasts().matrix), weights.sum()
+    priors = Priors(found.encoding, outputs, total, strength / total, 0)
+    priors.scales[:] = 1
+    search = Search(objective, priors, "sampling" if whole_rows else "counts")
+    return leave_one_out(search, search.finish()).loss()
 
 
 @pytest.mark.parametrize("classes", [2, 3])
@@ -49,11 +57,12 @@ def test_it_matches_refits(classes, width, form, whole_rows):
 
 @pytest.mark.parametrize("classes", [2, 4])
 @pytest.mark.parametrize("strength", [100, 0.01])
-def test_the_probe_is_near_the_kernel_also_on_separated_rows(classes, strength, monkeypatch):
-    X, y = shifted_classes(1200 // classes, 2000, classes, 0.05)
+def test_the_probe_is_near_the_hessian_also_on_separated_rows(classes, strength):
+    X, y = shifted_classes(1200 // classes, 1600 // classes, classes, 0.06)
     probed = approximated(X, y, np.ones(len(y)), strength, False)
-    monkeypatch.setattr(module, "MOST_LOGITS", 1200)
-    assert probed == pytest.approx(approximated(X, y, np.ones(len(y)), strength, False), rel=0.2)
+    with Plan.override(max_dense=2000):
+        formed = approximated(X, y, np.ones(len(y)), strength, False)
+    assert probed == pytest.approx(formed, rel=0.2) and probed != formed
 
 
 def regret(X, y, rows, strengths):

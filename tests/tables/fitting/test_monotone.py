@@ -164,3 +164,12 @@ def test_labels_that_say_which_class_is_meant_need_no_positive(names):
     X, is_bad = loans()
     y = np.take(names, is_bad.astype(int))
     assert ml.LogisticClassifier(monotone={"debt": +1}).fit(X, y).coef_[0, 0] > 1
+
+
+@pytest.mark.parametrize("curves", [False, True])
+def test_a_constraint_that_takes_most_of_an_effect_is_reported(curves):
+    X, y = loans()
+    with pytest.warns(UserWarning, match="most of the effect of 'debt', which"):
+        ml.LogisticClassifier(curves=curves, monotone={"debt": -1, "income": -1}).fit(X, y)
+    for sign in (-1, +1):  # one of these erases the noise, which is no loss
+        ml.LogisticClassifier(curves=curves, monotone={"noise": sign}).fit(X, y)

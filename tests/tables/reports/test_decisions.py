@@ -64,7 +64,7 @@ def test_every_decision_follows_the_threshold(positive, tmp_path):
     assert (report.confusion == metrics.confusion_matrix(y_new, predicted, **weighted)).all(
         axis=None
     )
-    by_class = metrics.precision_recall_fscore_support(y_new, predicted, **weighted)
+    by_class = metrics.precision_recall_fscore_support(y_new, predicted, average=None, **weighted)
     assert report.by_class[["precision", "recall"]].T.to_numpy() == pytest.approx(
         np.array(by_class[:2])
     )

@@ -1,109 +1,167 @@
-"""The choice of the priors' strengths: by the evidence, and by the leave-one-out loss."""
+"""The choice of the priors' strengths. docs/internals/priors.md describes the methods.
+
+Every strength is first chosen by the evidence. That over-penalises wide and nearly separable
+tables, so there the shared strength moves on to the least leave-one-out loss.
+"""
 
 from __future__ import annotations
 
+from bisect import bisect
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 from scipy.optimize import minimize_scalar
 
-from minilearn.solvers.curvature.linear import LinearCurvature
+from minilearn.engine import Array
+from minilearn.solvers import Posterior
 from minilearn.tables.fitting.priors.evidence import improved_strengths, peak
-from minilearn.tables.fitting.priors.path import Path
+from minilearn.tables.fitting.priors.leave_one_out import LeftOut, leave_one_out
 from minilearn.tables.fitting.priors.prior import SHARED
-from minilearn.tables.fitting.priors.search import ROUGH, Search
+from minilearn.tables.fitting.priors.search import ROUGH_TOL, Search
 
-MOST_ROUNDS = 30
-WORTH_A_ROUND = 0.5  # a gain in the log of the evidence
-QUADRATIC = 5e-3  # a share of the summed loss: a change small enough for the Hessian to hold
-PROHIBITIVE = 1e75  # an L1 strength that keeps every coefficient at 0, and whose square is finite
-MATTERS = 0.1  # degrees of freedom over the summed loss, which bounds what a better strength gains
-# Logarithms of factors between strengths: L2's first step and its longest, all steps of L1, and one
-# within which a fit predicts another's loss well.
-FIRST_STEP, LONGEST_STEP, L1_STEP, CLOSE = np.log([4, 10_000, 1.4, 2])
-REACH = 3  # beyond the strengths that were tried, in multiples of their range
-# In log-likelihood, for each factor of e. Leave-one-out must show more to outvote the evidence.
-RELUCTANCE = 0.2
-WORTH_A_FIT = 0.02  # the share of its loss that a strength must promise to save
-PATIENCE = 3  # steps of L1 without a gain, since its loss is jagged
+MAX_ROUNDS = 30  # of each search
+MIN_EVIDENCE_GAIN = 0.5  # in the log evidence, for another round
+
+# When leave-one-out is consulted. The degrees of freedom, as a fraction of the summed loss, bound
+# what a better strength can gain. And the fit must beat the base rates by this log-likelihood,
+# since a handful of rows are often separable by chance.
+MIN_DF_FRACTION, MIN_SIGNAL = 0.1, 5
+
+# The search by leave-one-out. Steps are in the log of the strength.
+LOO_MARGIN = 0.2  # the log-likelihood that each unit of a move from the evidence's choice must gain
+MIN_LOO_GAIN = 0.02  # the fraction of the loss that a strength must promise to save, to be fitted
+FIRST_STEP, MAX_STEP, L1_STEP = np.log([4, 10_000, 1.4])
+CLOSE = np.log(2)  # within this distance, one fit predicts another's loss well
+MAX_EXTRAPOLATION = 3  # beyond the strengths that were fitted, in multiples of their range
+L1_PATIENCE = 3  # steps without a gain before the search ends, since the lasso's loss is jagged
+PROHIBITIVE_L1 = 1e75  # keeps every coefficient at 0, and has a finite square
 
 
-def maximise_evidence(search: Search) -> LinearCurvature:
-    """Move the learned strengths towards their best until that gains little."""
-    priors, count = search.priors, len(search.priors.strengths)
-    shares, last = np.ones(count), np.zeros(count)
+def choose_strengths(search: Search, chooses_l1: bool) -> None:
+    """Set every strength that the user has not given."""
+    if chooses_l1:
+        _choose_l1(search)
+    if search.priors.is_learned.any() and maximise_evidence(search):
+        _choose_l2(search)
+
+
+def maximise_evidence(search: Search) -> bool:
+    """Fit the model and improve the strengths by turns, until that gains little.
+
+    Returns whether the shared strength was left unfinished, for leave-one-out to settle.
+    """
+    priors, needs_loo = search.priors, False
     groups = np.flatnonzero(priors.is_learned).tolist()
-    drift = np.inf  # the evidence gained since the model last moved
-    for rounds in range(MOST_ROUNDS):
-        if drift > QUADRATIC * search.summed_loss():
-            curvature, drift = search.converge(share=ROUGH), 0
-        else:
-            curvature = search.curvature(roughly=True)
-        if SHARED in groups and (_is_wide(search, curvature) or (rounds and _matters(search))):
-            groups.remove(SHARED)  # `choose_l2` will settle it
-        best, gain = improved_strengths(priors, groups, curvature, search.optimum(curvature))
-        step = np.zeros(count)
+    damping, last_step = np.ones(len(priors.strengths)), np.zeros(len(priors.strengths))
+    for rounds in range(MAX_ROUNDS):
+        minimum = search.converge(fraction=ROUGH_TOL)
+        if SHARED in groups and (
+            _is_wide(search, minimum.hessian) or (rounds and _overfits(search))
+        ):
+            groups.remove(SHARED)
+            needs_loo = True
+        best, gain = improved_strengths(priors, groups, minimum)
+        step = np.zeros(len(best))
         step[groups] = np.log(best[groups] / priors.strengths[groups])
-        shares[step * last < -(last**2) / 2] /= 2  # groups that overshoot by turns
-        priors.strengths, last = priors.strengths * np.exp(shares * step), shares * step
-        search.objective = priors.applied_to(search.objective)
-        drift += gain if curvature.is_formed else np.inf
-        if gain * np.max(shares, where=step != 0, initial=0) < WORTH_A_ROUND:
+        damping[step * last_step < -(last_step**2) / 2] /= 2  # groups that swing back and forth
+        last_step = damping * step
+        priors.strengths *= np.exp(last_step)
+        if gain * np.max(damping, where=step != 0, initial=0) < MIN_EVIDENCE_GAIN:
             break
-    return curvature
+    return needs_loo or (SHARED in groups and _overfits(search))
 
 
-def _is_wide(search: Search, curvature: LinearCurvature) -> bool:
-    """Whether the shared terms are too many for their posterior to be known."""
-    return bool(np.isin(search.priors.entries(SHARED), curvature.rest).any())
+def _is_wide(search: Search, posterior: Posterior) -> bool:
+    """Whether the shared terms are too many for their covariance, which the evidence needs."""
+    priors = search.priors
+    return bool((priors.groups[posterior.diagonal_only // priors.outputs] == SHARED).any())
 
 
-def _matters(search: Search) -> bool:
-    """Whether the shared terms' degrees of freedom are many, beside the summed loss."""
-    priors, vector, shared = search.priors, search.objective.vector(), search.priors.entries(SHARED)
-    # At the evidence's optimum, this sum equals them. A prior that is far too strong hides it.
-    freedom = np.sum((priors.per_entry(priors.precisions) * vector**2)[shared])
-    freedom = freedom if priors.strengths[SHARED] <= priors.total else len(shared)
-    return bool(freedom > MATTERS * search.summed_loss())
+def _overfits(search: Search) -> bool:
+    """Whether the shared terms have signal, and many degrees of freedom beside the summed loss."""
+    priors, is_shared = search.priors, search.priors.groups == SHARED
+    # Where the evidence is greatest, this sum equals the degrees of freedom (MacKay, 1992).
+    df = priors.precisions[is_shared] @ np.sum(search.coefficients[:-1][is_shared] ** 2, axis=1)
+    has_signal = search.null_loss - search.summed_loss > MIN_SIGNAL
+    return bool(has_signal and df > MIN_DF_FRACTION * search.summed_loss)
 
 
-def choose_l2(search: Search, curvature: LinearCurvature) -> None:
-    """The evidence misjudges wide and nearly separable tables, so leave-one-out checks it."""
-    if not (_is_wide(search, curvature) or _matters(search)):
-        return
+class Path:
+    """The regularisation path: the fits under one strength, as its logarithm `at` varies.
+
+    The optimum and the left-out rows' logits both run nearly straight in `at`. So the line through
+    two fits gives a start for the next fit, and predicts its leave-one-out loss.
+    """
+
+    def __init__(self, search: Search, set_strength: Callable[[float], None]) -> None:
+        self.search, self.set_strength = search, set_strength
+        self.optima: dict[float, Array] = {}
+        self.left_out: dict[float, LeftOut] = {}
+
+    def fit(self, at: float) -> LeftOut:
+        self.move(at)
+        minimum = self.search.converge(fraction=ROUGH_TOL)
+        self.optima[at], self.left_out[at] = minimum.vector, leave_one_out(self.search, minimum)
+        return self.left_out[at]
+
+    def move(self, at: float) -> None:
+        """Set that strength, and move the model to the best guess at its optimum."""
+        search = self.search
+        self.set_strength(np.exp(at))
+        search.objective = objective = search.priors.applied_to(search.objective)
+        if len(self.optima) > 1:
+            near, far, fraction = self._line(at)
+            start = self.optima[near]
+            guess = objective.penalty.project(start, start + fraction * (self.optima[far] - start))
+            objective.move_to(min(start, guess, key=objective.value_at))
+
+    def predicted_loss(self, at: float) -> float:
+        near, far, fraction = self._line(at)
+        return self.left_out[near].towards(self.left_out[far], fraction).loss()
+
+    def _line(self, at: float) -> tuple[float, float, float]:
+        """The fits on either side of `at`, or else the outermost two, and how far along `at` is."""
+        fitted = sorted(self.optima)
+        i = min(max(bisect(fitted, at), 1), len(fitted) - 1)
+        near, far = sorted(fitted[i - 1 : i + 1], key=lambda other: abs(other - at))
+        return near, far, (at - near) / (far - near)
+
+
+def _choose_l2(search: Search) -> None:
+    """Fit where the path predicts the least leave-one-out loss, until that promises little."""
     preferred = np.log(search.priors.strengths[SHARED])
-    start = min(preferred, np.log(search.priors.first_strength))
-    path = Path(search, search.priors.set_shared)
-    visited, best = {start: path.visit(start)}, start - FIRST_STEP
+    start = min(preferred, np.log(search.priors.unit_strength))
+    path, best = Path(search, search.priors.set_shared), start - FIRST_STEP
+    path.fit(start)
 
     def loss(at: float) -> float:
-        near, far, share = path.line(at)
-        return visited[near].towards(visited[far], share).loss() + RELUCTANCE * abs(at - preferred)
+        return path.predicted_loss(at) + LOO_MARGIN * abs(at - preferred)
 
-    for _ in range(MOST_ROUNDS):
-        visited[best] = path.visit(best)
-        tried = np.array(list(visited))
-        reach = min(REACH * np.ptp(tried), LONGEST_STEP)
+    for _ in range(MAX_ROUNDS):
+        path.fit(best)
+        tried = np.array(list(path.optima))
+        reach = min(MAX_EXTRAPOLATION * np.ptp(tried), MAX_STEP)
         bounds = tried.min() - reach, tried.max() + reach
         found = minimize_scalar(loss, bounds=bounds, options={"xatol": CLOSE / 2})
         best, nearest = found.x, tried[np.abs(tried - found.x).argmin()]
         gain = loss(nearest) - found.fun
-        if abs(best - nearest) < CLOSE or not gain > WORTH_A_FIT * found.fun:
+        if abs(best - nearest) < CLOSE or not gain > MIN_LOO_GAIN * found.fun:
             break
-    path.move(best if gain > RELUCTANCE else nearest)
+    path.move(best if gain > LOO_MARGIN else nearest)
 
 
-def choose_l1(search: Search) -> None:
-    """Down from the least strength that keeps every shared coefficient at 0."""
-    priors, shared = search.priors, search.priors.entries(SHARED)
-    priors.l1 = PROHIBITIVE
-    search.converge()
-    gradient = search.objective.mean_loss(search.objective, search.objective.vector(), True)[1]
-    start = np.abs(gradient / priors.per_entry(priors.l1_scales, 1))[shared].max(initial=0) or 1
+def _choose_l1(search: Search) -> None:
+    """Step down from the least strength that keeps every shared coefficient at 0."""
+    priors = search.priors
+    priors.l1 = PROHIBITIVE_L1
+    vector, priors.l1 = search.converge().vector, 0
+    slopes = priors.applied_to(search.objective).slope_at(vector)[1]
+    slopes = np.abs(slopes / priors.per_entry(priors.l1_scales, bias=1))[priors.entries(SHARED)]
+    grid = np.log(slopes.max(initial=0) or 1) - L1_STEP * np.arange(MAX_ROUNDS + 1)
     path, losses = Path(search, partial(setattr, priors, "l1")), []
-    places = np.log(start) - L1_STEP * np.arange(MOST_ROUNDS + 1)
-    for at in places:
-        losses.append(path.visit(at).loss() + RELUCTANCE * (places[0] - at))
-        if np.argmin(losses) < len(losses) - PATIENCE:
+    for at in grid:
+        losses.append(path.fit(at).loss() + LOO_MARGIN * (grid[0] - at))
+        if np.argmin(losses) < len(losses) - L1_PATIENCE:
             break
-    path.move(peak(places[: len(losses)][::-1], -np.array(losses[::-1])))
+    path.move(peak(grid[: len(losses)], -np.array(losses)))
