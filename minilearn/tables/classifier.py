@@ -155,6 +155,7 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
             survey = take_survey(data)
             if weight_kind != "counts" and (merged := without_copies(data, survey, l2 == l1 == 0)):
                 data, survey = merged, take_survey(merged)
+            self._warn_of_leaks(survey, data.count)
             assert survey.labels is not None
             check_threshold(self.threshold, len(survey.labels.classes))
             train = partial(self._train, survey.labels, validation, resume)

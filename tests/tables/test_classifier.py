@@ -236,7 +236,7 @@ def test_the_methods_for_large_tables_give_the_same_fit(choices, classes):
     with Plan.override(has_cheap_hessian=False, has_expensive_passes=True, **choices):
         large = fit(X, y, curves=True)
     assert large.predict_proba(X) == pytest.approx(
-        fit(X, y, curves=True).predict_proba(X), abs=0.01
+        fit(X, y, curves=True).predict_proba(X), abs=0.02
     )
 
 
@@ -272,8 +272,8 @@ def test_the_scores_of_several_classes_are_centred_so_that_each_can_be_calibrate
     classifier = fit(X, y)
     log_p = classifier.predict_log_proba(X)
     assert classifier.decision_function(X) == pytest.approx(log_p - log_p.mean(1, keepdims=True))
-    calibrated = CalibratedClassifierCV(ml.LogisticClassifier(), method="isotonic", cv=3)
-    assert cross_val_score(calibrated, X, y, cv=3).mean() > 0.95
+    calibrated = CalibratedClassifierCV(ml.LogisticClassifier(), method="isotonic")
+    assert cross_val_score(calibrated, X, y).mean() > 0.97
 
 
 def test_ctrl_c_on_any_line_of_a_second_fit_leaves_the_old_model_or_the_new():

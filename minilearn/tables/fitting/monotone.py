@@ -32,8 +32,8 @@ MAX_STEPS = 50  # of Newton's method, and of least squares for each inequality
 MAX_HALVINGS = 30  # of a step that still falls somewhere
 
 # A constraint is reported if it leaves under this fraction of an effect, and costs more than this
-# log-likelihood, which is a likelihood-ratio test at about 5%.
-MIN_KEPT_FRACTION, MAX_LOST_LIKELIHOOD = 0.5, 2
+# log-likelihood, which a column of noise seldom does.
+MIN_KEPT_FRACTION, MAX_LOST_LIKELIHOOD = 0.5, 4
 
 
 def signs(monotone: Any, encoding: Encoding, labels: Labels, positive: Any) -> dict[int, float]:
@@ -75,7 +75,7 @@ class Monotone:
     """
 
     def __init__(self, search: Search, encoding: Encoding, signs: dict[int, float]) -> None:
-        self.search, self.encoding, self.columns = search, encoding, list(signs)
+        self.search, self.encoding, self.signs = search, encoding, signs
         self.free_value, self.free_spreads = search.converge().value, self._spreads()
         constraints = [MonotoneConstraints(encoding, *item) for item in signs.items()]
         for index, sign in (item for column in constraints for item in column.bounds.items()):
@@ -92,7 +92,9 @@ class Monotone:
             # Start where these columns have no effect, or none has. Every step stays monotone.
             vector[-1] += self.encoding.means @ (vector * self._is_involved)[:-1]
             start = min(vector * ~self._is_involved, 0 * vector, key=objective.value_at)
-            options: dict[str, Any] = {"method": "newton", "max_steps": MAX_STEPS}
+            # The other terms that the lasso dropped stay out, or the Hessian might be singular.
+            dropped = (vector == 0) & ~self._is_involved & bool(self.search.priors.l1)
+            options: dict[str, Any] = {"method": "newton", "fixed": dropped, "max_steps": MAX_STEPS}
             found = minimize(objective, start, self.search.plan, direction=self._step, **options)
             objective.move_to(found.vector)
         self._warn()
@@ -143,7 +145,7 @@ class Monotone:
 
     def _spreads(self) -> Array:
         weight, rows = self.search.coefficients[:-1], self.search.objective.rows
-        return spreads(self.encoding, weight, rows)[self.columns]
+        return spreads(self.encoding, weight, rows)[list(self.signs)]
 
     def _warn(self) -> None:
         if not self.is_exact:
@@ -156,7 +158,7 @@ class Monotone:
         is_reduced = self._spreads() < MIN_KEPT_FRACTION * self.free_spreads
         lost = self.search.priors.total * (self.search.objective.value() - self.free_value)
         if is_reduced.any() and lost > MAX_LOST_LIKELIHOOD:
-            names = [self.encoding.names[i] for i in np.compress(is_reduced, self.columns)]
+            names = [self.encoding.names[i] for i in np.compress(is_reduced, list(self.signs))]
             warnings.warn(
                 f"monotone took away most of the effect of {listing(names)}, which does not go in "
                 "that direction in these rows. Check the sign, and that `positive` is the class "

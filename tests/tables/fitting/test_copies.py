@@ -36,7 +36,7 @@ def probabilities(classifier, X):
     return classifier.predict_proba(X)[:, 1]
 
 
-@pytest.mark.filterwarnings("ignore:These rows differ", "ignore:Levels or gaps")
+@pytest.mark.filterwarnings("ignore:These rows differ")
 @pytest.mark.parametrize("levels", [0, 100])
 @pytest.mark.parametrize("kind", ["three copies", "bootstrap", "oversampled"])
 def test_copies_predict_as_the_distinct_rows_do(kind, levels):

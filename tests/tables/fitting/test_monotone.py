@@ -7,6 +7,7 @@ from sklearn.metrics import log_loss
 
 import minilearn as ml
 
+ERASES = pytest.mark.filterwarnings("ignore:monotone took away")
 SIGNS = {"a": +1, "b": -1}
 
 
@@ -33,7 +34,8 @@ def worst_fall(classifier, column, sign):
 PAIRS = [("a", "b"), ("c", "a"), ("a", "job")]
 
 
-@pytest.mark.filterwarnings("ignore:Levels or gaps")
+@ERASES
+@pytest.mark.filterwarnings("ignore:These rows differ")
 @pytest.mark.parametrize(
     "settings",
     [
@@ -58,6 +60,7 @@ def test_it_holds_everywhere(settings):
     assert max(worst_fall(held, *item) for item in SIGNS.items()) < 1e-12
 
 
+@ERASES
 def test_a_line_with_the_wrong_sign_is_as_if_left_out():
     X, y = table()
     X = X[["b", "c"]].fillna(0).assign(b=X.b + y)
@@ -85,6 +88,7 @@ def test_a_product_reaches_the_optimum_that_slsqp_finds():
     assert np.append(ours.coef_, ours.intercept_) == pytest.approx(best, abs=1e-4)
 
 
+@ERASES
 def test_classes_that_only_a_turning_effect_separates():
     X = np.random.default_rng(0).uniform(-1, 1, (500, 3))
     y = X[:, 0] + X[:, 1] * X[:, 2] > 0

@@ -15,7 +15,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import minilearn as ml
 
-pytestmark = pytest.mark.filterwarnings("ignore:Levels or gaps that training never saw")
+pytestmark = pytest.mark.filterwarnings("ignore:These rows differ")
 
 
 def fit(X, y, sample_weight=None, **options):

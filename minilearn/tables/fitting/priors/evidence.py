@@ -19,6 +19,7 @@ from minilearn.tables.fitting.priors.prior import SHARED, Priors
 WEAKEST = 1 / 2.5**2
 STRONGEST = 100  # times the number of rows, which holds a group at 0 for all purposes
 GRID_SPACING = 0.25  # of the log strengths that are tried; a parabola interpolates between them
+FEW_ROWS = 50  # with fewer, the shared strength has a hyperprior
 MAX_CORRELATED = 200  # in a larger group, the coefficients are treated as independent
 
 
@@ -53,16 +54,17 @@ def peak(x: Array, values: Array) -> float:
 def improved_strengths(priors: Priors, groups: list[int], minimum: Minimum) -> tuple[Array, float]:
     """Each group's best strength given the others', and the log evidence that they gain in all.
 
-    The shared strength has a hyperprior, after Gelman (2006): the standard deviation that it gives
-    the log-odds is half-Cauchy with scale 1. A handful of rows then cannot buy large effects.
+    On few rows the evidence is mostly noise, so there the shared prior's standard deviation has a
+    half-Cauchy hyperprior, as in Gelman (2006). Its scale is √2 over the number of columns, since
+    each column is another chance to fit noise.
     """
     strengths, gain, grid = priors.strengths.copy(), 0.0, log_strengths(priors.total)
     for group, means, variances in _posteriors(priors, groups, minimum):
         curvatures = np.maximum(1 / variances - strengths[group], 0)
         tried = np.append(np.exp(grid), strengths[group])
         values = evidence(means / variances, curvatures, tried)
-        if group == SHARED:
-            values -= np.log1p(priors.unit_strength / tried)
+        if group == SHARED and priors.total < FEW_ROWS:
+            values -= np.log1p(priors.unit_strength**2 / 2 / tried)
         strengths[group] = np.exp(peak(grid, values[:-1]) if values.any() else grid[-1])
         gain += values.max() - values[-1]
     return strengths, gain

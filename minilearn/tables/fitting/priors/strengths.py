@@ -34,7 +34,7 @@ MIN_LOO_GAIN = 0.02  # the fraction of the loss that a strength must promise to 
 FIRST_STEP, MAX_STEP, L1_STEP = np.log([4, 10_000, 1.4])
 CLOSE = np.log(2)  # within this distance, one fit predicts another's loss well
 MAX_EXTRAPOLATION = 3  # beyond the strengths that were fitted, in multiples of their range
-L1_PATIENCE = 3  # steps without a gain before the search ends, since the lasso's loss is jagged
+L1_PATIENCE = 2  # steps without a gain before the search ends, since the lasso's loss is jagged
 PROHIBITIVE_L1 = 1e75  # keeps every coefficient at 0, and has a finite square
 
 
