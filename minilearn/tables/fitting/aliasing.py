@@ -12,16 +12,14 @@ from functools import partial
 
 import numpy as np
 
-from minilearn.engine.budgets import DENSE_PARAMETERS
-from minilearn.engine.checks import Array
-from minilearn.engine.matrix import matrix
-from minilearn.engine.rows import Batch, Rows, in_pieces
+from minilearn.engine import Array, Batch, Rows, budgets, in_pieces, matrix
+from minilearn.tables.fitting.logistic import logits
 from minilearn.tables.fitting.priors.prior import SHARED, Priors
 from minilearn.tables.terms.encoding import Encoding
 
-# A column is aliased if the others leave less than this fraction of its sum of squares. Rounding in
-# a Gram matrix of many rows reaches 1e-12, and the solvers cannot resolve a smaller fraction.
-RANK_TOL = 1e-10
+# A column is aliased if the others leave less than RANK_TOL of its sum of squares. Rounding in a
+# Gram matrix of many rows is larger, so a fraction below GRAM_TOL is measured again on the rows.
+RANK_TOL, GRAM_TOL = 1e-13, 1e-10
 INTERCEPT = -1  # its index among the coefficients
 
 # For each aliased column, the multiple of each other column, and of the intercept, that it sums.
@@ -61,7 +59,7 @@ def find_dependencies(rows: Rows, encoding: Encoding, candidates: Array) -> Depe
     order = np.append(encoding.reported, np.arange(encoding.size, len(candidates)))
     order = order[candidates[order] & ~np.isin(order, absorbed)]
     order = order[np.argsort(priority[order], kind="stable")]
-    if not 0 < len(order) <= DENSE_PARAMETERS:
+    if not 0 < len(order) <= budgets.DENSE_PARAMETERS:
         return {}
     # Columns that are independent in a sample are independent in all rows.
     found = _dependencies_in(rows.pilot, absorbed, order)
@@ -77,23 +75,37 @@ def _dependencies_in(rows: Rows, absorbed: Array, order: Array) -> Dependencies:
     means = sums / np.where(counts > 0, counts, 1)[:, None]
     norms = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), 1))
     within = (gram - sums.T @ means) / norms / norms[:, None]
-    if not (is_aliased := _has_no_pivot(within)).any():
+    is_independent = np.zeros(len(order), bool)  # by the rows, whatever the Gram matrix suggests
+    while (is_aliased := _has_no_pivot(within, is_independent)).any():
+        kept = ~is_aliased
+        slopes = np.linalg.solve(within[np.ix_(kept, kept)], within[np.ix_(kept, is_aliased)])
+        slopes *= norms[is_aliased] / norms[kept, None]
+        shifts = (
+            means[:, is_aliased] - means[:, kept] @ slopes
+        )  # each level's, last the reference's
+        # Coefficients whose logits are the aliased columns' residuals.
+        residuals = np.zeros((rows.shape[1] + 1, is_aliased.sum()))
+        residuals[order[is_aliased], range(is_aliased.sum())] = 1
+        residuals[order[kept]], residuals[absorbed] = -slopes, shifts[-1] - shifts[:-1]
+        residuals[INTERCEPT] = -shifts[-1] - offsets @ residuals[:-1]
+        fractions = rows.sum(partial(_sums_of_squares, residuals)) / norms[is_aliased] ** 2
+        if fractions.max() < RANK_TOL:
+            break
+        is_independent[np.flatnonzero(is_aliased)[np.argmin(fractions < RANK_TOL)]] = True
+    else:
         return {}
 
-    kept = ~is_aliased
-    slopes = np.linalg.solve(within[np.ix_(kept, kept)], within[np.ix_(kept, is_aliased)])
-    slopes *= norms[is_aliased] / norms[kept, None]
-    shifts = means[:, is_aliased] - means[:, kept] @ slopes  # of each level, and last the reference
-    intercepts = shifts[-1] + offsets[order[is_aliased]] - offsets[order[kept]] @ slopes
-    parts = np.append(order[kept], absorbed)
-    multiples = np.vstack([slopes, shifts[:-1] - shifts[-1]])
-    part_norms = np.append(norms[kept], np.sqrt(counts[:-1]))
-    is_part = (multiples * part_norms[:, None] / norms[is_aliased]) ** 2 > RANK_TOL
-    return {
-        int(column): dict(zip(parts[is_part[:, i]].tolist(), multiples[is_part[:, i], i].tolist()))
-        | {INTERCEPT: float(intercepts[i])}
-        for i, column in enumerate(order[is_aliased])
-    }
+    sizes = np.zeros(rows.shape[1])
+    sizes[order[kept]], sizes[absorbed] = norms[kept], np.sqrt(counts[:-1])
+    found: Dependencies = {}
+    for column, norm, multiples in zip(order[is_aliased].tolist(), norms[is_aliased], -residuals.T):
+        parts = np.flatnonzero(np.abs(multiples[:-1]) * sizes > GRAM_TOL**0.5 * norm).tolist()
+        found[column] = {part: float(multiples[part]) for part in [*parts, INTERCEPT]}
+    return found
+
+
+def _sums_of_squares(coefficients: Array, block: Batch) -> Array:
+    return block.weights @ logits(block.x, coefficients) ** 2
 
 
 def _gram_and_level_sums(
@@ -109,16 +121,16 @@ def _gram_and_level_sums(
     return x.gram(weights)[0], sums[:, :-1], sums[:, -1]
 
 
-def _has_no_pivot(gram: Array) -> Array:
+def _has_no_pivot(gram: Array, is_independent: Array) -> Array:
     """Which columns the earlier columns span. LAPACK's pivoting would not keep their order."""
     factor, is_aliased = np.zeros_like(gram), np.zeros(len(gram), bool)
     with suppress(np.linalg.LinAlgError):  # LAPACK is far quicker to show that there is none
-        if np.linalg.cholesky(gram).diagonal().min() ** 2 > RANK_TOL:
+        if np.linalg.cholesky(gram).diagonal().min() ** 2 > GRAM_TOL:
             return is_aliased
     for j in range(len(gram)):
         residual = gram[j:, j] - factor[j:, :j] @ factor[j, :j]
-        is_aliased[j] = not residual[0] > RANK_TOL
-        factor[j:, j] = 0 if is_aliased[j] else residual / np.sqrt(residual[0])
+        is_aliased[j] = not (residual[0] > GRAM_TOL or is_independent[j])
+        factor[j:, j] = 0 if is_aliased[j] else residual / np.sqrt(max(residual[0], RANK_TOL))
     return is_aliased
 
 

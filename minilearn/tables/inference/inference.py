@@ -1,160 +1,180 @@
-"""What a fit keeps for its summary: estimates, errors, tests and notes, but no rows."""
+"""What a classifier keeps for its summary: estimates, errors, tests and notes, but no rows."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from minilearn.engine.checks import Array, NotFiniteError, listing
-from minilearn.engine.rows import Batch
-from minilearn.tables.fitted import Fit
+from minilearn.engine import Array, NotFiniteError, listing
+from minilearn.tables.fitting.aliasing import INTERCEPT, is_copy
+from minilearn.tables.fitting.fitted import Fit
+from minilearn.tables.fitting.logistic import contrast_matrix
 from minilearn.tables.fitting.priors.prior import SHARED
-from minilearn.tables.inference.aliasing import is_copy
-from minilearn.tables.inference.clusters import check_clusters
-from minilearn.tables.inference.likelihood import NOT_CONVERGED, NoEstimate
+from minilearn.tables.inference.complete_rows import RowCounts, count_rows, missing_markers
+from minilearn.tables.inference.distributions import JointEstimate, ModelPosterior
+from minilearn.tables.inference.profiles import Profile
 from minilearn.tables.inference.uncertainty import Uncertainty
-from minilearn.tables.inference.unshrunk import Unshrunk, unshrunk
+from minilearn.tables.inference.unshrunk import NoEstimate, fit_unshrunk
 
 FIRTH, LIKELIHOOD = "Firth", "maximum likelihood"
 AVERAGE_LEVEL = "at a random effect of 0, where model_coef is at its reference level"
-GAPS = "gaps predicted from the other columns"
+LEFT_OUT = "no estimate: its rows are left out"
+NEW_REFERENCE = "the reference level here, since the usual one has no complete rows"
+NOT_PROFILED = "Wald's test, which is conservative, since the profile is not available"
 
 
 @dataclass
 class Inference:
-    """A place is a row of `Encoding.to_own_units`: a reported coefficient, or last the intercept.
+    """The summary's content. Terms, contrasts and effects are as in `uncertainty`.
 
-    Estimates are of each class against the first. An effect is a number in `Encoding.effects`.
+    An effect with a penalised term has one joint row, which stands at the effect's first term.
     """
 
     method: str
-    hidden: Array  # the places that a joint row stands for, besides its own
-    joint: dict[int, Array]  # the p-values of each joint row, by its place
-    estimates: Array | None = None  # (places, classes - 1)
-    errors: Array | None = None
-    freedom: Array | None = None  # of Student's t, for clustered errors
-    widening: Array | None = None  # the factor for those in tests and intervals
-    tests: dict[int, Array] = field(default_factory=dict)  # chi2, df and p-value, by effect
-    notes: dict[int, str] = field(default_factory=dict)  # by place
+    hidden: Array  # the other terms that joint rows stand for
+    joint: dict[int, Array]  # by term: a joint row's p-value for each contrast
+    counts: Array | None = None  # the complete rows of each class
+    left_out: float = 0  # the incomplete rows
+    missing: dict[int, float] = field(default_factory=dict)  # by input column: the rows it lacks
+    caveat: str = ""  # a note for every row
+    notes: dict[int, str] = field(default_factory=dict)  # by term
     effect_notes: dict[int, str] = field(default_factory=dict)
-    caveat: str = ""  # the note of every row
-    counts: Array | None = None  # of the rows of each class
+    estimates: Array | None = None  # this and the next three have the shape (terms, contrasts)
+    errors: Array | None = None
+    degrees_of_freedom: Array | None = None  # of Student's t, or infinity
+    widening: Array | None = None  # the factor for the error in tests and intervals
+    profiles: dict[int, list[Profile]] = field(default_factory=dict)  # by term, then by contrast
+    tests: dict[int, Array] = field(default_factory=dict)  # by effect: chi2, df and p-value
     clusters: int | None = None
     log_likelihood: float | None = None
     aic: float | None = None
+    column_sums: Array | None = None  # see `RowCounts`
+    distribution: JointEstimate | None = None
+    posterior: ModelPosterior | None = None  # only if there is no `distribution`
 
     @staticmethod
     def of(fit: Fit) -> Inference:
-        check_clusters(fit.objective.rows)
-        hidden, joint = _joint_rows(fit)
-        untested = np.full(len(fit.contrasts.classes), np.nan)
-        method = LIKELIHOOD if fit.priors.is_likelihood else FIRTH
-        counts = _class_counts(fit)
+        markers = np.zeros(0, int) if fit.priors.l1 else missing_markers(fit.encoding)
+        counts = count_rows(fit.objective.rows, markers, len(fit.labels.classes), fit.weight_kind)
         try:
-            found = Inference(method, hidden, dict.fromkeys(joint, untested), counts=counts)
+            if fit.priors.l1:
+                raise NoEstimate("L1 chose the terms from these rows")
             with np.errstate(all="ignore"):
-                found._measure(fit, unshrunk(fit))
-            return found
+                model = fit_unshrunk(fit, markers, counts)
+                known = Uncertainty(fit, model, counts.by_class.sum())
+                found = _with_estimates(_outline(fit, markers, counts), known, markers, counts)
         except NoEstimate as reason:
-            caveat = f"no test: {reason}"
+            found = _without_estimates(fit, markers, counts, str(reason))
         except (NotFiniteError, np.linalg.LinAlgError):  # the model that predicts is still sound
-            caveat = f"no test: {NOT_CONVERGED}"
-        own = fit.encoding.to_own_units @ fit.coefficients
-        own = own if own.shape[1] == 1 else own[:, 1:] - own[:, :1]
-        estimates, tests = own if fit.priors.is_likelihood else None, dict.fromkeys(joint, untested)
-        return Inference(method, hidden, tests, estimates, caveat=caveat, counts=counts)
-
-    def _measure(self, fit: Fit, model: Unshrunk) -> None:
-        assert self.counts is not None
-        encoding, known = fit.encoding, Uncertainty(fit, model, self.counts.sum())
-        self.estimates, self.errors = known.estimates, known.errors
-        self.log_likelihood = float(model.optimum.log_likelihood)
-        if fit.weight_kind == "counts":
-            self.aic = 2 * (known.parameters - self.log_likelihood)
-        if known.sandwich:
-            self.clusters = known.sandwich.clusters
-            if self.clusters:
-                self.freedom, self.widening = known.effective - 1, known.widening
-            causes = [f"{self.clusters:,} clusters"] if self.clusters else []
-            causes += ["sampling weights"] * (fit.weight_kind == "sampling")
-            self.caveat = f"sandwich error for {' and '.join(causes)}"
-        if fit.weight_kind == "counts" and fit.priors.total > fit.objective.rows.shape[0]:
-            self.caveat = "; ".join(filter(None, [self.caveat, "weights count as repeated rows"]))
-        self._note_terms(fit, model, known)
-        for effect in np.unique(encoding.sources).tolist():
-            test, why = known.test(effect)
-            self.tests[effect] = np.array(test)
-            _add(self.effect_notes, effect, why)
-        for place in self.joint:
-            effect = int(encoding.sources[encoding.reported[place]])
-            self.joint[place], description = known.joint_row(place)
-            _add(self.notes, place, description)
-            if np.isnan(self.joint[place]).any():
-                _add(self.notes, place, known.why_untested(effect))
-
-    def _note_terms(self, fit: Fit, model: Unshrunk, known: Uncertainty) -> None:
-        encoding, names = fit.encoding, fit.encoding.coefficient_names
-        noted = [*model.redundant, *np.flatnonzero(model.separating), *model.imputed]
-        for place in np.flatnonzero(np.isin(encoding.reported, noted)).tolist():
-            effect = int(encoding.sources[entry := int(encoding.reported[place])])
-            if (parts := model.redundant.get(entry)) is not None:
-                others = listing(names[part] for part in parts if part < encoding.size)
-                kind = "a copy" if is_copy(parts) else "a combination"
-                note = f"redundant: {kind} of {others}" if others else "constant"
-                _add(self.notes, place, note)
-                _add(self.effect_notes, effect, f"without {names[entry]!r}, which is {note}")
-            if model.separating[entry]:
-                _add(self.notes, place, "separating")
-                _add(self.effect_notes, effect, "separating")
-            if entry in model.imputed:
-                _add(self.notes, place, GAPS)
-                _add(self.effect_notes, effect, GAPS)
-        if known.is_level.any():
-            _add(self.notes, len(encoding.reported), AVERAGE_LEVEL)
-        for place, why in known.untested.items():
-            _add(self.notes, place, why)
+            found = _without_estimates(fit, markers, counts, "the unpenalised fit did not converge")
+        return found if found.distribution else replace(found, posterior=ModelPosterior.of(fit))
 
     def to_saved(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in KEYS} | {"widening": self.widening}
+        return asdict(self)
 
     @staticmethod
     def from_saved(saved: dict[str, Any]) -> Inference:
-        return Inference(**{key: saved[key] for key in KEYS}, widening=saved.get("widening"))
+        if "freedom" in saved:  # temporary, until the migration does this
+            saved["degrees_of_freedom"] = saved.pop("freedom")
+            saved |= {"posterior": None, "profiles": {}, "distribution": None}
+        found = Inference(**saved)
+        found.profiles = {t: [Profile(**p) for p in each] for t, each in saved["profiles"].items()}
+        found.distribution = saved["distribution"] and JointEstimate(**saved["distribution"])
+        found.posterior = saved["posterior"] and ModelPosterior(**saved["posterior"])
+        return found
 
 
-KEYS = (
-    *("method", "hidden", "joint", "estimates", "errors", "freedom", "tests", "notes"),
-    *("effect_notes", "caveat", "counts", "clusters", "log_likelihood", "aic"),
-)
+def _outline(fit: Fit, markers: Array, counts: RowCounts) -> Inference:
+    """The parts that need no estimates: the rows of the table, and the counts of the heading."""
+    encoding, untested = fit.encoding, np.full(len(fit.contrasts.classes), np.nan)
+    reported, effects = encoding.reported, encoding.sources[encoding.reported]
+    is_penalised = fit.priors.groups[reported] != SHARED
+    is_curved = (reported < len(encoding.numbers.columns)) & np.isin(effects, effects[is_penalised])
+    terms = np.flatnonzero(is_penalised | is_curved)
+    first = terms[np.unique(effects[terms], return_index=True)[1]]
+    missing = np.bincount(encoding.sources[markers], counts.by_marker)
+    return Inference(
+        LIKELIHOOD if fit.priors.is_likelihood else FIRTH,
+        hidden=np.setdiff1d(terms, first),
+        joint=dict.fromkeys(first.tolist(), untested),
+        counts=counts.by_class.round(6),
+        left_out=round(float(counts.left_out), 6),
+        missing={int(column): float(missing[column]) for column in np.flatnonzero(missing)},
+    )
+
+
+def _without_estimates(fit: Fit, markers: Array, counts: RowCounts, reason: str) -> Inference:
+    found = replace(_outline(fit, markers, counts), caveat=f"no test: {reason}")
+    if fit.priors.is_likelihood and not counts.left_out:  # the classifier itself is unshrunk
+        contrasts = contrast_matrix(fit.priors.outputs)
+        found.estimates = fit.encoding.to_own_units @ fit.coefficients @ contrasts
+    return found
+
+
+def _with_estimates(
+    found: Inference, known: Uncertainty, markers: Array, counts: RowCounts
+) -> Inference:
+    fit, model = known.fit, known.model
+    found.estimates = np.where(known.is_free[known.columns, None], known.estimates, np.nan)
+    found.errors, found.profiles = known.errors, known.profiles
+    found.degrees_of_freedom, found.widening = known.degrees_of_freedom, known.widening
+    found.clusters = known.sandwich.clusters if known.sandwich else None
+    found.caveat, found.log_likelihood = _caveat(fit, found.clusters), model.log_likelihood()
+    if fit.weight_kind == "counts":
+        found.aic = 2 * (known.parameters - found.log_likelihood)
+    found.column_sums, found.distribution = counts.column_sums, JointEstimate.of(known, counts)
+
+    _note_terms(found, known, markers)
+    for effect in np.unique(fit.encoding.sources).tolist():
+        test, reason = known.test(effect)
+        found.tests[effect] = np.array(test)
+        _add(found.effect_notes, effect, reason)
+    for term in found.joint:
+        found.joint[term], description = known.joint_row(effect := int(known.effects[term]))
+        _add(found.notes, term, description)
+        if np.isnan(found.joint[term]).any():
+            _add(found.notes, term, known.why_untested(effect))
+    return found
+
+
+def _caveat(fit: Fit, clusters: int | None) -> str:
+    causes = [f"{clusters:,} clusters"] if clusters else []
+    causes += ["sampling weights"] if fit.weight_kind == "sampling" else []
+    notes = [f"sandwich error for {' and '.join(causes)}"] if causes else []
+    if fit.weight_kind == "counts" and fit.priors.total > fit.objective.rows.shape[0]:
+        notes.append("weights count as repeated rows")
+    return "; ".join(notes)
+
+
+def _note_terms(found: Inference, known: Uncertainty, markers: Array) -> None:
+    model, names = known.model, known.fit.encoding.coefficient_names
+    is_noted = np.isin(known.columns, [*model.aliased, *markers]) | known.is_separating
+    for term in np.flatnonzero(is_noted).tolist():
+        column, effect = int(known.columns[term]), int(known.effects[term])
+        if column in model.references:
+            _add(found.notes, term, NEW_REFERENCE)
+        elif column in model.aliased:
+            parts = model.aliased[column]
+            others = listing(names[part] for part in parts if part != INTERCEPT)
+            note = f"redundant: {'a copy' if is_copy(parts) else 'a combination'} of {others}"
+            note = note if others else "constant" + " in the complete rows" * bool(found.left_out)
+            _add(found.notes, term, note)
+            _add(found.effect_notes, effect, f"without {names[column]!r}, which is {note}")
+        elif known.is_separating[term]:
+            is_wald = np.isfinite(known.errors[term, 0]) and term not in known.profiles
+            note = f"separating; {NOT_PROFILED}" if is_wald else "separating"
+            _add(found.notes, term, note)
+            _add(found.effect_notes, effect, note)
+        elif not known.is_free[column]:
+            _add(found.notes, term, LEFT_OUT)
+    if model.random_effects:
+        _add(found.notes, len(known.columns) - 1, AVERAGE_LEVEL)
+    for term, reason in known.untested.items():
+        _add(found.notes, term, reason)
 
 
 def _add(notes: dict[int, str], key: int, note: str) -> None:
     if note and note not in notes.get(key, ""):
         notes[key] = f"{notes[key]}; {note}" if key in notes else note
-
-
-def _joint_rows(fit: Fit) -> tuple[Array, list[int]]:
-    """An effect with a penalised term has one row, at its first place, for that and its line."""
-    reported, is_penalised = fit.encoding.reported, fit.priors.groups != SHARED
-    sources = fit.encoding.sources[reported]
-    is_line = reported < len(fit.encoding.numbers.columns)
-    is_joint = is_penalised[reported] | (
-        is_line & np.isin(sources, sources[is_penalised[reported]])
-    )
-    places = np.flatnonzero(is_joint)
-    first = places[np.unique(sources[places], return_index=True)[1]]
-    return np.setdiff1d(places, first), first.tolist()
-
-
-def _class_counts(fit: Fit) -> Array:
-    """A count weight stands for that many rows, and a sampling weight for one."""
-    if fit.weight_kind == "counts":
-        return (fit.labels.shares * fit.priors.total).round(6)
-    return fit.objective.rows.sum(partial(_count_classes, len(fit.labels.shares)))
-
-
-def _count_classes(classes: int, block: Batch) -> Array:
-    return np.bincount(block.y[:, 0].astype(int), block.weights > 0, classes)

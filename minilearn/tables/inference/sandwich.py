@@ -1,130 +1,198 @@
 """The sandwich covariance, for rows that come in clusters or carry sampling weights.
 
-It adds up the squares of each cluster's influence on the estimates. Without clusters, each row is
-one. For G clusters, N rows and K parameters it is multiplied by G / (G - 1) * (N - 1) / (N - K).
-Tests and intervals are widened by what that leaves, as in Bell and McCaffrey's correction.
+It adds up the squares of each cluster's influence on the estimates. Without clusters, each row is a
+cluster. For G clusters, N rows and K parameters, it gets the factor G/(G - 1) * (N - 1)/(N - K).
 
-A random effect's level that lies within one cluster is a part of that cluster's residual. What the
-priors leave open about the other penalised terms counts as in a posterior.
+With few clusters, two corrections apply to tests and intervals. An estimate may rest on only some
+of the clusters: if they add the parts v to its variance, their effective number is
+`sum(v)² / sum(v²)`. And the fit absorbs a part of each cluster's mean residual, its leverage, so
+errors are widened as in Bell and McCaffrey's correction.
+
+A random effect's level that lies within one cluster counts as part of that cluster's residual. The
+other penalised terms add their prior's variance, as they do in a posterior.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
+from scipy import sparse
 
-from minilearn.engine.checks import Array
-from minilearn.engine.matrix import matrix
-from minilearn.engine.rows import Batch, in_pieces
-from minilearn.tables.fitting.problem import probabilities
-from minilearn.tables.inference.clusters import (
-    TINY,
-    ClusterSums,
-    Sums,
-    nested_levels,
-    summed_by,
-    variances_of,
-)
-from minilearn.tables.inference.likelihood import Optimum
+from minilearn.engine import Array, Batch, Rows, in_pieces, matrix
+from minilearn.tables.fitting.logistic import logits, probabilities, residuals
+from minilearn.tables.inference.unshrunk import Unshrunk
+
+TINY = np.finfo(float).tiny  # keeps 0 / 0 out of rows whose probability has rounded to 0 or 1
+HASH_TOL = 1e-12  # a smaller variance among the hashes of cluster labels is rounding
 
 
 @dataclass
 class Sandwich:
-    entries: Array  # of the parameter vector
+    entries: Array  # the indices in the parameter vector that it covers
     matrix: Array  # their covariance
     clusters: int | None
-    effective: Array  # number of clusters, of each combination that was given; else infinite
-    widening: Array  # the factor for each one's error in tests and intervals, at least 1
+    degrees_of_freedom: Array  # for each given combination: its effective clusters less 1
+    widening: Array  # for each given combination: the factor for its error, at least 1
 
     @staticmethod
     def of(
-        optimum: Optimum,
-        entries: Array,
-        combinations: Any,
-        is_level: Array,
-        rows: float,
-        parameters: float,
+        model: Unshrunk, entries: Array, combinations: Any, count: float, parameters: float
     ) -> Sandwich:
-        """`is_level` marks the columns of the design matrix that are random effects."""
-        curvature, chosen = optimum.curvature, combinations[:, entries]
-        data, size = curvature.objective.rows, len(optimum.vector)
-        units = (np.eye(1, size, entry)[0] for entry in entries)
-        direct = bread = np.column_stack([curvature.solve(unit) for unit in units]) / data.total
-        coefficients = optimum.vector.reshape(data.shape[1] + 1, -1)
-        k, precisions = coefficients.shape[1], curvature.penalty.diagonal * data.total
-        effective, kept, clusters = np.full(chosen.shape[0], np.inf), None, None
-        if data.head.groups is None:
-            of_piece = partial(_squares, coefficients, bread)
-            meat = data.sum(partial(in_pieces, of_piece, k * len(entries)))
+        """`combinations` of the parameters are the rows of a sparse matrix. N is `count`."""
+        posterior, coefficients, rows = model.posterior, model.coefficients, model.rows
+        outputs, chosen = coefficients.shape[1], combinations[:, entries]
+        selection = sparse.eye_array(coefficients.size, format="csc")[:, entries].toarray()
+        direct = bread = posterior.solve(selection) / rows.total
+        precisions, cells = posterior.penalty.diagonal * rows.total, outputs * len(entries)
+        df, widening = np.full(chosen.shape[0], np.inf), np.ones(chosen.shape[0])
+        clusters = None
+        if rows.head.groups is None:
+            meat = rows.sum(partial(in_pieces, partial(_row_meat, coefficients, bread), cells))
         else:
-            nested = nested_levels(data, coefficients, precisions[:-k:k] * is_level)
-            is_nested, is_own = (np.append(own, False).repeat(k) for own in (nested > 0, is_level))
-            direct = bread * ~np.outer(is_nested, ~is_own[entries]) if nested.any() else bread
-            of_rows = partial(_by_cluster, coefficients, bread, direct, nested, chosen)
-            sums = Sums(*data.sum(partial(in_pieces, of_rows, k * len(entries))).merged())
+            nested = _nested_levels(rows, coefficients, precisions[::outputs] * model.is_level)
+            is_level = model.is_level.repeat(outputs)[entries]
+            direct = bread * ~np.outer(nested.repeat(outputs) > 0, ~is_level)
+            of_rows = partial(_cluster_sums, coefficients, bread, direct, nested[:-1], chosen)
+            sums = ClusterSums(*rows.sum(partial(in_pieces, of_rows, cells)).merged())
             meat, clusters = sums.influences.T @ sums.influences, len(sums.labels)
-            effective, kept = sums.effective, sums.share_kept(bread[entries], chosen)
-        count, prior = clusters or rows, (direct.T * precisions) @ direct
-        correction = count / max(count - 1, 1) * (rows - 1) / max(rows - parameters, 1)
-        covariance, widening = correction * meat + prior, np.ones(len(effective))
-        if kept is not None:
-            needed = variances_of(chosen, meat + prior) / kept
-            widening = np.sqrt(np.fmax(needed / variances_of(chosen, covariance), 1))
-        return Sandwich(entries, covariance, clusters, effective, widening)
+        groups, prior = clusters or count, (direct.T * precisions) @ direct
+        correction = groups / max(groups - 1, 1) * (count - 1) / max(count - parameters, 1)
+        covariance = correction * meat + prior
+        if clusters:
+            df = sums.parts.sum(axis=0) ** 2 / np.sum(sums.parts**2, axis=0) - 1
+            visible = sums.visible_fraction(bread[entries], chosen)
+            unbiased = _variances(chosen, meat + prior) / visible
+            widening = np.sqrt(np.fmax(unbiased / _variances(chosen, covariance), 1))
+        return Sandwich(entries, covariance, clusters, df, widening)
 
     def covariance(self, combinations: Any) -> Array:
-        """Of the rows of a sparse matrix, which combine the parameters."""
+        """The covariance of the rows of a sparse matrix, each of which combines parameters."""
         chosen = combinations[:, self.entries]
         return chosen @ (chosen @ self.matrix).T
 
+    def variances(self, combinations: Any) -> Array:
+        return _variances(combinations[:, self.entries], self.matrix)
 
-def _logits_along(directions: Array, outputs: int, block: Batch) -> Array:
-    """How each column of parameters moves the logits: (outputs, rows, directions)."""
+
+class ClusterSums(NamedTuple):
+    """Sums over each cluster's rows. A shift adds 1 to the first logit of all of those rows."""
+
+    labels: Array
+    influences: Array  # of the cluster's residuals on each entry
+    parts: Array  # the cluster's part in the model-based variance of each combination
+    shifts: Array  # the influence of a shift on each entry
+    squares: Array  # each row's squared influence on each combination, over the row's information
+    information: Array  # about a shift
+
+    def visible_fraction(self, covariance: Array, combinations: Any) -> Array:
+        """The fraction of each combination's variance that the residuals are expected to show.
+
+        A cluster's part shrinks by its own fraction of the variance. The portion of that part which
+        comes from the cluster's mean shrinks by the whole leverage of that mean.
+        """
+        variances, units = _variances(combinations, covariance), np.sqrt(covariance.diagonal())
+        shifts = self.shifts / np.sqrt(self.information + TINY)
+        inverse = np.linalg.pinv(covariance / units / units[:, None], hermitian=True)
+        leverages = np.einsum("ge,ge->g", shifts / units @ inverse, shifts / units)[:, None]
+        fractions = (combinations @ shifts.T).T ** 2 / (np.abs(self.squares) + TINY)
+        between = self.parts * np.minimum(fractions, 1)
+        lost = self.parts**2 / variances + between * np.maximum(leverages - between / variances, 0)
+        return np.maximum(1 - lost.sum(axis=0) / variances, 0)
+
+
+@dataclass
+class PartialSums:
+    """`ClusterSums` of several blocks. They are merged whenever the later outgrow the first."""
+
+    pieces: list[tuple[Array, ...]]
+
+    def __add__(self, other: PartialSums) -> PartialSums:
+        both = PartialSums(self.pieces + other.pieces)
+        first, *later = (len(labels) for labels, *_ in both.pieces)
+        return PartialSums([both.merged()]) if sum(later) > first else both
+
+    def merged(self) -> tuple[Array, ...]:
+        return _summed_by(*map(np.concatenate, zip(*self.pieces)))
+
+
+def _summed_by(labels: Array, *values: Array) -> tuple[Array, ...]:
+    codes, distinct = pd.factorize(labels)
+    cells = np.ones(len(codes)), (codes, np.arange(len(codes)))
+    members = sparse.csr_array(cells, (len(distinct), len(codes)))
+    return distinct, *(members @ value for value in values)
+
+
+def _variances(combinations: Any, covariance: Array) -> Array:
+    return combinations.multiply(combinations @ covariance).sum(axis=1)
+
+
+def _nested_levels(rows: Rows, coefficients: Array, precisions: Array) -> Array:
+    """For each level that lies within one cluster, its rows' curvature over its prior's; else 0.
+
+    `precisions` are 0 except for the levels of random effects. A level lies within one cluster if
+    the hashes of its rows' cluster labels do not vary.
+    """
+    if not precisions.any():
+        return precisions
+    sums = np.pad(rows.sum(partial(_hash_moments, coefficients)), [(0, 1), (0, 0)])  # and the bias
+    count, first, second, curvature = sums.T
+    is_nested = (precisions > 0) & (second * count - first**2 <= HASH_TOL * count**2)
+    return np.divide(curvature, precisions, out=0 * precisions, where=is_nested)
+
+
+def _hash_moments(coefficients: Array, block: Batch) -> Array:
+    hashes = pd.util.hash_array(block.groups.astype(str).astype(object)) / np.iinfo(np.uint64).max
+    p, counts = probabilities(block.x, coefficients)[:, 0], block.weights > 0
+    by_row = counts, counts * hashes, counts * hashes**2, block.weights * p * (1 - p)
+    return matrix(block.x).transposed_times(np.column_stack(by_row))
+
+
+def _logit_changes(directions: Array, outputs: int, block: Batch) -> Array:
+    """How each column of parameters changes the logits, of shape (outputs, rows, directions)."""
     by_output = directions.reshape(-1, outputs, directions.shape[1]).transpose(1, 0, 2)
-    return np.stack([matrix(block.x).times(own[:-1]) + own[-1] for own in by_output])
+    return np.stack([logits(block.x, coefficients) for coefficients in by_output])
 
 
-def _influences(p: Array, moves: Array, block: Batch) -> Array:
-    """Each row's score times the columns of the inverse information that make these moves."""
-    k = p.shape[1]
-    residuals = ((block.y if k == 1 else block.y == np.arange(k)) - p) * block.weights[:, None]
-    return np.einsum("na,anj->nj", residuals, moves)
+def _influences(p: Array, changes: Array, block: Batch) -> Array:
+    """Each row's score times the bread, given the `_logit_changes` of the bread's columns."""
+    return np.einsum("na,anj->nj", residuals(p, block.y) * block.weights[:, None], changes)
 
 
-def _squares(coefficients: Array, bread: Array, block: Batch) -> Array:
+def _row_meat(coefficients: Array, bread: Array, block: Batch) -> Array:
     p = probabilities(block.x, coefficients)
-    influences = _influences(p, _logits_along(bread, p.shape[1], block), block)
+    influences = _influences(p, _logit_changes(bread, p.shape[1], block), block)
     return influences.T @ influences
 
 
-def _by_cluster(
+def _cluster_sums(
     coefficients: Array, bread: Array, direct: Array, nested: Array, combinations: Any, block: Batch
-) -> ClusterSums:
-    """`direct` is the bread without the rows of nested levels."""
+) -> PartialSums:
+    """`direct` is the bread without the rows of the levels that lie within one cluster."""
     p, weights = probabilities(block.x, coefficients), block.weights[:, None]
-    own = _logits_along(direct, p.shape[1], block)
-    moves = _logits_along(bread, p.shape[1], block) if nested.any() else own
-    influences = _influences(p, own, block)
+    direct_changes = _logit_changes(direct, p.shape[1], block)
+    changes = _logit_changes(bread, p.shape[1], block) if nested.any() else direct_changes
+    influences = _influences(p, direct_changes, block)
     p = p if p.shape[1] > 1 else np.hstack([p, 1 - p])
-    moves, combined = _centred(p, moves, combinations)
-    own = _centred(p, own, combinations)[1] if nested.any() else combined
+    changes, combined = _centred(p, changes, combinations)
+    direct_combined = _centred(p, direct_changes, combinations)[1] if nested.any() else combined
     first, others = p[:, :1], p[:, 1:].sum(axis=1, keepdims=True)
-    sums = Sums(
+    sums = ClusterSums(
         block.groups,
         influences,
-        parts=weights * np.einsum("na,anj,anj->nj", p, combined, own),
-        shifts=weights * first * moves[0],
-        squares=weights * first * combined[0] * own[0] / (others + TINY),
+        parts=weights * np.einsum("na,anj,anj->nj", p, combined, direct_combined),
+        shifts=weights * first * changes[0],
+        squares=weights * first * combined[0] * direct_combined[0] / (others + TINY),
         information=weights * first * others / (1 + matrix(block.x).times(nested[:, None])),
     )
-    return ClusterSums([summed_by(*(each[block.weights > 0] for each in sums))])
+    return PartialSums([_summed_by(*(values[block.weights > 0] for values in sums))])
 
 
-def _centred(p: Array, moves: Array, combinations: Any) -> tuple[Array, Array]:
-    """The moves of every class's logit about their mean: for the entries, and for combinations."""
-    moves = moves if len(moves) > 1 else np.stack([moves[0], 0 * moves[0]])
-    moves = moves - np.einsum("na,anj->nj", p, moves)
-    return moves, np.stack([(combinations @ own.T).T for own in moves])
+def _centred(p: Array, changes: Array, combinations: Any) -> tuple[Array, Array]:
+    """Every class's change in logit, less their mean: for the entries, and for combinations."""
+    changes = changes if len(changes) > 1 else np.stack([changes[0], 0 * changes[0]])
+    changes = changes - np.einsum("na,anj->nj", p, changes)
+    return changes, np.stack([(combinations @ of_class.T).T for of_class in changes])

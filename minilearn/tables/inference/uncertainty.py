@@ -1,14 +1,21 @@
-"""The standard errors of the unshrunk model's contrasts, and the tests of its effects."""
+"""The standard errors of the unshrunk model's terms, and the tests of its effects.
+
+A term is a row of `Encoding.to_own_units`: a reported coefficient or, last, the intercept. A
+contrast is a class against the first class. An effect is an index into `Encoding.effects`.
+"""
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from minilearn.engine.checks import Array
-from minilearn.tables.fitted import Fit
+from minilearn.engine import Array, NotFiniteError, budgets
+from minilearn.solvers import VISIBLE_MOVE
+from minilearn.tables.fitting.fitted import Fit
+from minilearn.tables.fitting.logistic import contrast_matrix
 from minilearn.tables.fitting.priors.prior import SHARED
 from minilearn.tables.inference.joint_tests import (
     Test,
@@ -16,187 +23,253 @@ from minilearn.tables.inference.joint_tests import (
     penalised_test,
     wald_test,
 )
-from minilearn.tables.inference.likelihood import NOT_COMPUTED
+from minilearn.tables.inference.profiles import Profile, likelihood_ratio_test
 from minilearn.tables.inference.sandwich import Sandwich
-from minilearn.tables.inference.unshrunk import Unshrunk, needs_sandwich
-from minilearn.tables.terms import Category, Curve
+from minilearn.tables.inference.unshrunk import NOT_COMPUTED, Unshrunk, needs_sandwich
+from minilearn.tables.terms.effects import effect_grid
 
-MOST_JOINT = 200  # coefficients of one effect whose covariance is formed; of more, only variances
+MAX_JOINT = 200  # the most coefficients of one effect whose covariance is formed as a matrix
 # A contrast of two clusters fits both exactly, and leaves no residual to measure its error by.
-FEWEST_CLUSTERS = 2.5
-MOST_WIDENING = 5  # nor do terms that all but fit every cluster's mean
+MIN_CLUSTER_DF = 1.5
+MAX_WIDENING = 5  # a wider error shows that the terms all but fit every cluster's mean
+# A profile takes about a hundred Hessians. This many multiplications for one Hessian of each
+# profile keep all of them within several seconds.
+MAX_PROFILE_WORK = 10**9
+
 SEARCHED = "no test: this pair was found by searching these rows"
 AT_BOUND = "no test: held at its monotone bound"
 NO_SANDWICH = "no test: too few clusters or rows inform it for a sandwich error"
 NO_INFORMATION = "no test: the other terms leave it nothing to explain"
+NO_LEVELS = "no test: it is constant within the levels of a random effect, which are too few"
 TOO_LARGE = f"no test: {NOT_COMPUTED}"
 
 
 class Uncertainty:
-    """Arrays have a row for each place of `Inference`, and a column for each class but the first.
+    """`estimates`, `errors`, `degrees_of_freedom` and `widening` have the shape (terms, contrasts).
 
-    `effective` and `widening` are the `Sandwich`'s, or else infinity and 1.
+    Masks such as `is_free` have an entry for each column of the unshrunk model, and the bias.
     """
 
-    def __init__(self, fit: Fit, model: Unshrunk, rows: float) -> None:
-        encoding, k = fit.encoding, fit.priors.outputs
-        self.fit, self.curvature = fit, model.optimum.curvature
-        self.coefficients = model.optimum.vector.reshape(-1, k)
-        self.contrasts = np.eye(k)[:, 1:] - np.eye(k)[:, :1] if k > 1 else np.eye(1)
-        self.is_free: Array = self.curvature.free.reshape(-1, k)[: encoding.size].sum(axis=1) > 0
-        self.is_penalised = fit.priors.groups != SHARED
-        self.is_large = np.bincount(encoding.sources)[encoding.sources] > MOST_JOINT
-        self.sources = self._by_place(encoding.sources, -1)
-        # Of each entry, the share that the rows and not its prior decide: its degrees of freedom.
-        free, precisions = self.curvature.free, self.curvature.penalty.diagonal
-        self.inverse_diagonal = np.zeros(len(free))
-        if len(penalised := np.flatnonzero(free * precisions)):
-            self.inverse_diagonal[penalised] = self.curvature.inverse_diagonal(penalised)
-        self.shares = (free - precisions * self.inverse_diagonal).reshape(-1, k)
-        self.parameters = float(self.shares.sum() - (k > 1))  # the biases share one shift
-        self._tests: dict[tuple[bytes, bytes], Test] = {}
+    def __init__(self, fit: Fit, model: Unshrunk, count: float) -> None:
+        """`count` is the number of complete rows."""
+        encoding, posterior, outputs = fit.encoding, model.posterior, fit.priors.outputs
+        self.fit, self.model, self.posterior = fit, model, posterior
+        self.contrasts, self.size = contrast_matrix(outputs), len(model.coefficients)
+        self.is_free: Array = posterior.free.reshape(-1, outputs).sum(axis=1) > 0
+        self.is_penalised = self._padded(fit.priors.groups != SHARED)
+        self.is_large = self._padded(np.bincount(encoding.sources)[encoding.sources] > MAX_JOINT)
+        self.columns = np.append(encoding.reported, self.size - 1)  # of each term
+        self.effects = np.append(encoding.sources[encoding.reported], -1)  # of each term
+        self.terms = self._term_combinations()
+        self.estimates = self.terms @ model.coefficients @ self.contrasts
+        self.is_separating = self._separating_terms()
+        self._tests: dict[tuple[int, bytes], Test] = {}
 
-        own, added = encoding.to_own_units.tocoo(), len(self.coefficients) - 1 - encoding.size
-        self.is_level = np.zeros(len(self.coefficients) - 1, bool)  # of a random effect
-        for span in (encoding.spans[category] for category in encoding.categories.values()):
-            self.is_level[span] = self.is_penalised[span]
-        # The intercept is measured at a random effect of 0, and not at one of its levels.
-        is_reference = (own.row == own.shape[0] - 1) & np.append(self.is_level, False)[own.col]
-        cells = own.data * ~is_reference, (own.row, own.col + added * (own.col == encoding.size))
-        self.places = sparse.csr_array(cells, (own.shape[0], len(self.coefficients)))
-        self.estimates = self.places @ self.coefficients @ self.contrasts
-        self.effective, self.sandwich = np.full(self.estimates.shape, np.inf), None
+        # An entry's effective degrees of freedom are the fraction that the rows decide, and not its
+        # prior. The biases of several classes have one less, since only their differences count.
+        self.precisions = posterior.penalty.diagonal * model.rows.total
+        self.variances = np.zeros(len(self.precisions))  # of the penalised entries
+        penalised = np.flatnonzero(posterior.free * self.precisions)
+        self.variances[penalised] = posterior.variances(penalised)
+        self.effective_df = (posterior.free - self.precisions * self.variances).reshape(-1, outputs)
+        self.parameters = float(self.effective_df.sum() - (outputs > 1))
+
+        self.degrees_of_freedom = np.full(self.estimates.shape, np.inf)
         self.widening = np.ones(self.estimates.shape)
-        if needs_sandwich(fit):
-            is_kept = np.concatenate([~self.is_large, np.zeros(added, bool), [True]])
-            entries = np.flatnonzero(np.repeat(is_kept, k) & self.curvature.free)
-            chosen = self._by_place(self.is_free & ~self.is_large, True)
-            given = entries, self._contrasts_at(chosen), self.is_level, rows, self.parameters
-            self.sandwich = Sandwich.of(model.optimum, *given)
-            self.effective[chosen] = self.sandwich.effective.reshape(chosen.sum(), -1)
-            self.widening[chosen] = self.sandwich.widening.reshape(chosen.sum(), -1)
-        self.untestable = self._untestable()
-        self._measure_errors(self._by_place(model.separating, False))
+        self.sandwich = self._sandwich(count) if needs_sandwich(fit) else None
+        self.untestable = self._untestable_effects()
+        self.untested = self._terms_without_sandwich() | self._use_t_on_levels()
+        for effect, reason in self.untestable.items():
+            self.untested |= dict.fromkeys(np.flatnonzero(self.effects == effect).tolist(), reason)
+        self.errors = self._errors()
+        self.profiles = self._profiles()
 
-    def _by_place(self, of_coefficients: Array, of_intercept: Any) -> Array:
-        return np.append(of_coefficients[self.fit.encoding.reported], of_intercept)
+    def _padded(self, mask: Array) -> Array:
+        """A mask of the encoding's columns, extended over the level means and the bias."""
+        return np.pad(mask, (0, self.size - len(mask)))
 
-    def _untestable(self) -> dict[int, str]:
-        """Why, by effect."""
+    def _term_combinations(self) -> Any:
+        """A sparse matrix that gives each term from the rows of the model's coefficients."""
+        cells, bias = self.fit.encoding.to_own_units.tocoo(), self.fit.encoding.size
+        columns = np.where(cells.col == bias, self.size - 1, cells.col)
+        # The intercept is measured at a random effect of 0, and not at one of its levels.
+        is_reference = (cells.row == cells.shape[0] - 1) & self.model.is_level[columns]
+        values = cells.data * ~is_reference
+        return sparse.csr_array((values, (cells.row, columns)), (cells.shape[0], self.size))
+
+    def of_contrasts(self, combinations: Any) -> Any:
+        """Combinations of the coefficients' rows as combinations of entries, for each contrast."""
+        return _for_outputs(combinations, self.contrasts)
+
+    def covariance(self, combinations: Any) -> Array:
+        """Of combinations of entries: by the sandwich if there is one, or else by the model."""
+        return (self.sandwich or self.posterior).covariance(combinations)
+
+    def _separating_terms(self) -> Array:
+        """The terms but the intercept that the separating direction moves visibly."""
+        if self.model.separating is None:
+            return np.zeros(len(self.columns), bool)
+        moves = self.terms @ self.model.separating.reshape(self.size, -1) @ self.contrasts
+        units = abs(self.terms[:, : self.fit.encoding.size]) @ (1 / self.fit.priors.scales)
+        return (np.abs(moves).max(axis=1) > VISIBLE_MOVE * units) & (self.effects >= 0)
+
+    def _sandwich(self, count: float) -> Sandwich:
+        """The sandwich for all but the large effects. It sets the degrees of freedom as well."""
+        entries = np.repeat(~self.is_large, self.fit.priors.outputs) & self.posterior.free
+        chosen = (self.is_free & ~self.is_large)[self.columns]
+        combinations = self.of_contrasts(self.terms[chosen])
+        found = Sandwich.of(
+            self.model, np.flatnonzero(entries), combinations, count, self.parameters
+        )
+        self.degrees_of_freedom[chosen] = found.degrees_of_freedom.reshape(chosen.sum(), -1)
+        self.widening[chosen] = found.widening.reshape(chosen.sum(), -1)
+        return found
+
+    def _terms_without_sandwich(self) -> dict[int, str]:
+        """The terms whose clusters leave too few residuals. Separated rows leave none either."""
+        if not self.sandwich:
+            return {}
+        is_unmeasured = ~(self.degrees_of_freedom.min(axis=1) >= MIN_CLUSTER_DF)
+        is_unmeasured |= self.is_separating | (self.widening.max(axis=1) > MAX_WIDENING)
+        is_unmeasured &= (self.is_free & ~self.is_penalised)[self.columns]
+        return dict.fromkeys(np.flatnonzero(is_unmeasured).tolist(), NO_SANDWICH)
+
+    def _use_t_on_levels(self) -> dict[int, str]:
+        """Set the between-within degrees of freedom, and return the terms that are left with none.
+
+        A term that is constant within a random effect's levels is in effect a regression on those
+        levels. It gets their number, less the number of all such terms and of level means.
+        """
+        untested: dict[int, str] = {}
+        for effect, means in zip(self.model.random_effects, self.mean_columns()):
+            constant = effect.constant[self.is_free[effect.constant]]
+            df = effect.levels - 1 - len(constant) - self.is_free[means].sum()
+            terms = np.flatnonzero(np.isin(self.columns, constant))
+            self.degrees_of_freedom[terms] = np.minimum(self.degrees_of_freedom[terms], df)
+            untested |= dict.fromkeys(terms.tolist(), NO_LEVELS) if df < 1 else {}
+        return untested
+
+    def mean_columns(self) -> list[Array]:
+        """The columns of each random effect's level means."""
+        sizes = [effect.means.shape[1] for effect in self.model.random_effects]
+        return np.split(np.arange(self.fit.encoding.size, self.size - 1), np.cumsum(sizes))[:-1]
+
+    def _untestable_effects(self) -> dict[int, str]:
+        """The reason for each effect that cannot be tested."""
         encoding, (lower, upper) = self.fit.encoding, self.fit.priors.bounds
         weights = self.fit.coefficients[:-1]
-        is_held = ((lower < upper) & ((weights <= lower) | (weights >= upper))).any(axis=1)
-        reasons = dict.fromkeys(encoding.sources[is_held].tolist(), AT_BOUND)
+        is_at_bound = ((lower < upper) & ((weights <= lower) | (weights >= upper))).any(axis=1)
+        reasons = dict.fromkeys(encoding.sources[is_at_bound].tolist(), AT_BOUND)
         if self.sandwich:
-            reasons |= dict.fromkeys(encoding.sources[self.is_large].tolist(), TOO_LARGE)
-        for term, span in encoding.spans.items():
-            if getattr(term, "is_searched", False):
-                reasons[int(encoding.sources[span.start])] = SEARCHED
-        return reasons
+            reasons |= dict.fromkeys(self.effects[self.is_large[self.columns]].tolist(), TOO_LARGE)
+        searched = (span.start for term, span in encoding.spans.items() if term.is_searched)
+        return reasons | {int(encoding.sources[column]): SEARCHED for column in searched}
 
-    def _measure_errors(self, is_separating: Array) -> None:
-        """Also `covariance`, of the places that are `is_listed`, and why some are `untested`."""
-        self.errors, count = np.full(self.estimates.shape, np.nan), self.contrasts.shape[1]
-        is_plain = self._by_place(self.is_free & ~self.is_penalised, True)
-        self.is_listed = is_plain & ~self._by_place(self.is_large, False)
-        covariance = self.sandwich.covariance if self.sandwich else self._posterior
-        self.covariance = covariance(self._contrasts_at(self.is_listed))
-        self.errors[self.is_listed] = np.sqrt(self.covariance.diagonal()).reshape(-1, count)
-        if (others := is_plain & ~self.is_listed).any():
-            variances = self.curvature.variances(self._contrasts_at(others))
-            self.errors[others] = np.sqrt(variances / self.fit.priors.total).reshape(-1, count)
+    def _errors(self) -> Array:
+        """They are NaN for the terms that are held, penalised or untested."""
+        errors = np.full(self.estimates.shape, np.nan)
+        chosen = (self.is_free & ~self.is_penalised)[self.columns]
+        chosen &= ~(self.is_separating & self.fit.priors.is_likelihood)
+        chosen[list(self.untested)] = False
+        combinations = self.of_contrasts(self.terms[chosen])
+        variances = (self.sandwich or self.posterior).variances(combinations)
+        errors[chosen] = np.sqrt(variances).reshape(-1, errors.shape[1])
+        return errors
 
-        self.untested = dict[int, str]()
-        if self.sandwich:  # separated rows leave no residuals either
-            is_unmeasured = is_separating | ~(self.effective.min(axis=1) >= FEWEST_CLUSTERS)
-            is_unmeasured |= self.widening.max(axis=1) > MOST_WIDENING
-            places = np.flatnonzero(is_plain & is_unmeasured).tolist()
-            self.untested = dict.fromkeys(places, NO_SANDWICH)
-        for effect, why in self.untestable.items():
-            self.untested |= dict.fromkeys(np.flatnonzero(self.sources == effect).tolist(), why)
-        self.errors[list(self.untested)] = np.nan
-        self.errors[is_separating & self.fit.priors.is_likelihood] = np.nan
+    def _profiles(self) -> dict[int, list[Profile]]:
+        """A profile for each contrast of each separating term, unless that would take too long.
 
-    def _contrasts_at(self, places: Array) -> Any:
-        return _for_outputs(self.places[places], self.contrasts)
+        A term that needs Student's t keeps that, since a profile takes the variances as known.
+        """
+        is_normal = np.isinf(self.degrees_of_freedom[:, 0])
+        terms = np.flatnonzero(self.is_separating & np.isfinite(self.errors[:, 0]) & is_normal)
+        unpenalised = np.sum(self.posterior.free & (self.precisions == 0))
+        work = self.model.rows.shape[0] * unpenalised**2 + self.posterior.dense_size**3
+        work = max(work, budgets.CHEAP_WORK)  # Python's overhead
+        profiles: dict[int, list[Profile]] = {}
+        if len(terms) * self.contrasts.shape[1] * work <= MAX_PROFILE_WORK:
+            for term in terms.tolist():
+                combinations = self.of_contrasts(self.terms[[term]]).toarray()
+                with suppress(NotFiniteError, np.linalg.LinAlgError):
+                    profiles[term] = [Profile.of(self.model, row) for row in combinations]
+        return profiles
 
-    def _posterior(self, combinations: Any) -> Array:
-        return self.curvature.covariance(combinations) / self.fit.priors.total
-
-    def _clusters(self, effect: int) -> float:
-        """The mean effective number of its places, which is infinite without clusters."""
-        own = self.effective[self.sources == effect]
-        return float(own[np.isfinite(own)].mean()) if np.isfinite(own).any() else np.inf
+    def _error_df(self, effect: int) -> float:
+        """The mean degrees of freedom of those of the effect's terms that use Student's t."""
+        df = self.degrees_of_freedom[self.effects == effect]
+        return float(df[np.isfinite(df)].mean()) if np.isfinite(df).any() else np.inf
 
     def test(self, effect: int) -> tuple[Test, str]:
-        """That it is 0 throughout, for all classes; and if there is no test, why."""
-        own = np.flatnonzero((self.fit.encoding.sources == effect) & self.is_free)
-        if effect in self.untestable or not len(own):
+        """The test that an effect is 0 throughout, for all classes, or the reason for none."""
+        terms = np.flatnonzero((self.effects == effect) & self.is_free[self.columns])
+        if effect in self.untestable or not len(terms):
             return Test(), self.untestable.get(effect, "")
-        if self.is_penalised[own].any():
-            test = self._penalised_test(own, np.linalg.qr(self.contrasts)[0])
-        elif self.is_large[own].any():
+        columns, combinations = self.columns[terms], self.of_contrasts(self.terms[terms])
+        if self.is_penalised[columns].any():
+            test = self._penalised_test(effect, np.linalg.qr(self.contrasts)[0])
+        elif self.is_large[columns].any():
             return Test(), TOO_LARGE
+        elif np.isnan(self.errors[terms]).any():
+            return Test(), max(self.untested.get(term, "") for term in terms.tolist())
+        elif self.profiles.keys() & terms.tolist():
+            test = likelihood_ratio_test(self.model, combinations.toarray())
         else:
-            places = np.flatnonzero((self.sources == effect) & self.is_listed)
-            if np.isnan(self.errors[places]).any():
-                return Test(), NO_SANDWICH * bool(self.sandwich)
-            chosen = np.repeat(self.sources[self.is_listed] == effect, self.contrasts.shape[1])
-            covariance = self.covariance[np.ix_(chosen, chosen)]
-            estimates = self.estimates[places] / self.widening[places]
-            test = wald_test(estimates.ravel(), covariance, self._clusters(effect))
-        return test, self.why_untested(effect) * bool(np.isnan(test.p_value))
+            estimates = (self.estimates / self.widening)[terms].ravel()
+            test = wald_test(estimates, self.covariance(combinations), self._error_df(effect))
+        return test, self.why_untested(effect) if np.isnan(test.p_value) else ""
 
     def why_untested(self, effect: int) -> str:
         return self.untestable.get(effect, NO_SANDWICH if self.sandwich else NO_INFORMATION)
 
-    def joint_row(self, place: int) -> tuple[Array, str]:
-        """The p-value for each class of a penalised term with its line, and the term in words."""
-        encoding, effect = self.fit.encoding, int(self.sources[place])
-        is_line = np.arange(encoding.size) < len(encoding.numbers.columns)
-        is_own = (encoding.sources == effect) & (self.is_penalised | is_line)
-        own = np.flatnonzero(is_own & self.is_free)
+    def joint_row(self, effect: int) -> tuple[Array, str]:
+        """For an effect with a penalised term: its p-value for each class, and a description."""
+        encoding, outputs = self.fit.encoding, self.fit.priors.outputs
         units = (self.contrasts / np.linalg.norm(self.contrasts, axis=0)).T
         p_values = np.full(len(units), np.nan)
-        if effect not in self.untestable and self.is_penalised[own].any():
-            p_values[:] = [self._penalised_test(own, unit[:, None]).p_value for unit in units]
-        first = np.argmax(is_own & self.is_penalised)
-        term, span = next(item for item in encoding.spans.items() if item[1].start == first)
-        kind = term.kind
-        if isinstance(term, Category):
-            ridge = self.curvature.penalty.diagonal[span.start * len(self.contrasts)]
-            sd = np.sqrt(np.sum(self.contrasts[:, 0] ** 2) / ridge / self.fit.priors.total)
-            kind = f"random effect of {len(term.means):,} levels, standard deviation {sd:.2f}"
-        elif isinstance(term, Curve):
-            line = np.outer(term.knots, self.places[[place]] @ self.coefficients)
-            ramps = (term.transform @ self.coefficients[span])[: len(term.knots)]
-            values = (line + ramps) @ self.contrasts
-            kind = f"curve: spans {np.ptp(values, axis=0).max():.2f} in log-odds"
-        return p_values, f"{kind}, {self.shares[own].sum() / len(units):.1f} degrees of freedom"
+        if effect not in self.untestable:
+            p_values[:] = [self._penalised_test(effect, unit[:, None]).p_value for unit in units]
 
-    def _penalised_test(self, own: Array, outputs: Array) -> Test:
-        """`outputs` are orthonormal, so that each has the prior of one coefficient."""
-        if (key := (own.tobytes(), outputs.tobytes())) in self._tests:
+        columns = np.flatnonzero(encoding.sources == effect)
+        first, span = columns[self.is_penalised[columns]][0], 0.0
+        if len(encoding.effects[effect]) == 1:
+            shown, design = effect_grid(encoding, encoding.effects[effect])
+            values = design @ self.model.coefficients[columns] @ self.contrasts
+            span = np.ptp(values[np.equal(shown["note"], "")], axis=0).max()
+        deviation = np.sqrt(np.sum(self.contrasts[:, 0] ** 2) / self.precisions[first * outputs])
+        term = next(term for term, own in encoding.spans.items() if own.start == first)
+        df = self.effective_df[self._joint_columns(effect)].sum() / len(units)
+        return p_values, f"{term.describe(span, deviation)}, {df:.1f} degrees of freedom"
+
+    def _joint_columns(self, effect: int) -> Array:
+        """An effect's free columns. A random effect's include its level means."""
+        columns = np.flatnonzero(self.fit.encoding.sources == effect)
+        for random, means in zip(self.model.random_effects, self.mean_columns()):
+            if random.span.start == columns[0]:
+                columns = np.append(columns, means)
+        return columns[self.is_free[columns]]
+
+    def _penalised_test(self, effect: int, outputs: Array) -> Test:
+        """The columns of `outputs` are orthonormal, so that each has one coefficient's prior."""
+        if (key := (effect, np.abs(outputs).tobytes())) in self._tests:
             return self._tests[key]
-        effect = self.fit.encoding.sources[own[0]]
-        priors, clusters = self.fit.priors, self._clusters(effect)
-        rows = _for_outputs(sparse.eye_array(len(self.coefficients), format="csr")[own], outputs)
-        estimates = rows @ self.coefficients.ravel()
-        precisions = self.curvature.penalty.diagonal[own * priors.outputs] * priors.total
-        precisions = np.repeat(precisions, outputs.shape[1])
-        if clusters < FEWEST_CLUSTERS:
+        columns, error_df = self._joint_columns(effect), self._error_df(effect)
+        rows = _for_outputs(sparse.eye_array(self.size, format="csr")[columns], outputs)
+        estimates = rows @ self.model.coefficients.ravel()
+        precisions = self.precisions[columns * self.fit.priors.outputs].repeat(outputs.shape[1])
+        if error_df < MIN_CLUSTER_DF or not precisions.any():
             test = Test()
-        elif self.is_large[own].any():
-            is_known = outputs.size == 1
-            variances = self.inverse_diagonal[own] if is_known else self.curvature.variances(rows)
-            test = many_levels_test(estimates, variances / priors.total, precisions)
+        elif self.is_large[columns].any():
+            is_level, is_known = precisions > 0, outputs.size == 1
+            variances = self.variances[columns] if is_known else self.posterior.variances(rows)
+            test = many_levels_test(estimates[is_level], variances[is_level], precisions[is_level])
         else:
-            widening = self.widening[self.sources == effect].mean()
+            widening = self.widening[self.effects == effect].mean()
             sandwich = self.sandwich.covariance(rows) * widening**2 if self.sandwich else None
-            test = penalised_test(estimates, self._posterior(rows), precisions, sandwich, clusters)
+            posterior = self.posterior.covariance(rows)
+            test = penalised_test(estimates, posterior, precisions, sandwich, error_df)
         return self._tests.setdefault(key, test)
 
 
-def _for_outputs(rows: Any, outputs: Array) -> Any:
-    """Combinations of coefficients as combinations of entries, for each column of `outputs`."""
-    return rows if outputs.size == 1 else sparse.kron(rows, outputs.T, "csr")
+def _for_outputs(combinations: Any, outputs: Array) -> Any:
+    """Combinations of columns as combinations of entries, one for each column of `outputs`."""
+    return combinations if outputs.size == 1 else sparse.kron(combinations, outputs.T, "csr")

@@ -1,138 +1,240 @@
-"""The model that the summary reports: the fitted one without the shared penalty.
+"""The model that the summary reports: the classifier's, refitted without the shared penalty.
 
-Terms with a prior of their own keep it. Reference levels, the first class and redundant terms are
-held where they are, which leaves the contrasts to the others.
+Terms with a prior of their own keep it. Reference levels, the first class and aliased terms are
+held in place, so that the free parameters are the contrasts that the summary shows.
 """
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
-from minilearn.engine.checks import Array, NotFiniteError
-from minilearn.engine.matrix import matrix
-from minilearn.nn.cache import cached
+from minilearn.engine import Array, Batch, NotFiniteError, Rows, budgets, matrix
 from minilearn.nn.penalty import Penalty
 from minilearn.objective import Objective
-from minilearn.solvers.sampling import has_cheap_hessian, sampled
-from minilearn.tables.fitted import Fit
-from minilearn.tables.fitting.priors.evidence import WEAKEST
+from minilearn.solvers import Minimum, Plan, Posterior
+from minilearn.tables.fitting.aliasing import (
+    INTERCEPT,
+    Dependencies,
+    find_dependencies,
+    has_too_many_terms,
+    move_to_parts,
+    unpenalised_terms,
+)
+from minilearn.tables.fitting.fitted import Fit
+from minilearn.tables.fitting.logistic import log_losses, logits
 from minilearn.tables.fitting.priors.prior import SHARED
 from minilearn.tables.fitting.problem import base_rates, linear_model, objective_of
-from minilearn.tables.inference.aliasing import dependencies, moved, too_many, unpenalised
+from minilearn.tables.inference.complete_rows import RowCounts, complete_rows
 from minilearn.tables.inference.firth import Jeffreys
-from minilearn.tables.inference.likelihood import (
-    NOT_COMPUTED,
-    Likelihood,
-    NoEstimate,
-    Optimum,
+from minilearn.tables.inference.likelihood import Likelihood
+from minilearn.tables.inference.random_effects import (
+    LevelMeans,
+    VariationalTerm,
+    are_matched_sets,
+    with_level_means,
 )
-from minilearn.tables.inference.missing_values import Imputation
-from minilearn.tables.inference.variational import RandomEffects
 
+# In log-likelihood: where Hessians are expensive, the fit stops at a twentieth of a standard error.
+EXPENSIVE_TOL = 1e-3
 # A sample's Hessian stands in for that of all rows if no row's leverage in it is this much above
-# the usual, and if each number's standard deviation is within this share of the whole column's.
-MOST_LEVERAGE, MOST_MISMATCH = 0.005, 0.03
-LONG_WORK = 2 * 10**8  # multiplications in a Hessian, of which a hundred take several seconds
+# the usual, and if each number's standard deviation is within this fraction of the whole column's.
+MAX_LEVERAGE, MAX_MISMATCH = 0.005, 0.03
+LONG_WORK = 2 * 10**8  # multiplications in one Hessian; a hundred of those take several seconds
+TOO_MANY = "more terms than the rows can bear"
+NOT_COMPUTED = "not computed for so many terms"
 
 
-class Unshrunk(NamedTuple):
-    optimum: Optimum  # with the regressors for missing values after the encoding's own
-    redundant: dict[int, dict[int, float]]
-    separating: Array
-    imputed: Array  # the columns of the design matrix whose gaps have a regressor
+class NoEstimate(Exception):
+    """The summary has no estimates. The message says why."""
 
 
-def unshrunk(fit: Fit) -> Unshrunk:
-    encoding, priors, k = fit.encoding, fit.priors, fit.priors.outputs
-    if priors.l1:
-        raise NoEstimate("L1 chose the terms from these rows")
-    plain = unpenalised(fit)
-    if not priors.is_likelihood and too_many(fit):
-        raise NoEstimate("more terms than the rows can bear")
-    if not priors.is_likelihood and _is_hopeless(fit, plain.sum()):
-        raise NoEstimate("more terms than the rows can bear, since they separate a class")
-    if not fit.curvature.is_formed:
-        raise NoEstimate(NOT_COMPUTED)
-    redundant = dependencies(fit)
-    plain[list(redundant)] = False
-    is_penalised = (priors.groups != SHARED) & (priors.bounds[0] < priors.bounds[1]).any(axis=1)
-    free = np.outer(plain, np.arange(k) >= (k > 1)) | is_penalised[:, None]
-    precisions = priors.precisions * is_penalised
-    start = moved(fit.curvature.vector.reshape(-1, k), encoding, redundant)
+@dataclass
+class Unshrunk:
+    """Its columns are those of the design matrix, and then the level means of random effects."""
 
-    objective, imputed, added = fit.objective, np.zeros(0, int), 0
-    if imputation := Imputation.learn(objective.rows, encoding, plain, fit.labels.shares):
-        imputed, added = imputation.imputed, imputation.size
-        free = np.vstack([free, np.ones((added, k), bool)])
-        precisions = np.append(precisions, [WEAKEST] * added)
-        start = np.insert(start, [-1] * added, 0, axis=0)
-        rows = objective.rows.map(imputation.extended).prepared()
-        objective = cached(objective_of(linear_model(start), rows))
-    is_free = np.append(free, [True] * k)
-    penalty = Penalty(priors.per_entry(precisions) / priors.total)
-    units = priors.per_entry(np.append(priors.scales, np.ones(added)), bias=1)
+    likelihood: Likelihood
+    maximum: Minimum
+    posterior: Posterior
+    aliased: Dependencies
+    references: list[int]  # the levels that replace a reference level without complete rows
+    random_effects: list[LevelMeans]
+    separating: Array | None  # the direction in which maximum likelihood diverges
 
-    def maximum_from(vector: Array) -> tuple[Likelihood, Optimum]:
-        bounds = np.where(is_free, -np.inf, vector), np.where(is_free, np.inf, vector)
-        held = objective.replace(own_penalty=replace(penalty, bounds=bounds))
-        likelihood = _likelihood(fit, held, vector, units)
-        return likelihood, likelihood.maximise(vector)
+    @property
+    def rows(self) -> Rows:
+        return self.likelihood.objective.rows
 
-    try:
-        likelihood, optimum = maximum_from(start.ravel())
-    except NotFiniteError:  # the fit is too far out
-        likelihood, optimum = maximum_from(base_rates(len(start) - 1, fit.labels).ravel())
-    if priors.is_likelihood:
-        return Unshrunk(optimum, redundant, fit.separating, imputed)
-    separating = priors.moved_by(likelihood.separating(optimum.curvature))
-    return Unshrunk(optimum, redundant, separating, imputed)
+    @property
+    def coefficients(self) -> Array:
+        return self.maximum.refined.reshape(self.rows.shape[1] + 1, -1)
+
+    @property
+    def is_level(self) -> Array:
+        """For each row of `coefficients`, whether it is a level of a random effect."""
+        mask = np.zeros(len(self.coefficients), bool)
+        for effect in self.random_effects:
+            mask[effect.span] = True
+        return mask
+
+    def log_likelihood(self) -> float:
+        return -float(self.rows.sum(partial(_summed_loss, self.coefficients)))
+
+
+def _summed_loss(coefficients: Array, block: Batch) -> float:
+    return block.weights @ log_losses(logits(block.x, coefficients), block.y)
 
 
 def needs_sandwich(fit: Fit) -> bool:
     return fit.weight_kind == "sampling" or fit.objective.rows.head.groups is not None
 
 
-def _is_hopeless(fit: Fit, terms: int) -> bool:
-    """Whether a large model has more parameters than its loss has nats left for them to fit, or a
-    very large one more terms than a class has rows.
+def fit_unshrunk(fit: Fit, markers: Array, counts: RowCounts) -> Unshrunk:
+    """Fit the complete rows, which are those without any of the `markers`."""
+    encoding, priors, outputs = fit.encoding, fit.priors, fit.priors.outputs
+    is_plain = unpenalised_terms(encoding, priors)
+    is_plain[markers] = False
+    _check_estimable(fit, is_plain.sum(), counts)
+    rows, fractions = complete_rows(fit.objective.rows, markers), counts.weights
+    fractions = fractions / fractions.sum()
 
-    Firth's estimate then takes dozens of Hessians, for intervals too wide to say anything.
+    aliased, references = _levels_without_rows(fit, is_plain, counts)
+    is_plain[list(aliased)] = False
+    random = _random_effects(fit, rows, np.flatnonzero(is_plain), fractions)
+    if added := sum(effect.means.shape[1] for effect in random):
+        rows = rows.map(partial(with_level_means, random)).prepared()
+    is_plain = np.pad(is_plain, (0, added), constant_values=True)
+    start = move_to_parts(fit.coefficients, encoding, aliased)
+    aliased |= (dependencies := find_dependencies(rows, encoding, is_plain))
+    start = move_to_parts(np.insert(start, [-1] * added, 0, axis=0), encoding, dependencies)
+    is_plain[list(aliased)] = False
+
+    can_move = (priors.bounds[0] < priors.bounds[1]).any(axis=1)
+    precisions = np.pad(priors.precisions * (priors.groups != SHARED) * can_move, (0, added))
+    is_free = np.outer(is_plain, np.arange(outputs) >= (outputs > 1)) | (precisions > 0)[:, None]
+    is_free, ridge = np.append(is_free, [True] * outputs), priors.per_entry(precisions) / rows.total
+    units = priors.per_entry(np.pad(priors.scales, (0, added), constant_values=1), bias=1)
+
+    def maximise_from(coefficients: Array) -> Unshrunk:
+        vector = coefficients.ravel()
+        bounds = np.where(is_free, -np.inf, vector), np.where(is_free, np.inf, vector)
+        objective = objective_of(linear_model(coefficients), rows)
+        objective = objective.replace(own_penalty=Penalty(ridge, bounds=bounds))
+        likelihood = _likelihood(fit, objective, units, random, fractions)
+        if not (hessian := likelihood.posterior(vector)).is_formed:
+            raise NoEstimate(NOT_COMPUTED)
+        is_cheap = likelihood.plan.has_cheap_hessian and not likelihood.variational
+        tol = None if is_cheap or priors.is_likelihood else EXPENSIVE_TOL
+        maximum = likelihood.maximise(vector, hessian, tol)
+        posterior = likelihood.posterior(maximum.vector if tol else maximum.refined)
+        direction = maximum.separating
+        if not priors.is_likelihood:
+            direction = likelihood.separating_direction(posterior)
+        return Unshrunk(likelihood, maximum, posterior, aliased, references, random, direction)
+
+    try:
+        return maximise_from(start)
+    except NotFiniteError:  # the classifier's own coefficients saturate too many rows
+        return maximise_from(base_rates(len(start) - 1, fit.labels))
+
+
+def _check_estimable(fit: Fit, terms: int, counts: RowCounts) -> None:
+    """Raise `NoEstimate` if these complete rows cannot give this many unpenalised terms."""
+    if not counts.by_class.all():
+        raise NoEstimate("a class has no complete rows")
+    if not fit.priors.is_likelihood and has_too_many_terms(terms, counts.weights):
+        raise NoEstimate(TOO_MANY)
+    if not fit.priors.is_likelihood and _is_nearly_separated(fit, terms, counts):
+        raise NoEstimate(f"{TOO_MANY}, since they separate a class")
+    if terms * fit.priors.outputs > budgets.DENSE_PARAMETERS + _most_levels(fit):
+        raise NoEstimate(NOT_COMPUTED)
+
+
+def _most_levels(fit: Fit) -> int:
+    """The parameters of the largest category, which need no room in a dense Hessian."""
+    sizes = (len(category.means) for category in fit.encoding.categories.values())
+    return max(sizes, default=0) * fit.priors.outputs
+
+
+def _is_nearly_separated(fit: Fit, terms: int, counts: RowCounts) -> bool:
+    """Whether a large model's deviance is below twice its number of parameters, or a very large
+    model has more terms than a class has rows.
+
+    Firth's estimate would then take dozens of Hessians, for intervals too wide to say anything.
     """
-    objective, total, shares = fit.objective, fit.priors.total, fit.labels.shares
-    if has_cheap_hessian(objective):
-        return False
-    parameters = terms * (len(shares) - 1)
-    if objective.rows.shape[0] * parameters**2 > LONG_WORK and total * shares.min() < terms:
+    rows, parameters = fit.objective.rows, terms * (len(counts.weights) - 1)
+    work = rows.shape[0] * parameters**2
+    if work > LONG_WORK and counts.weights.min() < terms:
         return True
-    return total * objective.mean_loss(objective, fit.curvature.vector, False)[0] < parameters
+    if work <= budgets.CHEAP_WORK:
+        return False
+    return rows.sum(partial(_summed_loss, fit.coefficients)) < parameters
 
 
-def _likelihood(fit: Fit, objective: Objective, start: Array, units: Array) -> Likelihood:
-    """With the curvature of a sample, if that will do."""
+def _levels_without_rows(
+    fit: Fit, is_plain: Array, counts: RowCounts
+) -> tuple[Dependencies, list[int]]:
+    """The levels that have no complete rows, as aliased columns, and any new reference levels.
+
+    If a reference level has no complete rows, its column's commonest level takes over that role.
+    """
+    aliased: Dependencies = {}
+    references, sizes = [], counts.column_sums.sum(axis=1)
+    for category in fit.encoding.categories.values():
+        span = fit.encoding.spans[category]
+        levels = span.start + np.flatnonzero(is_plain[span])
+        aliased |= {level: {INTERCEPT: 0.0} for level in levels[sizes[levels] == 0].tolist()}
+        if len(levels) and not sizes[fit.encoding.references[span.start]]:
+            references.append(commonest := int(levels[sizes[levels].argmax()]))
+            others = levels[(sizes[levels] > 0) & (levels != commonest)].tolist()
+            aliased[commonest] = dict.fromkeys(others, -1.0) | {INTERCEPT: 1.0}
+    return aliased, references
+
+
+def _random_effects(fit: Fit, rows: Rows, plain: Array, fractions: Array) -> list[LevelMeans]:
+    """Each random effect with its means of the `plain` columns. Matched sets have no estimate."""
+    encoding, fixed_part = fit.encoding, fit.coefficients.copy()
+    spans = {column: encoding.spans[term] for column, term in encoding.categories.items()}
+    spans = {i: span for i, span in spans.items() if fit.priors.groups[span.start] != SHARED}
+    for span in spans.values():
+        fixed_part[span] = 0
+    for column, span in spans.items():
+        if are_matched_sets(rows, fit.weight_kind, span, fractions, fixed_part):
+            raise NoEstimate(
+                f"the levels of {encoding.names[column]!r} are matched sets, whose numbers of "
+                "cases were fixed, so they need conditional logistic regression"
+            )
+    return [LevelMeans.of(rows, span, plain) for span in spans.values()]
+
+
+def _likelihood(
+    fit: Fit, objective: Objective, units: Array, random: list[LevelMeans], fractions: Array
+) -> Likelihood:
+    """The likelihood, with its Hessians from a sample of the rows where that is accurate enough."""
+    plan, start, entropy = Plan.of(objective), objective.vector(), -fractions @ np.log(fractions)
+    on_all_rows = replace(plan, sample_size=0)
     if fit.priors.is_likelihood:
-        return Likelihood(objective, objective)
-    measured = _fair_sample(fit, objective) or objective
-    jeffreys = Jeffreys(measured, units)
-    if measured is not objective:
-        usual = min(2 * objective.penalty.movable.sum() / measured.rows.shape[0], MOST_MISMATCH)
-        if not jeffreys.at(start).slopes[1] < usual + MOST_LEVERAGE:
-            measured, jeffreys = objective, Jeffreys(objective, units)
-    spans = (fit.encoding.spans[category] for category in fit.encoding.categories.values())
-    random = [span for span in spans if fit.priors.groups[span.start] != SHARED]
+        return Likelihood(objective, on_all_rows, entropy)
+    jeffreys = Jeffreys(objective, on_all_rows if needs_sandwich(fit) else plan, units)
+    if jeffreys.plan.sample_size and not _is_fair_sample(fit, jeffreys, start):
+        jeffreys = Jeffreys(objective, on_all_rows, units)
+    likelihood = Likelihood(objective, jeffreys.plan, entropy, jeffreys)
     if not random:
-        return Likelihood(objective, measured, jeffreys)
-    effects = RandomEffects(measured, fit.priors.total, random, start, fit.labels.shares)
-    return Likelihood(objective, measured, jeffreys, effects if effects.spans else None)
+        return likelihood
+    spans, coefficients = [effect.span for effect in random], start.reshape(-1, fit.priors.outputs)
+    rows, total, ridge = jeffreys.objective.rows, objective.rows.total, objective.penalty.diagonal
+    term = VariationalTerm(rows, total, spans, coefficients, ridge, fractions)
+    return replace(likelihood, variational=term if term.spans else None)
 
 
-def _fair_sample(fit: Fit, objective: Objective) -> Objective | None:
-    numbers, sample = fit.encoding.numbers, None if needs_sandwich(fit) else sampled(objective)
-    if sample is None:
-        return None
+def _is_fair_sample(fit: Fit, jeffreys: Jeffreys, vector: Array) -> bool:
+    """Whether the sample misses no extreme rows, and has none that would decide a variance."""
+    numbers, sample = fit.encoding.numbers, jeffreys.objective.rows
     columns = np.arange(len(numbers.columns))
-    moments = sample.rows.sum(lambda b: matrix(matrix(b.x).columns(columns)).moments(b.weights))
-    is_fair = np.allclose(moments.std, numbers.std * numbers.factor, MOST_MISMATCH, 0)
-    return sample if is_fair else None
+    moments = sample.sum(lambda b: matrix(matrix(b.x).columns(columns)).moments(b.weights))
+    if not np.allclose(moments.std, numbers.std * numbers.factor, MAX_MISMATCH, 0):
+        return False
+    usual = min(2 * jeffreys.objective.penalty.movable.sum() / sample.shape[0], MAX_MISMATCH)
+    return jeffreys.slopes(vector)[1] < usual + MAX_LEVERAGE

@@ -89,7 +89,8 @@ def test_the_first_of_seven_copies_carries_their_effect(table):
     found = classifier.summary()
     copies = found[found.index.str.endswith("=No internet service")]
     assert copies["note"].tolist() == ["redundant: a copy of 'InternetService=No'"] * 6
-    assert not copies[["coef", "model_coef"]].to_numpy().any() and copies["p_value"].isna().all()
+    assert copies.loc[:, "coef":"odds_high"].isna().all(axis=None)
+    assert not copies["model_coef"].any()
     first = found.loc["InternetService=No"]
     assert first["p_value"] < 0.05 and np.exp(first["model_coef"]) < 0.3
 
@@ -134,10 +135,10 @@ def test_an_ordered_categorical_keeps_its_order():
 
 def test_caveats_survive_export():
     X, y = gaps(np.random.default_rng(0))
-    found = summary(X, y, clusters=np.arange(2000) // 4).round(2)
+    found = summary(X, y, clusters=np.arange(2000) // 20).round(2)
     notes = pd.read_csv(io.StringIO(found.to_csv()), index_col="term")["note"]
-    assert notes.str.contains("500 clusters").all() and "gaps predicted" in notes["x1"]
-    assert found.to_latex().count("500 clusters") == len(found)
+    assert notes.str.contains("100 clusters").all() and "left out" in notes["x1=(missing)"]
+    assert found.to_latex().count("100 clusters") == len(found)
 
 
 def test_the_published_table_of_admissions(data_folder):

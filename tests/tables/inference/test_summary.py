@@ -10,6 +10,7 @@ from scipy import optimize, stats
 from scipy.special import log_softmax
 
 import minilearn as ml
+from minilearn.solvers import Plan
 from tests.helpers import BASE_WEIGHTS, BASE_X, BASE_Y, noisy_rows
 from tests.tables.frames import mixed
 
@@ -145,9 +146,10 @@ def test_whole_weights_are_repeated_rows_unless_declared():
     X, y = mixed(150)
     counts, clusters = np.arange(150) % 4, np.arange(150) // 3
     rows = np.repeat(np.arange(150), counts)
-    weighted = fit(X, y, counts, clusters).summary()
-    assert_same(weighted, fit(X.iloc[rows], y.iloc[rows], None, clusters[rows]).summary(), 1e-4)
-    assert weighted.attrs["rows"] == len(rows)
+    weighted = fit(X, y, counts, clusters, "counts").summary()
+    repeated = fit(X.iloc[rows], y.iloc[rows], None, clusters[rows], "counts").summary()
+    assert_same(weighted, repeated, 1e-4)
+    assert weighted.attrs["rows"] == len(X.iloc[rows].dropna())
     declared = fit(X, y, 1000 * counts, weight_kind="sampling").summary()
     assert_same(declared, fit(X, y, counts / 7).summary())
 
@@ -231,7 +233,7 @@ def test_gaps_in_a_strong_confounder_bias_nothing(kind):
     summary = fit(X, y).summary()
     assert abs(summary["z"]["null"]) < 3
     assert abs(summary["coef"]["other"] - 1) < 3 * summary["std_err"]["other"]
-    assert summary.attrs["rows"] == n and "gaps predicted" in summary["note"].iloc[1]
+    assert summary.attrs["rows"] == len(X[~hidden].dropna()) == n - summary.attrs["left_out"]
 
 
 def test_hundreds_of_unpenalised_levels_have_errors_but_no_joint_test():
@@ -311,14 +313,12 @@ def test_curves_and_many_levels_get_one_joint_row(n, classes, levels):
         assert p[["wave", "town"]].max() < 1e-4 and p[["flat", "street"]].min() > 0.001
 
 
-def test_keeping_a_dear_hessian_changes_little(monkeypatch):
+def test_stopping_early_where_hessians_are_expensive_changes_little():
     X, y = shaped(0, 4000, levels=300)
     X = X.assign(rare=y * (np.arange(4000) < 20), slope=y + 3 * np.cos(np.arange(4000)))
     kept = fit(X, y, l2=1).summary()
-    monkeypatch.setattr(
-        "minilearn.tables.inference.likelihood.has_cheap_hessian", lambda objective: True
-    )
-    exact = fit(X, y, l2=1).summary()
+    with Plan.override(has_cheap_hessian=True):
+        exact = fit(X, y, l2=1).summary()
     assert ((kept["coef"] - exact["coef"]) / exact["std_err"]).abs().max() < 0.05
     assert (kept["std_err"] / exact["std_err"] - 1).abs().max() < 0.03
     assert kept["note"]["rare"] == exact["note"]["rare"] == "separating"

@@ -1,0 +1,78 @@
+"""Complete-case analysis: the summary leaves out every row that lacks a value which it needs.
+
+An indicator for missing values serves prediction well, but biases the other terms: where a
+confounder is missing, the columns that are correlated with it take over its effect.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from minilearn.engine import Array, Batch, Rows, matrix
+from minilearn.tables.terms.encoding import Encoding
+
+
+class RowCounts(NamedTuple):
+    """Numbers of rows. A count weight stands for that many rows, and a sampling weight for one."""
+
+    by_class: Array  # the complete rows of each class
+    weights: Array  # the total weight of the complete rows of each class
+    column_sums: Array  # each column of the design matrix, summed over those rows of each class
+    left_out: float
+    by_marker: Array  # the rows in which each marker is 1
+
+
+def missing_markers(encoding: Encoding) -> Array:
+    """The columns of the design matrix that are 1 where a value is missing.
+
+    A far-off code such as -999 counts as missing, unless most rows have it, as with 999 for
+    "never". Blanks do not count in a column that has only one other value, such as a tick box.
+    """
+    markers = []
+    for term, span in encoding.spans.items():
+        if term.missing is not None:
+            markers.append(span.start + term.missing)
+        elif term.marks_far_values and term.means[0] < 0.5:
+            markers.append(span.start)
+    constants = np.flatnonzero(encoding.numbers.std == 0)
+    varying = np.setdiff1d(encoding.reported, constants)
+    terms = np.bincount(encoding.sources[varying], minlength=len(encoding.effects))
+    return np.array([i for i in markers if terms[encoding.sources[i]] > 1], int)
+
+
+def count_rows(rows: Rows, markers: Array, classes: int, weight_kind: str) -> RowCounts:
+    return RowCounts(*rows.sum(partial(_count_block, markers, classes, weight_kind)))
+
+
+def _count_block(markers: Array, classes: int, weight_kind: str, block: Batch) -> tuple[Array, ...]:
+    counts = row_counts(block, weight_kind)[:, None]
+    complete = is_complete(markers, block)[:, None]
+    labels = (block.y == np.arange(classes)) & complete
+    sums = matrix(block.x).transposed_times(np.hstack([labels * counts, counts]))
+    by_class, weights = counts[:, 0] @ labels, block.weights @ labels
+    return by_class, weights, sums[:, :-1], counts[~complete].sum(), sums[markers, -1]
+
+
+def row_counts(block: Batch, weight_kind: str) -> Array:
+    """The number of observations that each row stands for."""
+    return block.weights if weight_kind == "counts" else (block.weights > 0) * 1.0
+
+
+def is_complete(markers: Array, batch: Batch) -> Array:
+    if not len(markers):
+        return np.ones(batch.x.shape[0], bool)
+    is_marker = np.isin(np.arange(batch.x.shape[1]), markers)
+    return matrix(batch.x).times(is_marker[:, None] * 1.0)[:, 0] == 0
+
+
+def complete_rows(rows: Rows, markers: Array) -> Rows:
+    """The same rows, with a weight of 0 for the incomplete ones."""
+    return rows.map(partial(_reweighted, markers)).prepared() if len(markers) else rows
+
+
+def _reweighted(markers: Array, batch: Batch) -> Batch:
+    weights = 1.0 if batch.weights is None else batch.weights
+    return batch._replace(weights=weights * is_complete(markers, batch))

@@ -1,0 +1,234 @@
+"""Random effects: columns with so many levels that the levels' effects keep a normal prior.
+
+Mundlak's within-between model adds each level's means of the other columns, so that a column which
+is correlated with the levels' effects is estimated from its variation within levels alone.
+
+Merely penalising the levels would take each level's effect as known. With few rows in a level, that
+makes all other estimates too small. So the effects are integrated out by the Gaussian variational
+approximation: each is normal about its coefficient, with the deviation s that minimises
+
+    E[loss] - loss + (precision * s² - log(precision * s²) - 1) / 2
+
+The prior's precision is chosen along with s. The expectation is by Gauss-Hermite quadrature, for
+one column and one direction of the logits at a time.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.optimize import brentq
+
+from minilearn.engine import Array, Batch, Rows, in_pieces, matrix
+from minilearn.tables.fitting.aliasing import GRAM_TOL
+from minilearn.tables.fitting.logistic import link, logits, probabilities, residuals
+from minilearn.tables.fitting.priors.evidence import WEAKEST
+from minilearn.tables.inference.complete_rows import row_counts
+from minilearn.tables.terms.category import LEVEL_SCALE
+
+# Levels with d degrees of freedom bias the other effects by a fraction of about d / rows. That is a
+# tenth of a strong effect's standard error once d is this multiple of the square root of the rows.
+BIASING_DF = 0.2
+# Levels are matched sets if the z of the correlation within them is below these limits: for the
+# labels themselves, and for their residuals, which have lost some of that correlation to the fit.
+MATCHED_Z = -3, -2
+NODE, NODE_WEIGHT = 3**0.5, 1 / 6  # of the two outer points in the Gauss-Hermite rule of three
+DEVIATION_TOL, MAX_ROUNDS = 2e-3, 20  # the relative change at which the deviations have converged
+
+
+class LevelMeans(NamedTuple):
+    """Mundlak's terms for one random effect."""
+
+    span: slice  # the levels' columns of the design matrix
+    levels: int  # how many of the levels have rows
+    constant: Array  # the other columns that are constant within every level
+    means: Array  # each level's means of the columns that are not, less the overall means
+
+    @staticmethod
+    def of(rows: Rows, span: slice, columns: Array) -> LevelMeans:
+        weights, sums, squares = rows.sum(partial(_level_sums, span, columns))
+        sums, has_rows = sums.toarray(), weights > 0
+        means = sums / np.where(has_rows, weights, 1)[:, None]
+        varies_within = squares - weights @ means**2 > GRAM_TOL * squares
+        means = (means - sums.sum(axis=0) / weights.sum()) * has_rows[:, None]
+        varies_between = weights @ means**2 > GRAM_TOL * squares
+        means = means[:, varies_within & varies_between]
+        return LevelMeans(span, int(has_rows.sum()), columns[~varies_within], means)
+
+
+def _levels(span: slice, x: Any) -> Any:
+    """A random effect's indicator columns, as a sparse matrix."""
+    return matrix(matrix(x).columns(np.arange(span.start, span.stop))).sparse()
+
+
+def _level_sums(span: slice, columns: Array, block: Batch) -> tuple[Array, Any, Array]:
+    """Each level's weight and its sums of the columns, and the columns' sums of squares."""
+    levels = _levels(span, block.x).T @ sparse.diags_array(block.weights)
+    x = matrix(matrix(block.x).columns(columns)).sparse()
+    return levels.sum(axis=1), levels @ x, block.weights @ x.power(2)
+
+
+def with_level_means(effects: list[LevelMeans], batch: Batch) -> Batch:
+    """The batch with the means of each row's levels as its last columns."""
+    added = [_levels(effect.span, batch.x) @ sparse.csr_array(effect.means) for effect in effects]
+    return batch._replace(x=matrix(batch.x).beside(sparse.hstack(added, "csr")))
+
+
+def are_matched_sets(
+    rows: Rows, weight_kind: str, span: slice, fractions: Array, coefficients: Array
+) -> bool:
+    """Whether the design fixed each level's number of cases, as in a matched case-control study.
+
+    The labels within a level are then negatively correlated, which no random effect can describe.
+    The score test of homogeneity shows it. `coefficients` must leave out all random effects.
+    """
+    if not span.stop - span.start > BIASING_DF * rows.total**0.5:
+        return False
+    base_rates = np.zeros_like(coefficients)
+    base_rates[-1] = np.log(fractions / fractions[0])[-coefficients.shape[1] :]
+    for model, limit in zip((base_rates, coefficients), MATCHED_Z):
+        by_level, squares = rows.sum(partial(_residual_sums, weight_kind, span, model))
+        score, variance = np.split(np.sum(by_level**2, axis=0) - squares, 2)
+        if not np.any(score < limit * np.sqrt(2 * variance)):
+            return False
+    return True
+
+
+def _residual_sums(
+    weight_kind: str, span: slice, coefficients: Array, block: Batch
+) -> tuple[Array, Array]:
+    """The residuals and their variances: each level's sums, and the overall sums of squares."""
+    p, counts = probabilities(block.x, coefficients), row_counts(block, weight_kind)
+    values = np.hstack([residuals(p, block.y), p * (1 - p)])
+    return _levels(span, block.x).T @ (values * counts[:, None]), counts @ values**2
+
+
+class Solution(NamedTuple):
+    """The variational term at one vector of coefficients."""
+
+    vector: Array
+    ridge: Array  # the penalty's diagonal, with the precisions that are best at that vector
+    value: float
+    gradient: Array
+
+
+class VariationalTerm:
+    """What integrating the random effects out adds to the mean objective."""
+
+    def __init__(
+        self,
+        rows: Rows,
+        total: float,
+        spans: list[slice],
+        start: Array,
+        ridge: Array,
+        fractions: Array,
+    ) -> None:
+        """`rows` may be a sample of the `total` weight. `fractions` are those of the classes.
+
+        Of `spans`, it keeps the random effects that would visibly bias the other estimates.
+        """
+        self.rows, self.total, self.shape = rows, total, start.shape
+        self.directions = np.ones((1, 1))
+        if len(fractions) > 2:  # the first eigenvector moves all logits alike, to no effect
+            covariance = np.diag(fractions) - np.outer(fractions, fractions)
+            self.directions = np.linalg.eigh(covariance)[1].T[1:]
+        self.precisions: Array = ridge.reshape(self.shape) * total
+        curvatures = rows.sum(partial(_curvatures, start, self.directions)) * total / rows.total
+        posterior = curvatures + self.precisions[:-1, :1]
+        self.first_deviations = np.where(posterior > 0, posterior, 1) ** -0.5
+        df = curvatures * self.first_deviations**2
+        self.spans = [span for span in spans if df[span].sum() > BIASING_DF * total**0.5]
+        self._latest: Solution | None = None
+
+    def at(self, vector: Array) -> Solution:
+        if not (self._latest and np.array_equal(self._latest.vector, vector)):
+            self._latest = self._solve(vector)
+        return self._latest
+
+    def _solve(self, vector: Array) -> Solution:
+        """Update the levels' deviations and their priors' precisions in turn."""
+        rows, coefficients = self.rows, vector.reshape(self.shape)
+        updated = np.zeros((len(coefficients) - 1, len(self.spans), len(self.directions)))
+        for i, span in enumerate(self.spans):
+            updated[span, i] = self.first_deviations[span]
+        precisions, cells = self.precisions.copy(), updated[0].size + coefficients.shape[1]
+        for _ in range(MAX_ROUNDS):
+            deviations, updated = updated, np.zeros_like(updated)
+            of_rows = partial(_added_loss, coefficients, deviations, self.directions)
+            loss, gradient, slopes = rows.sum(partial(in_pieces, of_rows, cells))
+            for i, span in enumerate(self.spans):
+                current = deviations[span, i]
+                curvatures = self.total / rows.total * slopes[span, i].clip(0) / current
+                squares, largest = np.sum(coefficients[span] ** 2), self.precisions[span][0, 0]
+                precisions[span] = precision = _best_precision(curvatures, squares, largest)
+                # A wide deviation raises its own curvature, so a whole step would overshoot.
+                target = (curvatures + precision) ** -0.5
+                damping = 1 + NODE * current * curvatures * target**2 / 2
+                updated[span, i] = current * (target / current) ** (1 / damping)
+            if np.allclose(updated, deviations, DEVIATION_TOL, 0):
+                break
+        ratios = (precisions[:-1, :1, None] * deviations**2)[deviations > 0]
+        added = (precisions - self.precisions).ravel() / self.total
+        priors = np.sum(added * vector**2) + np.sum(ratios - np.log(ratios) - 1) / self.total
+        value, gradient = loss / rows.total + priors / 2, gradient.ravel() / rows.total
+        return Solution(vector, precisions.ravel() / self.total, value, gradient + added * vector)
+
+    def value(self, vector: Array) -> float:
+        return self.at(vector).value
+
+    def gradient(self, vector: Array) -> Array:
+        return self.at(vector).gradient
+
+
+def _best_precision(curvatures: Array, squares: float, largest: float) -> float:
+    """Solve MacKay's condition: precision * sum of squared effects = effective degrees of freedom.
+
+    The condition ignores the uncertainty of the other coefficients, which overstates the precision.
+    The classifier's own precision allows for that uncertainty, so it is the upper limit.
+    """
+
+    def excess(precision: float) -> float:
+        return precision * squares - np.sum(curvatures / (curvatures + precision))
+
+    smallest = WEAKEST * LEVEL_SCALE**2
+    if not excess(largest) > 0:
+        return largest
+    return brentq(excess, smallest, largest) if excess(smallest) < 0 else min(smallest, largest)
+
+
+def _curvatures(coefficients: Array, directions: Array, block: Batch) -> Array:
+    """For each indicator column, the loss's curvature along each direction, summed over rows."""
+    p = probabilities(block.x, coefficients)
+    curvatures = (p @ (directions**2).T - (p @ directions.T) ** 2) * block.weights[:, None]
+    return matrix(block.x).transposed_times(curvatures).clip(0)
+
+
+def _added_loss(
+    coefficients: Array, deviations: Array, directions: Array, block: Batch
+) -> tuple[float, Array, Array]:
+    """The sum of `E[loss] - loss`, and its gradients by the coefficients and by the deviations."""
+    x, weights = matrix(block.x), NODE_WEIGHT * block.weights[:, None]
+    z = logits(block.x, coefficients)
+    distances = NODE * x.times(deviations.reshape(len(deviations), -1))
+    middle, p = _log_normaliser(z), link(z)
+    added, by_logit, by_distance = np.zeros_like(middle), np.zeros_like(z), np.empty_like(distances)
+    for i, distance in enumerate(distances.T):
+        direction = directions[i % len(directions)]
+        above, below = z + distance[:, None] * direction, z - distance[:, None] * direction
+        p_above, p_below = link(above), link(below)
+        added += _log_normaliser(above) + _log_normaliser(below) - 2 * middle
+        by_logit += p_above + p_below - 2 * p
+        by_distance[:, i] = (p_above - p_below) @ direction
+    by_logit *= weights
+    gradient = np.vstack([x.transposed_times(by_logit), by_logit.sum(axis=0)])
+    slopes = x.transposed_times(NODE * weights * by_distance).reshape(deviations.shape)
+    return float(weights[:, 0] @ added), gradient, slopes
+
+
+def _log_normaliser(z: Array) -> Array:
+    """The loss without the label's part, which is linear in z and so keeps its expectation."""
+    return np.logaddexp(0, z[:, 0]) if z.shape[1] == 1 else np.logaddexp.reduce(z, axis=1)

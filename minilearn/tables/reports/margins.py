@@ -1,0 +1,231 @@
+"""The summary's model as probabilities: marginal effects, and intervals for predictions.
+
+Their errors are by the delta method. Both use only complete rows, as the summary does.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import sparse, special
+
+from minilearn.engine import Array, Batch, budgets, matrix, rows_of
+from minilearn.tables.fitting.logistic import curvatures, logits
+from minilearn.tables.inference.distributions import JointEstimate
+from minilearn.tables.inference.random_effects import NODE, NODE_WEIGHT
+from minilearn.tables.reading.levels import UNSEEN
+from minilearn.tables.reading.table import Table
+from minilearn.tables.reading.training_rows import checked_batch
+from minilearn.tables.reports.effects import is_withheld
+from minilearn.tables.reports.results import Results, Summary, check_alpha, term_index, wald
+from minilearn.tables.reports.summary import reference_level, term_names
+from minilearn.tables.terms.base import Cells
+from minilearn.tables.terms.effects import design_derivative
+
+
+class Change(NamedTuple):
+    """A change of one input column from `start` to `end`. If they are None, it is a derivative."""
+
+    column: int
+    start: float | None = None
+    end: float | None = None
+
+
+def marginal_effects(results: Results, X: Any, alpha: float, sample_weight: Any) -> Summary:
+    """Each term's effect on the probability, averaged over the complete rows of X."""
+    check_alpha(alpha)
+    inference, known = results.inference, results.distribution("marginal_effects")
+    assert inference.degrees_of_freedom is not None and inference.widening is not None
+    changes, classes = _changes(results), _reported_classes(results)
+    rows = rows_of(X, None, sample_weight).map(partial(checked_batch, False))
+    count, weight, sums, gradients = rows.reduce(partial(_sums, results, list(changes.values())))
+    if not weight:
+        raise ValueError(
+            "X has no complete row to average over. Pass rows without missing values, and with "
+            "the levels that the classifier was fitted on."
+        )
+    terms, effects = list(changes), sums / weight
+    variances = known.variances(gradients.reshape(effects.size, known.coefficients.size) / weight)
+    errors = np.sqrt(variances).reshape(effects.shape)
+    errors[is_withheld(results)[terms]] = np.nan
+    is_redundant = np.isnan(np.asarray(inference.estimates)[terms, 0])
+    effects[is_redundant] = errors[is_redundant] = np.nan
+    df = inference.degrees_of_freedom[terms].min(axis=1, keepdims=True)
+    widening = inference.widening[terms].max(axis=1, keepdims=True)
+    p_values, low, high = wald(effects, errors * widening, df, alpha)
+
+    columns = {"effect": effects, "std_err": errors, "p_value": p_values}
+    columns |= {"ci_low": low, "ci_high": high}
+    index = term_index(results.classes[classes].tolist(), term_names(results)[terms].tolist())
+    table = Summary({name: cells.ravel("F") for name, cells in columns.items()}, index)
+    subject = "each class" if len(classes) > 1 else repr(results.contrasts.classes[0])
+    table.attrs = {
+        "heading": f"Average marginal effects on the probability of {subject}, over {count:,} "
+        f"complete rows.\nFrom the summary's estimates, with {100 * (1 - alpha):.10g}% intervals."
+    }
+    return table
+
+
+def _reported_classes(results: Results) -> list[int]:
+    """The positive class of two, or else all classes."""
+    count = len(results.classes)
+    return list(range(count)) if count > 2 else [int(results.sign > 0)]
+
+
+def _changes(results: Results) -> dict[int, Change]:
+    """By term, the change that its marginal effect measures. Random effects and pairs have none."""
+    encoding, numbers = results.encoding, results.encoding.numbers
+    by_column: dict[int, Change] = {}
+    for j, column in enumerate(map(int, numbers.columns)):
+        by_column[j] = Change(column, *(numbers.ranges[:, j] if numbers.is_two_valued[j] else ()))
+    random = encoding.sources[encoding.reported[list(results.inference.joint)]]
+    has_rows = results.distribution("marginal_effects").has_rows
+    for term, span in encoding.spans.items():
+        column = term.columns[0]
+        if term is encoding.categories.get(column):
+            reference = reference_level(results, column)
+            for level in np.flatnonzero(has_rows[span] & (column not in random)).tolist():
+                if level != reference:
+                    by_column[span.start + level] = Change(column, reference, level)
+        elif term.missing is not None and has_rows[span.start]:  # a tick box of 1 or nothing
+            by_column[span.start] = Change(column, numbers.mean[numbers.places[column]], np.nan)
+    reported = encoding.reported.tolist()
+    return {term: by_column[column] for term, column in enumerate(reported) if column in by_column}
+
+
+def _blocks(results: Results, table: Table) -> list[tuple[Array, Cells]]:
+    """The complete rows of a table in blocks: their indices, and their cells."""
+    encoding, known = results.encoding, results.distribution("")
+    cells, _ = encoding.cells(table, "LogisticClassifier")
+    is_complete = ~np.any([codes == UNSEEN for codes in cells.codes.values()], axis=0)
+    is_complete = is_complete & np.ones(table.rows, bool)
+    markers = [term for term in encoding.terms if term.missing is not None]
+    for column in set(encoding.numbers.places) - {term.columns[0] for term in markers}:
+        if encoding.numbers.std[encoding.numbers.places[column]]:
+            is_complete &= ~np.isnan(cells.number(column))
+    is_complete &= (
+        matrix(encoding.design(cells, True)).times(~known.has_rows[:, None] * 1.0)[:, 0] == 0
+    )
+    size = budgets.MAX_BLOCK_CELLS // (len(known.covariance) + len(results.classes) ** 2)
+    pieces = np.array_split(np.flatnonzero(is_complete), 1 + table.rows // size)
+    return [(rows, cells.take(rows)) for rows in pieces if len(rows)]
+
+
+def _sums(results: Results, changes: list[Change], batch: Batch) -> tuple[int, float, Array, Array]:
+    """The complete rows, their weight, and the weighted sums of the effects and their gradients.
+
+    The gradients are by the coefficients: (changes, classes, design columns and bias, contrasts).
+    """
+    encoding, known, classes = (
+        results.encoding,
+        results.distribution(""),
+        _reported_classes(results),
+    )
+    count, weight, sums = 0, 0.0, np.zeros((len(changes), len(classes)))
+    gradients = np.zeros((*sums.shape, *known.coefficients.shape))
+    for rows, cells in _blocks(results, Table(batch.x, batch.first_row)):
+        weights = np.ones(len(rows)) if batch.weights is None else batch.weights[rows]
+        count, weight = count + int(np.sum(weights > 0)), weight + weights.sum()
+        observed = Averages(known, classes, encoding.design(cells, True), weights)
+        for i, (column, start, end) in enumerate(changes):
+            if start is None or end is None:
+                effect, gradient = observed.derivative(design_derivative(encoding, cells, column))
+            else:
+                designs = (encoding.design(cells.replace(column, x), True) for x in (start, end))
+                before, after = (Averages(known, classes, x, weights).value() for x in designs)
+                effect, gradient = after[0] - before[0], after[1] - before[1]
+            sums[i] += effect
+            gradients[i] += gradient
+    return count, weight, sums, gradients
+
+
+class Averages:
+    """Weighted sums over rows of the classes' probabilities and their derivatives, with gradients.
+
+    The estimate of a random effect's level is shrunk, which would exaggerate the slopes. So each
+    row is averaged over the uncertainty of its levels, by Gauss-Hermite quadrature.
+    """
+
+    def __init__(self, known: JointEstimate, classes: list[int], x: Any, weights: Array) -> None:
+        self.coefficients, self.classes, self.x = known.coefficients, classes, x
+        z, self.weights = logits(x, known.coefficients)[None], weights[None]
+        if known.is_random.any():
+            variances = np.zeros(known.coefficients.size)
+            variances[known.levels] = known.residual_variances * known.is_random
+            deviations = np.sqrt(logits(x, variances.reshape(known.coefficients.shape)))
+            z = z + np.multiply.outer([-NODE, 0, NODE], deviations)
+            self.weights = np.outer([NODE_WEIGHT, 1 - 2 * NODE_WEIGHT, NODE_WEIGHT], weights)
+        self.p = special.softmax(_with_first_class(z), axis=2)  # (nodes, rows, all classes)
+        # The derivative of each reported class's probability by each contrast's logit.
+        self.jacobian = np.stack([curvatures(p)[:, classes, 1:] for p in self.p])
+
+    def value(self) -> tuple[Array, Array]:
+        total = np.einsum("qn,qnc->c", self.weights, self.p[:, :, self.classes])
+        return total, self._gradient(self.x, self.jacobian, bias=1)
+
+    def derivative(self, design_change: Any) -> tuple[Array, Array]:
+        """Of `value`, where the design matrix changes at the given rate."""
+        logit_change = _with_first_class(design_change @ self.coefficients[:-1])
+        centred = logit_change - np.sum(self.p * logit_change, axis=2, keepdims=True)
+        effects = self.p * centred
+        by_logits = self.jacobian * centred[:, :, self.classes, None]
+        by_logits -= self.p[:, :, self.classes, None] * effects[:, :, None, 1:]
+        gradient = self._gradient(self.x, by_logits, bias=1)
+        gradient += self._gradient(design_change, self.jacobian, bias=0)
+        return np.einsum("qn,qnc->c", self.weights, effects[:, :, self.classes]), gradient
+
+    def _gradient(self, x: Any, by_logits: Array, bias: float) -> Array:
+        """The chain rule from the logits to the coefficients: (classes, columns, contrasts)."""
+        by_row = np.einsum("qn,qnca->nca", self.weights, by_logits).reshape(x.shape[0], -1)
+        gradient = np.vstack([matrix(x).transposed_times(by_row), bias * by_row.sum(axis=0)])
+        return gradient.reshape(len(gradient), len(self.classes), -1).transpose(1, 0, 2)
+
+
+def _with_first_class(log_odds: Array) -> Array:
+    """Log-odds against the first class as the logits of all classes."""
+    return np.insert(log_odds, 0, 0, axis=-1)
+
+
+def predict_interval(results: Results, alpha: float, X: Any) -> pd.DataFrame:
+    """Each row's probability with an interval, which is found on the scale of its log-odds."""
+    check_alpha(alpha)
+    table, classes = Table(X), _reported_classes(results)
+    known, found = (
+        results.distribution("predict_interval"),
+        np.full((table.rows, len(classes), 3), np.nan),
+    )
+    for rows, cells in _blocks(results, table):
+        x = matrix(results.encoding.design(cells, True)).sparse()
+        x = sparse.hstack([x, np.ones((len(rows), 1))], "csr")
+        z, (df, widening) = _with_first_class(x @ known.coefficients), _row_corrections(results, x)
+        for i, number in enumerate(classes):
+            others = np.where(np.arange(z.shape[1]) == number, -np.inf, z)
+            log_odds = z[:, number] - special.logsumexp(others, axis=1)
+            slopes = ((others == -np.inf) - special.softmax(others, axis=1))[:, 1:]
+            gradients = sparse.kron(x, np.ones((1, slopes.shape[1])), "coo")
+            gradients.data = gradients.data * slopes[gradients.row, gradients.col % slopes.shape[1]]
+            _, low, high = wald(log_odds, widening * np.sqrt(known.variances(gradients)), df, alpha)
+            found[rows, i] = special.expit(np.column_stack([log_odds, low, high]))
+    columns = pd.Index(["probability", "ci_low", "ci_high"])
+    if len(classes) > 1:
+        columns = pd.MultiIndex.from_product([results.classes, columns], names=["class", None])
+    index = None if table.names is None else table.X.index
+    return pd.DataFrame(found.reshape(table.rows, len(columns)), index, columns)
+
+
+def _row_corrections(results: Results, x: Any) -> tuple[Array, Array]:
+    """For each row of x, the fewest degrees of freedom and the largest widening among its terms."""
+    inference, columns = results.inference, np.append(results.encoding.reported, -1)
+    assert inference.degrees_of_freedom is not None and inference.widening is not None
+    df, widening = np.full(x.shape[1], np.inf), np.ones(x.shape[1])
+    df[columns], widening[columns] = inference.degrees_of_freedom.min(1), inference.widening.max(1)
+    # A model-based variance shows by itself which rows a separating term leaves unknown.
+    is_model_based = np.isinf(df[columns]) & (inference.aic is not None)
+    widening[columns[is_withheld(results) & ~is_model_based]] = np.nan
+    starts = x.indptr[:-1]  # no row is empty, since each has the intercept
+    return np.minimum.reduceat(df[x.indices], starts), np.maximum.reduceat(
+        widening[x.indices], starts
+    )
