@@ -431,9 +431,9 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         return query.to_sql(*self._as_reported(), table, keep)
 
     def _as_reported(self) -> tuple[Encoding, Array, Array]:
-        """With coefficients for the positive class, or for each of many."""
+        """With coefficients for the positive class, or for each of many against the first."""
         check_is_fitted(self)
-        coefficients = self.coefficients_
+        coefficients = logistic.against_first(self.coefficients_)
         if len(self.classes_) == 2:
             coefficients = coefficients @ self.contrasts_.matrix
         return self.encoding_, coefficients, self.classes_
