@@ -1,7 +1,7 @@
 """Pieces of SQL that mean the same in SQLite, DuckDB and PostgreSQL.
 
-A query first reads each input column into a column of its own, which `number` and `code` name.
-Terms write their parts from those, as they build their bases from `Cells`.
+A query first reads each input column into a column that `number` or `code` names. Terms write
+their expressions from those columns, just as they build their bases from `Cells`.
 """
 
 from __future__ import annotations
@@ -18,13 +18,8 @@ MOST_JOINS = 60  # in one SELECT; SQLite allows 64 tables
 
 
 def number(column: int) -> str:
-    """An input column as a float, which is NULL for a gap."""
+    """An input column as a float, which is NULL for a missing value."""
     return f"number{column}"
-
-
-def is_gap(column: int) -> str:
-    """Where this is false and `number` is NULL, the cell could not be read."""
-    return f"gap{column}"
 
 
 def code(column: int) -> str:
@@ -41,9 +36,9 @@ def string(text: str) -> str:
 
 
 def real(value: float | str) -> str:
-    """A float with all its digits; without an exponent DuckDB would take it for a decimal.
+    """A number with all its digits. Without an exponent, DuckDB would take a float for a decimal.
 
-    Text is an expression already, so the functions below take either, and can be nested.
+    A string is an SQL expression already. So the functions below take either, and can be nested.
     """
     if isinstance(value, str):
         return f"({value})"
@@ -55,6 +50,7 @@ def real(value: float | str) -> str:
 
 
 def total(parts: Sequence[str], plus: str = " + ") -> str:
+    """The sum of the parts. A long sum is split in halves, to keep the expression shallow."""
     if len(parts) <= LONGEST_SUM:
         return plus.join(parts) or real(0)
     half = len(parts) // 2
@@ -62,7 +58,7 @@ def total(parts: Sequence[str], plus: str = " + ") -> str:
 
 
 def clipped(x: str, low: float, high: float) -> str:
-    """Either bound may be infinite."""
+    """`np.clip(x, low, high)`. Either bound may be infinite."""
     ends = [(sign, real(end)) for sign, end in zip("<>", (low, high)) if np.isfinite(end)]
     cases = " ".join(f"WHEN {x} {sign} {end} THEN {end}" for sign, end in ends)
     return f"CASE {cases} ELSE {x} END" if ends else x
@@ -104,7 +100,7 @@ def interpolated(x: str, knots: Any, values: Any) -> str:
     """`np.interp(x, knots, values)`, for an `x` that is not NULL."""
     if isinstance(values[0], str):  # each expression is written once, times its hat function
         near = (slice(max(k - 1, 0), k + 2) for k in range(len(knots)))
-        hats = (interpolated(x, knots[own], 1.0 * (knots[own] == k)) for own, k in zip(near, knots))
+        hats = (interpolated(x, knots[s], 1.0 * (knots[s] == knot)) for s, knot in zip(near, knots))
         return total([f"{hat} * {real(value)}" for hat, value in zip(hats, values)])
     cases = "".join(
         f" WHEN {x} <= {real(b)} THEN {real(value)} + {real(slope)} * ({x} - {real(a)})"

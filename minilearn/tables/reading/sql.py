@@ -1,137 +1,300 @@
-"""Reading a column's cells in SQL, as `Reading` and `Levels` read them in Python.
+"""SQL that reads a column's cells as `Reading` and `Levels` read them in Python.
 
-Each function takes the cell as text, from `as_text`, since that is the one type to which every
-database casts every other.
+The query cannot know a column's type, so it starts from the cell cast to text, which every
+database can do for every type. Where it cannot be sure what Python would read, a number is NULL
+and a level is DOUBTFUL. Such a row gets no probability.
 """
 
 from __future__ import annotations
 
+import unicodedata
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
 from minilearn.tables import sql
-from minilearn.tables.reading.amounts import THOUSANDS
-from minilearn.tables.reading.cells import NUMBER_GAPS
-from minilearn.tables.reading.counts import UNSEEN, Spellings
-from minilearn.tables.reading.levels import Levels
+from minilearn.tables.reading import amounts, dates
+from minilearn.tables.reading.cells import MISSING_NUMBERS
+from minilearn.tables.reading.levels import READ_AS_BOOLEANS, READ_AS_MISSING, UNSEEN, Levels
 from minilearn.tables.reading.readings import Reading
 
-DIGITS = "0123456789"
-PADDING = " \t\r\n"
+DOUBTFUL = -2  # the code of a cell whose level SQL cannot settle
+DIGITS, MINUS = "0123456789", "\u2212"
+BOOLEANS = {"true": "1", "false": "0"}
+THIN_SPACES = "\u00a0\u2009\u202f"  # Python reads these as ordinary spaces
+UNIT_SIGNS = "\u00b2\u00b3\u00b5\u2103\u33a1"  # ², ³, µ, ℃ and ㎡, which Python normalises
+LATIN = "".join(map(chr, [*range(0x20, 0x7F), *range(0xC0, 0x180)]))  # ASCII and accented letters
+EXACT_FLOATS = 1e15  # larger whole numbers may share a float, or lose digits when cast to text
 MARCH_OF_YEAR_0 = -719_469  # in days from 1970, less one because days of the month count from 1
 
 
 class NotInSql(ValueError):
-    """The cause and the remedy, to follow a column's name."""
+    """A column that SQL cannot read. The message follows its name, and gives cause and remedy."""
 
 
-def as_text(cell: str, exact: bool = False) -> str:
-    """A gap is ''."""
-    text = f"CAST({cell} AS TEXT)"
-    text = text if exact else f"NULLIF(TRIM({text}, {sql.string(PADDING)}), '?')"
-    return f"COALESCE({text}, '')"
+class Parts:
+    """Intermediate results, each computed once. Step k may use the names from earlier steps."""
+
+    def __init__(self) -> None:
+        self.steps: list[dict[str, str]] = [{}, {}, {}]  # the name of each expression
+
+    def name(self, step: int, expression: str) -> str:
+        return self.steps[step].setdefault(expression, f"part{step}_{len(self.steps[step])}")
+
+    def text(self, cell: str, exact: bool = False) -> str:
+        """The cell as text, which is '' for a missing value. Unless `exact`, it is trimmed."""
+        text, padding = f"CAST({cell} AS TEXT)", sql.string(" \t\r\n" + THIN_SPACES)
+        text = text if exact else f"NULLIF(TRIM({text}, {padding}), '?')"
+        return self.name(0, f"COALESCE({text}, '')")
 
 
-def is_number_gap(text: str) -> str:
-    """A search in one string, since DuckDB would plan a join for each long IN list."""
-    gaps = f"|{'|'.join(sorted(NUMBER_GAPS | {'-nan'}))}|"  # DuckDB signs its NaN
-    return f"LENGTH(REPLACE({sql.string(gaps)}, '|' || LOWER({text}) || '|', '')) < {len(gaps)}"
+# Numbers
 
 
-def as_number(reading: Reading, cell: str, text: str, is_boolean: bool) -> str:
-    """A float, which is NULL for a gap and for a cell that cannot be read."""
+def as_number(reading: Reading, cell: str, may_be_boolean: bool, parts: Parts) -> str:
+    """A float, which is NULL for a missing value and for a cell that cannot be read."""
     if reading.kind == "duration":
         raise NotInSql(
             "holds durations, which databases have no common form for. Fit on a number, such as "
             "column.dt.total_seconds(), and compute the same in a view."
         )
+    if reading.kind == "date" and reading.formats:
+        raise NotInSql(
+            f"holds {reading}, which SQL cannot read. Fit on the column as pd.to_datetime "
+            "returns it, and store it as a date or as ISO 8601 text."
+        )
     if reading.kind == "date":
-        if reading.formats:
-            raise NotInSql(
-                f"holds {reading}, which SQL cannot read. Fit on the column as pd.to_datetime "
-                "returns it, and store it as a date or as ISO 8601 text."
-            )
-        return _days(text)
-    if reading.formats:
-        cell = text = _undecorated(reading, text)
-    elif is_boolean:  # PostgreSQL casts no boolean to a float
-        cell = text = _replaced(f"LOWER({text})", {"true": "1", "false": "0"})
-    is_plain = f"LTRIM({text}, '+-.eE{DIGITS}') = '' AND LTRIM({text}, '+-.eE') <> ''"
-    return f"CASE WHEN {is_plain} THEN {_float(cell)} END"
+        return _days(parts.text(cell), parts)
+    text, cell = parts.text(cell), parts.name(0, cell)
+    if not reading.formats:
+        return _plain_number(text, "" if may_be_boolean else cell)
+    a, *others = (_amount(text, reading, decimal, parts) for decimal in reading.formats)
+    for b in others:  # training left the decimal mark open, so the two readings must not disagree
+        a = f"CASE WHEN {a} <> {b} THEN NULL ELSE COALESCE({a}, {b}) END"
+    return f"CASE WHEN {_is_typed(cell)} THEN {_plain_number(text, cell)} ELSE {a} END"
 
 
-def as_level(levels: Levels, text: str) -> str:
-    """The code of a spelling that training had, or else of the level that it is in lower case."""
-    pool, outlines = len(levels.names) - 1, levels.pooled
-    if any(isinstance(known, int) for known in outlines or ()):
-        raise NotInSql("has rare levels that its file knows only by checksums. Fit it again.")
-    loose = dict(Spellings(levels.codes, levels.exact).by_letters)
-    if levels.exact:  # its text is taken as it is, but the database may hold numbers or booleans
-        loose = {key: code for key, code in loose.items() if key.lstrip("-").isdigit()}
-    loose |= {word: loose[key] for word, key in (("true", "1"), ("false", "0")) if key in loose}
-    loose = {key: code for key, code in loose.items() if code != UNSEEN}
-    tidy = (
-        f"CASE LTRIM({text}, '-{DIGITS}') WHEN '.0' THEN REPLACE({text}, '.0', '') ELSE {text} END"
+def is_missing_number(text: str) -> str:
+    """This searches one string, because DuckDB would plan a join for each long IN list."""
+    words = f"|{'|'.join(sorted(MISSING_NUMBERS | {'-nan'}))}|"  # DuckDB gives NaN a sign
+    rest = f"REPLACE({sql.string(words)}, '|' || LOWER({text}) || '|', '')"
+    return f"(LENGTH({rest}) < {len(words)} AND {text} NOT LIKE '%|%')"
+
+
+def _plain_number(text: str, cell: str = "") -> str:
+    """A number such as -1.5e3, or a boolean. If `cell` is given and typed, all its digits are kept.
+
+    Leave `cell` out where the column may be boolean, which PostgreSQL refuses to cast to a float.
+    """
+    value = _float(tidy := _replaced(text, {MINUS: "-"}))
+    if cell:
+        value = f"CASE WHEN CAST({cell} AS TEXT) = {tidy} THEN {_float(cell)} ELSE {value} END"
+    boolean = f"CASE LOWER({text}) WHEN 'true' THEN 1 WHEN 'false' THEN 0 END"
+    return f"CASE WHEN {_is_plain(text)} THEN {value} ELSE {boolean} END"
+
+
+def _is_plain(text: str) -> str:
+    """Whether the text is a number. SQLite would cast the start of any text, such as 1.2.3."""
+    unsigned = f"LTRIM({text}, '+-{MINUS}')"
+    exponent = f"LOWER(LTRIM(LTRIM(LTRIM({unsigned}, '{DIGITS}'), '.'), '{DIGITS}'))"
+    return (
+        f"(RTRIM({exponent}, '{DIGITS}') IN ('', 'e', 'e+', 'e-') AND {text} NOT LIKE '%..%' "
+        f"AND LENGTH({text}) - LENGTH({unsigned}) <= 1 AND RTRIM({text}, '+-eE') = {text} "
+        f"AND SUBSTR(LTRIM({unsigned}, '.'), 1, 1) NOT IN ('', 'e', 'E'))"
     )
-    others = str(pool if outlines is None else UNSEEN)
-    if outlines:
-        outline = f"SUBSTR({tidy}, 1, 1) || LENGTH({tidy}) || SUBSTR({tidy}, LENGTH({tidy}))"
-        others = _matched(outline, dict.fromkeys(map(str, outlines), pool), others)
-    return _matched(text, levels.codes, _matched(f"LOWER({tidy})", loose, others))
 
 
-def _matched(text: str, codes: dict[str, int], otherwise: str) -> str:
-    if any("\0" in spelling for spelling in codes):
-        raise NotInSql("has a level with a NUL character, which SQL cannot hold. Remove it.")
-    cases = " ".join(f"WHEN {sql.string(spelling)} THEN {code}" for spelling, code in codes.items())
-    return f"CASE {text} {cases} ELSE {otherwise} END" if codes else otherwise
+def _is_typed(cell: str) -> str:
+    """Whether the cell is a number and not text. The databases share no function for that.
+
+    DuckDB and PostgreSQL give a literal the type of the column beside it, so '00' loses a digit.
+    SQLite sorts a number before all text, so the cell and its text compare differently with ' 0'.
+    """
+    in_others = f"CAST(COALESCE(NULLIF({cell}, {cell}), '00') AS TEXT) <> '00'"
+    in_sqlite = f"(COALESCE({cell}, {cell}) < ' 0') <> (CAST({cell} AS TEXT) < ' 0')"
+    return f"({in_others} OR {in_sqlite})"
 
 
-def _undecorated(reading: Reading, text: str) -> str:
-    """An amount as a plain number. If training left the decimal mark open, it may have none."""
-    marks = dict.fromkeys([reading.suffix, reading.prefix, *" \u00a0\u202f'\u2019)"], "")
-    marks |= {"(": "-", "\u2212": "-"}
-    if len(reading.formats) == 1:
-        marks |= {THOUSANDS[reading.formats[0]][0]: ""}
-        marks.setdefault(",", ".")
-    return _replaced(text, marks)
+def _amount(text: str, reading: Reading, decimal: str, parts: Parts) -> str:
+    """An amount such as ($1,200.50) or 50 m², in the forms that `amounts.as_amount` reads."""
+    units = {c: unicodedata.normalize("NFKC", c) for c in UNIT_SIGNS}
+    changes = {c: normal for c, normal in units.items() if normal in reading.suffix}
+    # < and > stand for the currency and the unit, since a unit may hold a digit, as m2 does.
+    changes |= {"<": "?", ">": "?", reading.suffix: ">", reading.prefix: "<", MINUS: "-"}
+    text = parts.name(1, _replaced(text, changes | dict.fromkeys(THIN_SPACES, " ")))
+    digits, signs = f"TRIM({text}, '+-() <>')", dict[str, int]()
+    for a, b in (("<" * bool(reading.prefix), ">" * bool(reading.suffix)), ("", "")):
+        signs |= {f"{a}#{b}": 1, f"+{a}#{b}": 1, f"-{a}#{b}": -1, f"({a}#{b})": -1}
+        signs |= {f"{a}-#{b}": -1, f"{a}(#){b}": -1}
+    sign = sql.Joins().lookup(f"REPLACE(REPLACE({text}, {digits}, '#'), ' ', '')", signs, "NULL")
+    marks = dict.fromkeys(amounts.THOUSANDS[decimal] + "\u2019", "_") | {decimal: "."}
+    number = _replaced(digits, {"_": "?", "g": "?"} | marks)
+    # In the shape, each digit is 0 and each group of thousands or lakhs is g: 1,234.5 is 0g.0.
+    groups = {"_000": "g"} | ({"_00_00g": "g", "_00g": "g"} if decimal == "." else {})
+    shape = parts.name(2, _replaced(_shape(number), groups))
+    fraction = f"LTRIM(LTRIM({shape}, '0'), 'g')"
+    is_valid = (
+        f"SUBSTR({fraction}, 1, 2) || RTRIM({fraction}, '0') IN ('', '.0.') "
+        f"AND SUBSTR({shape}, 1, 1) IN ('0', '.') AND {shape} NOT LIKE '%0000g%' "
+        f"AND ({digits} NOT LIKE '0_%' OR {shape} LIKE '0.%')"
+    )
+    return f"CASE WHEN {is_valid} THEN {sign} * {_float(_replaced(number, {'_': ''}))} END"
 
 
-def _replaced(text: str, changes: dict[str, str]) -> str:
-    for old, new in changes.items():
-        text = f"REPLACE({text}, {sql.string(old)}, {sql.string(new)})" if old else text
-    return text
-
-
-def _days(text: str) -> str:
+def _days(text: str, parts: Parts) -> str:
     """Days since 1970 of `2009-05-24 13:05:07.25+02:00`, which may end after any of its parts.
 
     Date functions differ in every database, so this is the calendar's arithmetic. With years that
     begin in March, a leap day is the last of its year, and the months have 30.6 days on average.
     """
 
-    def part(source: str, start: int, length: int | str = 2) -> str:
+    def field(source: str, start: int, length: int = 2) -> str:
         return _float(f"'0' || SUBSTR({source}, {start}, {length})")
 
-    month = part(text, 6)
-    is_early = f"CASE WHEN {month} < 3 THEN 1 ELSE 0 END"
-    year = f"({part(text, 1, 4)} - {is_early})"
-    days = (
-        f"365 * {year} + FLOOR({year} / 4) - FLOOR({year} / 100) + FLOOR({year} / 400) + "
-        f"FLOOR((153 * ({month} - 3 + 12 * {is_early}) + 2) / 5) + {part(text, 9)} + "
-        f"({MARCH_OF_YEAR_0})"
-    )
-    zone = f"LTRIM(SUBSTR({text}, 12), ':.{DIGITS}')"
+    def first_day(month: str) -> str:
+        is_early = f"CASE WHEN {month} < 3 THEN 1 ELSE 0 END"
+        year = f"({field(text, 1, 4)} - {is_early})"
+        leap_days = f"FLOOR({year} / 4) - FLOOR({year} / 100) + FLOOR({year} / 400)"
+        in_year = f"FLOOR((153 * ({month} - 3 + 12 * {is_early}) + 2) / 5)"
+        return f"(365 * {year} + {leap_days} + {in_year})"
+
+    zone = parts.name(1, f"LTRIM(SUBSTR({text}, 12), ':.{DIGITS}')")
+    shape = parts.name(1, _replaced(_shape(text), {"/": "-", "T": " "}))
     time = f"SUBSTR({text}, 12, LENGTH(SUBSTR({text}, 12)) - LENGTH({zone}))"
     offset = _replaced(zone, {":": ""})
-    seconds = (
-        f"3600 * {part(time, 1)} + 60 * {part(time, 4)} + {part(time, 7, 9)} + "
-        f"CASE SUBSTR({zone}, 1, 1) WHEN '-' THEN 1 ELSE -1 END * "
-        f"(3600 * {part(offset, 2)} + 60 * {part(offset, 4)} + {part(offset, 6)})"
-    )
-    shape = _replaced(text, dict.fromkeys(DIGITS[1:], "0") | {"T": " ", "/": "-"})
+    local = f"SUBSTR({shape}, 1, LENGTH({text}) - LENGTH({zone}))"  # the shape without the zone
     is_iso = (
-        f"SUBSTR({shape}, 1, 16) IN ('0000-00-00', '0000-00-00 00:00') AND "
-        f"LTRIM({zone}, 'Z+-:{DIGITS}') = ''"
+        f"({local} IN ('0000-00-00', '0000-00-00 00:00', '0000-00-00 00:00:00') OR "
+        f"RTRIM({local}, '0') = '0000-00-00 00:00:00.') AND "
+        f"REPLACE({_shape(offset)}, '-', '+') IN ('', 'Z', '+00', '+0000', '+000000')"
     )
-    return f"CASE WHEN {is_iso} THEN (86400 * ({days}) + {seconds}) / 86400 END"
+    month, day = field(text, 6), field(text, 9)
+    hour, minute, second = field(time, 1), field(time, 4), field(time, 7, 9)
+    exists = (
+        f"{field(text, 1, 4)} > 0 AND {month} BETWEEN 1 AND 12 AND {day} BETWEEN 1 AND "
+        f"{first_day(f'({month} + 1)')} - {first_day(month)} "
+        f"AND {hour} < 24 AND {minute} < 60 AND {second} < 60 AND {field(offset, 2)} < 24"
+    )
+    seconds = (
+        f"86400 * ({first_day(month)} + {day} + ({MARCH_OF_YEAR_0})) + 3600 * {hour} + "
+        f"60 * {minute} + {second} + CASE SUBSTR({zone}, 1, 1) WHEN '-' THEN 1 ELSE -1 END * "
+        f"(3600 * {field(offset, 2)} + 60 * {field(offset, 4)} + {field(offset, 6)})"
+    )
+    return f"CASE WHEN {is_iso} THEN CASE WHEN {exists} THEN ({seconds}) / 86400 END END"
+
+
+# Levels
+
+
+def as_level(levels: Levels, cell: str, parts: Parts, joins: sql.Joins) -> str:
+    """The cell's code. It is looked up by its spelling, or else by its value or its loose form."""
+    if any("\0" in spelling for spelling in levels.codes):
+        raise NotInSql("has a level with a NUL character, which SQL cannot hold. Remove it.")
+    by_form = {k: DOUBTFUL if c == UNSEEN else c for k, c in levels.spellings.by_letters.items()}
+    booleans = {word: by_form[digit] for word, digit in BOOLEANS.items() if digit in by_form}
+    # pandas reads n/a as missing, and DuckDB reads Yes as true. Where training has given such a
+    # word no code, as in older files, the word is in doubt.
+    codes = dict.fromkeys(READ_AS_MISSING if "" in levels.codes else (), DOUBTFUL)
+    if any(by_form.keys() & words for words in READ_AS_BOOLEANS):
+        codes |= dict.fromkeys(sorted(BOOLEANS.keys() - booleans), DOUBTFUL)
+    codes |= levels.codes
+    text = parts.text(cell, levels.exact)
+    unknown = _unknown_code(levels, text, joins)
+    if levels.exact:
+        code = joins.lookup(text, booleans, unknown)
+    else:
+        code = _by_loose_form(by_form | booleans, text, unknown, joins)
+    forms = {form: code for form, code in by_form.items() if code != levels.codes.get("")}
+    if any(form.lstrip("-.")[:1].isdigit() for form in forms):
+        value, by_value, is_doubtful = _values(forms, cell, text, parts)
+        if any(number % 1 for number in by_value):  # SQLite's text of a fraction has lost digits
+            codes = {k: c for k, c in codes.items() if amounts.as_number(k) not in by_value}
+        if_new = f"CASE WHEN {value} = FLOOR({value}) THEN {unknown} ELSE {DOUBTFUL} END"
+        code = (
+            f"CASE WHEN {is_doubtful} THEN {DOUBTFUL} WHEN {value} IS NULL THEN {code} "
+            f"ELSE {joins.lookup(value, by_value, if_new)} END"
+        )
+    return joins.lookup(text, codes, code)
+
+
+def _unknown_code(levels: Levels, text: str, joins: sql.Joins) -> str:
+    """The code of a cell that matches no level: the pool's, or UNSEEN."""
+    if not all(isinstance(outline, str) for outline in levels.outlines):
+        raise NotInSql("has rare levels that its file knows only by checksums. Fit it again.")
+    # Files of format 2 know a pooled value by its first character, length and last character.
+    whole, pool = f"REPLACE({text}, '.0', '')", len(levels.names) - 1
+    text = f"CASE LTRIM({text}, '-{DIGITS}') WHEN '.0' THEN {whole} ELSE {text} END"
+    outline = f"SUBSTR({text}, 1, 1) || LENGTH({text}) || SUBSTR({text}, LENGTH({text}))"
+    otherwise = pool if levels.has_pool else UNSEEN
+    return joins.lookup(outline, dict.fromkeys(levels.outlines, pool), otherwise)
+
+
+def _by_loose_form(by_form: dict[str, int], text: str, unknown: str, joins: sql.Joins) -> str:
+    """The code of the text in lower case and without a final full stop.
+
+    SQL cannot normalise Unicode or inner spaces, and SQLite lowers only ASCII letters. So the text
+    is in doubt unless each character needs none of that, or could be part of no level anyway.
+    """
+    known, safe = set("".join(by_form)), ""
+    for c in sorted(known | set(LATIN)):
+        is_normal = unicodedata.is_normalized("NFKC", c) and not unicodedata.combining(c)
+        lower = c.casefold()
+        is_foreign = len(lower) == 1 and lower not in known
+        safe += c * (is_normal and c.isprintable() and (c.isascii() or c == lower or is_foreign))
+    is_safe = f"LTRIM({text}, {sql.string(safe)}) = '' AND {text} NOT LIKE '%  %'"
+    form = f"REPLACE(LOWER({text}) || '\t', '.\t', '\t')"  # the tab marks the end of the text
+    code = joins.lookup(form, {f"{key}\t": code for key, code in by_form.items()}, unknown)
+    return f"CASE WHEN {is_safe} THEN {code} ELSE {DOUBTFUL} END"
+
+
+def _values(
+    forms: dict[str, int], cell: str, text: str, parts: Parts
+) -> tuple[str, dict[float, int], str]:
+    """For levels that a database may hold as numbers, dates or times, and so spell in its own way.
+
+    Returns the cell's value, the code of each value, and a test for cells that are in doubt.
+    """
+    if not np.isnan([dates.as_duration(form) for form in forms]).any():
+        raise NotInSql("has durations as levels, which SQL cannot match. Give them names.")
+    for day in ("", "1970-01-01 "):  # a time of day is read as a time on the first day
+        if not np.isnan(days := [dates.as_date(day + form.upper()) for form in forms]).any():
+            value = parts.name(2, _days(f"('{day}' || {text})", parts))
+            return value, _unambiguous(days, forms.values()), f"{value} IS NULL AND {text} <> ''"
+    numbers = np.array([amounts.as_number(form) for form in forms])
+    codes = np.where(np.abs(numbers) >= EXACT_FLOATS, DOUBTFUL, list(forms.values()))
+    if np.isfinite(numbers).all():
+        # A fraction may have been a float32 in training, or may be one in the database.
+        is_fraction = numbers % 1 > 0
+        singles = numbers[is_fraction].astype(np.float32)
+        by_value = _unambiguous([*singles, *singles.astype(str)], np.tile(codes[is_fraction], 2))
+        value = parts.name(2, _plain_number(text, parts.name(0, cell) if is_fraction.any() else ""))
+        return value, by_value | _unambiguous(numbers, codes), "1 = 0"
+    # Among words, Python matches by value only a run of digits, with or without ".0".
+    is_whole = np.char.isdigit(list(forms)) & np.isfinite(numbers)
+    is_other_number = f"{_is_plain(text)} AND LTRIM({text}, '{DIGITS}') NOT IN ('', '.0')"
+    is_time = f"{text} LIKE '____-__-__%' OR {text} LIKE '__:__:__%'"
+    by_value = _unambiguous(numbers[is_whole], codes[is_whole])
+    return parts.name(2, _plain_number(text)), by_value, f"{is_other_number} OR {is_time}"
+
+
+def _unambiguous(values: Iterable[Any], codes: Iterable[Any]) -> dict[float, int]:
+    """The code of each value, or DOUBTFUL where two levels have the same value."""
+    found: dict[float, int] = {}
+    for value, code in zip(map(float, values), map(int, codes)):
+        found[value] = code if found.get(value, code) == code else DOUBTFUL
+    return found
+
+
+def _shape(text: str) -> str:
+    """The text with every digit as 0."""
+    return _replaced(text, dict.fromkeys(DIGITS[1:], "0"))
+
+
+def _replaced(text: str, changes: dict[str, str]) -> str:
+    for old, new in changes.items():
+        text = f"REPLACE({text}, {sql.string(old)}, {sql.string(new)})" if old else text
+    return text
 
 
 def _float(cell: str) -> str:

@@ -1,100 +1,132 @@
-"""A fitted classifier as one SELECT: from cells to text, numbers, logits and probabilities."""
+"""A fitted classifier as one query: from cells to text, numbers, logits and probabilities."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from minilearn.engine.checks import Array
+from minilearn.engine import Array
 from minilearn.tables import sql
 from minilearn.tables.reading import sql as cells
 from minilearn.tables.reading.readings import NUMBER
 from minilearn.tables.terms.encoding import Encoding
 
 LARGEST_EXPONENT = 700  # PostgreSQL raises an error where exp overflows or underflows, near 709
-# It leaves out no row, but keeps a planner from copying a subquery's expressions into each use.
+LONGEST_NAME = 63  # bytes; PostgreSQL silently cuts off the rest
+# This leaves out no row, but stops a planner from copying a step's expressions into each use.
 ALL_ROWS = f"LIMIT {2**62 - 1} OFFSET 0"
 
-Step = dict[str, str]  # the expressions of one subquery, by the names that it gives them
-ROUNDING = 1e-9  # of a variance
+Step = dict[str, str]  # the expressions of one SELECT, by the names that it gives them
 
 
 def to_sql(encoding: Encoding, coefficients: Array, classes: Array, table: Any, keep: Any) -> str:
-    """`coefficients` give the positive class's log-odds, or a logit for each of many."""
+    """`coefficients` give the positive class's log-odds, or one logit for each of many classes."""
     path = [table] if isinstance(table, str) else table
-    if not (
-        isinstance(path, tuple | list) and path and all(p and isinstance(p, str) for p in path)
-    ):
+    is_path = isinstance(path, tuple | list) and all(p and isinstance(p, str) for p in path)
+    if not (is_path and path):
         raise ValueError(f"table must be a name, or a tuple of a schema and a name, not {table!r}.")
-    keep = list(keep) if pd.api.types.is_list_like(keep) else [keep]
-    link = _sigmoid() if len(classes) == 2 else _softmax(classes.tolist())
-    logits = {f"logit{k}": _logit(encoding, own) for k, own in enumerate(coefficients.T)}
-    first, *middle, last = list[Step]([*_reading(encoding), logits, *link])
-    kept = {f"kept{k}": name for k, name in enumerate(keep)}
-    source = ".".join(map(sql.identifier, path)) + " AS source"
-    query = _select({alias: _cell(name) for alias, name in kept.items()} | first, source)
-    for step in middle:
-        query = _select({alias: alias for alias in kept} | step, _subquery(query))
-    named = {sql.identifier(name): alias for alias, name in kept.items()}
-    if named.keys() & last.keys():
-        raise ValueError("keep names a column that the query makes itself. Rename it in a view.")
-    return _select(named | last, _subquery(query))
+    keep = list(dict.fromkeys(keep)) if pd.api.types.is_list_like(keep) else [keep]
+    outputs = ["probability"] if len(classes) == 2 else [f"probability_{c}" for c in classes]
+    _check_names(encoding, keep, outputs)
+
+    parts, reading_joins, logit_joins = cells.Parts(), sql.Joins(), sql.Joins()
+    read, checked = _reading(encoding, parts, reading_joins)
+    logits = {f"logit{k}": _logit(encoding, c, logit_joins) for k, c in enumerate(coefficients.T)}
+    link, probabilities = _link(list(logits))
+    kept = {f"kept{k}": _cell(name) for k, name in enumerate(keep)}
+    order = ""
+    if reading_joins.tables or logit_joins.tables:  # a join may return the rows in another order
+        kept, order = kept | {"place": "ROW_NUMBER() OVER ()"}, "\nORDER BY place"
+    first, *middle = ({name: x for x, name in step.items()} for step in parts.steps)
+    carried = {alias: alias for alias in kept}
+    steps = [(kept | first, ""), *(({"*": "*"} | step, "") for step in middle if step)]
+    steps += [(carried | read, str(reading_joins)), (carried | checked, "")]
+    steps += [(carried | logits, f"{logit_joins}{order}"), *((carried | s, "") for s in link)]
+
+    source, selects = ".".join(map(sql.identifier, path)) + " AS source", []
+    for k, (step, rest) in enumerate(steps, 1):
+        selects.append(f"minilearn_step{k} AS (\n{_select(step, source)}{rest} {ALL_ROWS}\n)")
+        source = f"minilearn_step{k}"
+    result = dict(zip(map(sql.identifier, [*keep, *outputs]), [*kept][: len(keep)] + probabilities))
+    return "WITH " + ",\n".join(selects) + "\n" + _select(result, source)
 
 
-def _reading(encoding: Encoding) -> tuple[Step, Step]:
-    """Each column as text, and then as a number or a level's code."""
-    numbers, texts, read, problems = encoding.numbers, Step(), Step(), []
-    is_boolean = np.isclose(numbers.std**2, numbers.mean * (1 - numbers.mean), ROUNDING, atol=0)
+def _check_names(encoding: Encoding, keep: list[Any], outputs: list[str]) -> None:
+    """Refuse names that a database would confuse or cut short."""
+    if long := [name for name in [*map(str, keep), *outputs] if len(name.encode()) > LONGEST_NAME]:
+        raise ValueError(
+            f"The query would return a column {long[0]!r}, but PostgreSQL cuts a name to "
+            f"{LONGEST_NAME} bytes. Give that column or class a shorter name."
+        )
+    names = encoding.given_names
+    read = [names[i] for i in [*encoding.numbers.places, *encoding.categories]] + keep
+    _check_distinct(dict.fromkeys(names + keep), {*read}, "Rename one of the columns and fit again")
+    _check_distinct(keep + outputs, {*outputs, *keep}, "Rename the class, or the column in a view")
+
+
+def _check_distinct(names: Iterable[Any], important: set[Any], remedy: str) -> None:
+    seen: dict[bytes, Any] = {}
+    for name in names:
+        key = str(name).lower().encode()[:LONGEST_NAME]
+        if key in seen and {seen[key], name} & important:
+            raise ValueError(
+                f"A database cannot tell the columns {seen[key]!r} and {name!r} apart. {remedy}."
+            )
+        seen[key] = name
+
+
+def _reading(encoding: Encoding, parts: cells.Parts, joins: sql.Joins) -> tuple[Step, Step]:
+    """One step reads each column as a number or a level's code, and the next one checks it.
+
+    The second step's `doubt` is 0 if every cell of the row could be read, and otherwise NULL.
+    """
+    numbers, read, checked, tests, problems = encoding.numbers, Step(), Step(), [], []
+    is_binary = np.isclose(numbers.std**2, numbers.mean * (1 - numbers.mean), 1e-9, atol=0)
     for i in sorted([*numbers.places, *encoding.categories]):
-        cell, text = _cell(encoding.given_names[i]), f"text{i}"
+        cell, number, code = _cell(encoding.given_names[i]), sql.number(i), sql.code(i)
         try:
             if category := encoding.categories.get(i):
-                texts[text] = cells.as_text(cell, category.levels.exact)
-                read[sql.code(i)] = cells.as_level(category.levels, text)
+                read[code] = cells.as_level(category.levels, cell, parts, joins)
+                checked[code] = code
+                tests.append(f"{code} <> {cells.DOUBTFUL}")
                 continue
             j = numbers.places[i]
-            texts |= {f"cell{i}": cell, text: cells.as_text(cell)}
-            reading = numbers.readings.get(j, NUMBER)
-            read[sql.number(i)] = cells.as_number(reading, f"cell{i}", text, is_boolean[j])
-            read[sql.is_gap(i)] = cells.is_number_gap(text)
+            read[number] = cells.as_number(numbers.readings.get(j, NUMBER), cell, is_binary[j], parts)
+            read[f"missing{i}"] = cells.is_missing_number(parts.text(cell))
+            checked[number] = sql.clipped(number, *encoding.limits[:, j])
+            tests.append(f"missing{i} OR ABS({number}) <= {sql.real(np.finfo(float).max / 2)}")
         except cells.NotInSql as problem:
             problems.append(f"Column {encoding.names[i]!r} {problem}")
     if problems:
         raise ValueError("\n".join(problems))
-    return texts, read
+    return read, checked | {"doubt": sql.total([f"CASE WHEN {test} THEN 0 END" for test in tests])}
 
 
-def _logit(encoding: Encoding, coefficients: Array) -> str:
-    joins, parts = sql.Joins(), [sql.real(coefficients[-1])]
-    joins.tables = {(str(k),): [] for k in range(sql.MOST_JOINS)}
-    lines = {encoding.numbers.line(i): slice(j, j + 1) for i, j in encoding.numbers.places.items()}
-    for term, span in [*lines.items(), *encoding.spans.items()]:
-        parts.append(term.sql(term.transform @ coefficients[span], joins))
-    for i in encoding.numbers.places:
-        parts.append(f"CASE WHEN {sql.number(i)} IS NOT NULL OR {sql.is_gap(i)} THEN 0 END")
-    return sql.total(parts, "\n    + ")
+def _logit(encoding: Encoding, coefficients: Array, joins: sql.Joins) -> str:
+    terms = [*map(encoding.main_term, encoding.numbers.places), *encoding.spans.items()]
+    parts = [term.sql(term.transform @ coefficients[span], joins) for term, span in terms]
+    return sql.total(["doubt", sql.real(coefficients[-1]), *parts], "\n    + ")
 
 
-def _sigmoid() -> list[Step]:
-    return [{'"probability"': f"1 / (1 + {_exp('-logit0')})"}]
-
-
-def _softmax(classes: list[Any]) -> list[Step]:
-    """The largest logit is taken from each, so that none overflows. SQLite has no GREATEST."""
-    logits = {f"logit{k}": f"logit{k}" for k in range(len(classes))}
+def _link(logits: list[str]) -> tuple[list[Step], list[str]]:
+    """The steps from logits to probabilities, and the expression of each probability."""
+    if len(logits) == 1:
+        return [], [f"1 / (1 + {_exp(f'-{logits[0]}')})"]
+    # The largest logit is subtracted from each, so that none overflows. SQLite has no GREATEST.
     largest = " ".join(
-        f"WHEN {' AND '.join(f'{own} >= {other}' for other in list(logits)[k:])} THEN {own}"
-        for k, own in enumerate(logits)
+        f"WHEN {' AND '.join(f'{logit} >= {other}' for other in logits[k:])} THEN {logit}"
+        for k, logit in enumerate(logits)
     )
     odds = {f"odds{k}": _exp(f"{logit} - largest") for k, logit in enumerate(logits)}
-    return [
-        logits | {"largest": f"CASE {largest} END"},
+    steps = [
+        {logit: logit for logit in logits} | {"largest": f"CASE {largest} END"},
         odds,
-        {own: own for own in odds} | {"total": sql.total(list(odds))},
-        {sql.identifier(f"probability_{c}"): f"{own} / total" for c, own in zip(classes, odds)},
+        {name: name for name in odds} | {"total": sql.total(list(odds))},
     ]
+    return steps, [f"{name} / total" for name in odds]
 
 
 def _exp(x: str) -> str:
@@ -102,14 +134,10 @@ def _exp(x: str) -> str:
 
 
 def _cell(name: Any) -> str:
-    """Qualified, because SQLite takes a quoted name that it cannot find for a string."""
+    """A column of the user's table. SQLite would take an unknown bare name for a string."""
     return f"source.{sql.identifier(name)}"
 
 
 def _select(step: Step, source: str) -> str:
     columns = (name if value == name else f"{value} AS {name}" for name, value in step.items())
     return "SELECT\n  " + ",\n  ".join(columns) + f"\nFROM {source}"
-
-
-def _subquery(query: str) -> str:
-    return f"(\n{query} {ALL_ROWS}\n) AS step"
