@@ -24,7 +24,8 @@ DIGITS, MINUS = "0123456789", "\u2212"
 BOOLEANS = {"true": "1", "false": "0"}
 THIN_SPACES = "\u00a0\u2009\u202f"  # Python reads these as ordinary spaces
 UNIT_SIGNS = "\u00b2\u00b3\u00b5\u2103\u33a1"  # ², ³, µ, ℃ and ㎡, which Python normalises
-LATIN = "".join(map(chr, [*range(0x20, 0x7F), *range(0xC0, 0x180)]))  # ASCII and accented letters
+# ASCII, accented Latin letters, and typographic dashes and quotation marks.
+LATIN = "".join(map(chr, [*range(0x20, 0x7F), *range(0xA1, 0x180), *range(0x2010, 0x2020)]))
 EXACT_FLOATS = 1e15  # larger whole numbers may share a float, or lose digits when cast to text
 MARCH_OF_YEAR_0 = -719_469  # in days from 1970, less one because days of the month count from 1
 
@@ -206,15 +207,22 @@ def as_level(levels: Levels, cell: str, parts: Parts, joins: sql.Joins) -> str:
     else:
         code = _by_loose_form(by_form | booleans, text, unknown, joins)
     forms = {form: code for form, code in by_form.items() if code != levels.codes.get("")}
-    if any(form.lstrip("-.")[:1].isdigit() for form in forms):
-        value, by_value, is_doubtful = _values(forms, cell, text, parts)
+    value, by_value = _values(forms, cell, text, parts)
+    if value:
         if any(number % 1 for number in by_value):  # SQLite's text of a fraction has lost digits
             codes = {k: c for k, c in codes.items() if amounts.as_number(k) not in by_value}
+        # A new whole number is surely no level. A new fraction may be a level that was rounded.
         if_new = f"CASE WHEN {value} = FLOOR({value}) THEN {unknown} ELSE {DOUBTFUL} END"
-        code = (
-            f"CASE WHEN {is_doubtful} THEN {DOUBTFUL} WHEN {value} IS NULL THEN {code} "
-            f"ELSE {joins.lookup(value, by_value, if_new)} END"
-        )
+        by_text = f"CASE WHEN {_is_time(text)} THEN {DOUBTFUL} ELSE {code} END"
+        found = joins.lookup(value, by_value, if_new)
+        code = f"CASE WHEN {value} IS NULL THEN {by_text} ELSE {found} END"
+    elif any(form.lstrip("-.")[:1].isdigit() for form in forms):
+        # Among words, Python ignores only the leading zeros and the ".0" of a whole number.
+        by_digits = {form.lstrip("0"): code for form, code in forms.items() if form.isdigit()}
+        found = joins.lookup(f"LTRIM(REPLACE({text}, '.0', ''), '0')", by_digits, unknown)
+        is_whole = f"LTRIM({text}, '{DIGITS}') IN ('', '.0') AND {text} NOT IN ('', '.0')"
+        is_typed = f"{_is_plain(text)} OR {_is_time(text)}"
+        code = f"CASE WHEN {is_whole} THEN {found} WHEN {is_typed} THEN {DOUBTFUL} ELSE {code} END"
     return joins.lookup(text, codes, code)
 
 
@@ -226,56 +234,54 @@ def _unknown_code(levels: Levels, text: str, joins: sql.Joins) -> str:
     whole, pool = f"REPLACE({text}, '.0', '')", len(levels.names) - 1
     text = f"CASE LTRIM({text}, '-{DIGITS}') WHEN '.0' THEN {whole} ELSE {text} END"
     outline = f"SUBSTR({text}, 1, 1) || LENGTH({text}) || SUBSTR({text}, LENGTH({text}))"
-    otherwise = pool if levels.has_pool else UNSEEN
-    return joins.lookup(outline, dict.fromkeys(levels.outlines, pool), otherwise)
+    if not levels.outlines:
+        return str(pool if levels.has_pool else UNSEEN)
+    code = joins.lookup(outline, dict.fromkeys(levels.outlines, pool), UNSEEN)
+    return f"CASE WHEN {text} LIKE '%  %' THEN {DOUBTFUL} ELSE {code} END"
 
 
 def _by_loose_form(by_form: dict[str, int], text: str, unknown: str, joins: sql.Joins) -> str:
-    """The code of the text in lower case and without a final full stop.
+    """The code of the text in lower case, with single spaces and without a final full stop.
 
-    SQL cannot normalise Unicode or inner spaces, and SQLite lowers only ASCII letters. So the text
-    is in doubt unless each character needs none of that, or could be part of no level anyway.
+    SQL cannot normalise Unicode, and SQLite lowers only ASCII letters. So the text is in doubt
+    unless each of its characters needs neither, or could be part of no level anyway.
     """
-    known, safe = set("".join(by_form)), ""
+    known, safe = set("".join(by_form)), "ß"
     for c in sorted(known | set(LATIN)):
         is_normal = unicodedata.is_normalized("NFKC", c) and not unicodedata.combining(c)
         lower = c.casefold()
         is_foreign = len(lower) == 1 and lower not in known
         safe += c * (is_normal and c.isprintable() and (c.isascii() or c == lower or is_foreign))
-    is_safe = f"LTRIM({text}, {sql.string(safe)}) = '' AND {text} NOT LIKE '%  %'"
-    form = f"REPLACE(LOWER({text}) || '\t', '.\t', '\t')"  # the tab marks the end of the text
+    # A tab, which no safe text has, marks each space and the end of the text.
+    single = _replaced(f"LOWER({text})", {"ß": "ss", " ": " \t", "\t ": "", "\t": ""})
+    form = f"REPLACE({single} || '\t', '.\t', '\t')"
     code = joins.lookup(form, {f"{key}\t": code for key, code in by_form.items()}, unknown)
+    is_safe = f"LTRIM({text}, {sql.string(safe)}) = ''"
     return f"CASE WHEN {is_safe} THEN {code} ELSE {DOUBTFUL} END"
 
 
-def _values(
-    forms: dict[str, int], cell: str, text: str, parts: Parts
-) -> tuple[str, dict[float, int], str]:
-    """For levels that a database may hold as numbers, dates or times, and so spell in its own way.
+def _values(forms: dict[str, int], cell: str, text: str, parts: Parts) -> tuple[str, dict[Any, int]]:
+    """The cell's value and each value's code, if all the levels are numbers, dates or times.
 
-    Returns the cell's value, the code of each value, and a test for cells that are in doubt.
+    A database that holds such a column typed will spell its values in a way of its own.
     """
-    if not np.isnan([dates.as_duration(form) for form in forms]).any():
+    if not forms:
+        return "", {}
+    if not any(np.isnan(dates.as_duration(form)) for form in forms):
         raise NotInSql("has durations as levels, which SQL cannot match. Give them names.")
     for day in ("", "1970-01-01 "):  # a time of day is read as a time on the first day
         if not np.isnan(days := [dates.as_date(day + form.upper()) for form in forms]).any():
-            value = parts.name(2, _days(f"('{day}' || {text})", parts))
-            return value, _unambiguous(days, forms.values()), f"{value} IS NULL AND {text} <> ''"
-    numbers = np.array([amounts.as_number(form) for form in forms])
+            value = _days(f"('{day}' || {text})", parts)
+            return parts.name(2, value), _unambiguous(days, forms.values())
+    if not np.isfinite(numbers := np.array([amounts.as_number(form) for form in forms])).all():
+        return "", {}
     codes = np.where(np.abs(numbers) >= EXACT_FLOATS, DOUBTFUL, list(forms.values()))
-    if np.isfinite(numbers).all():
-        # A fraction may have been a float32 in training, or may be one in the database.
-        is_fraction = numbers % 1 > 0
-        singles = numbers[is_fraction].astype(np.float32)
-        by_value = _unambiguous([*singles, *singles.astype(str)], np.tile(codes[is_fraction], 2))
-        value = parts.name(2, _plain_number(text, parts.name(0, cell) if is_fraction.any() else ""))
-        return value, by_value | _unambiguous(numbers, codes), "1 = 0"
-    # Among words, Python matches by value only a run of digits, with or without ".0".
-    is_whole = np.char.isdigit(list(forms)) & np.isfinite(numbers)
-    is_other_number = f"{_is_plain(text)} AND LTRIM({text}, '{DIGITS}') NOT IN ('', '.0')"
-    is_time = f"{text} LIKE '____-__-__%' OR {text} LIKE '__:__:__%'"
-    by_value = _unambiguous(numbers[is_whole], codes[is_whole])
-    return parts.name(2, _plain_number(text)), by_value, f"{is_other_number} OR {is_time}"
+    # A fraction may have been a float32 in training, or may be one in the database.
+    is_fraction = numbers % 1 > 0
+    singles = numbers[is_fraction].astype(np.float32)
+    by_single = _unambiguous([*singles, *singles.astype(str)], np.tile(codes[is_fraction], 2))
+    value = _plain_number(text, parts.name(0, cell) if is_fraction.any() else "")
+    return parts.name(2, value), by_single | _unambiguous(numbers, codes)
 
 
 def _unambiguous(values: Iterable[Any], codes: Iterable[Any]) -> dict[float, int]:
@@ -284,6 +290,11 @@ def _unambiguous(values: Iterable[Any], codes: Iterable[Any]) -> dict[float, int
     for value, code in zip(map(float, values), map(int, codes)):
         found[value] = code if found.get(value, code) == code else DOUBTFUL
     return found
+
+
+def _is_time(text: str) -> str:
+    """Whether the text may be a database's spelling of a date or a time."""
+    return f"({text} LIKE '____-__-__%' OR {text} LIKE '__:__:__%')"
 
 
 def _shape(text: str) -> str:

@@ -91,22 +91,30 @@ def _reading(encoding: Encoding, parts: cells.Parts, joins: sql.Joins) -> tuple[
             if category := encoding.categories.get(i):
                 read[code] = cells.as_level(category.levels, cell, parts, joins)
                 checked[code] = code
-                tests.append(f"{code} <> {cells.DOUBTFUL}")
+                tests.append(f"CASE WHEN {code} <> {cells.DOUBTFUL} THEN 0 END")
                 continue
             j = numbers.places[i]
-            read[number] = cells.as_number(numbers.readings.get(j, NUMBER), cell, is_binary[j], parts)
-            read[f"missing{i}"] = cells.is_missing_number(parts.text(cell))
-            checked[number] = sql.clipped(number, *encoding.limits[:, j])
-            tests.append(f"missing{i} OR ABS({number}) <= {sql.real(np.finfo(float).max / 2)}")
+            read[number] = cells.as_number(
+                numbers.readings.get(j, NUMBER), cell, is_binary[j], parts
+            )
+            text = parts.text(cell)
+            read[text], is_missing = text, cells.is_missing_number(text)
+            checked[number] = sql.clipped(
+                number, *getattr(encoding, "limits", np.full((2, j + 1), np.inf))[:, j]
+            )
+            tests.append(f"CASE WHEN ABS({number}) < 1e308 THEN 0 WHEN {is_missing} THEN 0 END")
         except cells.NotInSql as problem:
             problems.append(f"Column {encoding.names[i]!r} {problem}")
     if problems:
         raise ValueError("\n".join(problems))
-    return read, checked | {"doubt": sql.total([f"CASE WHEN {test} THEN 0 END" for test in tests])}
+    return read, checked | {"doubt": sql.total(tests)}
 
 
 def _logit(encoding: Encoding, coefficients: Array, joins: sql.Joins) -> str:
-    terms = [*map(encoding.main_term, encoding.numbers.places), *encoding.spans.items()]
+    terms = [
+        *((encoding.numbers.line(i), slice(j, j + 1)) for i, j in encoding.numbers.places.items()),
+        *encoding.spans.items(),
+    ]
     parts = [term.sql(term.transform @ coefficients[span], joins) for term, span in terms]
     return sql.total(["doubt", sql.real(coefficients[-1]), *parts], "\n    + ")
 
