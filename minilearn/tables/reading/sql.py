@@ -88,21 +88,21 @@ def _plain_number(text: str, cell: str = "") -> str:
 
     Leave `cell` out where the column may be boolean, which PostgreSQL refuses to cast to a float.
     """
-    value = _float(tidy := _replaced(text, {MINUS: "-"}))
+    value = _float(_replaced(text, {MINUS: "-"}))
     if cell:
-        value = f"CASE WHEN CAST({cell} AS TEXT) = {tidy} THEN {_float(cell)} ELSE {value} END"
+        is_tidy = f"CAST({cell} AS TEXT) = {text} AND {text} NOT LIKE '{MINUS}%'"
+        value = f"CASE WHEN {is_tidy} THEN {_float(cell)} ELSE {value} END"
     boolean = f"CASE LOWER({text}) WHEN 'true' THEN 1 WHEN 'false' THEN 0 END"
     return f"CASE WHEN {_is_plain(text)} THEN {value} ELSE {boolean} END"
 
 
 def _is_plain(text: str) -> str:
     """Whether the text is a number. SQLite would cast the start of any text, such as 1.2.3."""
-    unsigned = f"LTRIM({text}, '+-{MINUS}')"
-    exponent = f"LOWER(LTRIM(LTRIM(LTRIM({unsigned}, '{DIGITS}'), '.'), '{DIGITS}'))"
+    exponent = f"LOWER(LTRIM(LTRIM({text}, '+-{MINUS}'), '.{DIGITS}'))"
     return (
-        f"(RTRIM({exponent}, '{DIGITS}') IN ('', 'e', 'e+', 'e-') AND {text} NOT LIKE '%..%' "
-        f"AND LENGTH({text}) - LENGTH({unsigned}) <= 1 AND RTRIM({text}, '+-eE') = {text} "
-        f"AND SUBSTR(LTRIM({unsigned}, '.'), 1, 1) NOT IN ('', 'e', 'E'))"
+        f"(RTRIM({exponent}, '{DIGITS}') IN ('', 'e', 'e+', 'e-') AND {text} NOT LIKE '%.%.%' "
+        f"AND SUBSTR({text}, 2, 1) NOT IN ('+', '-', '{MINUS}') AND RTRIM({text}, '+-eE') = {text} "
+        f"AND SUBSTR(LTRIM({text}, '+-{MINUS}.'), 1, 1) NOT IN ('', 'e', 'E'))"
     )
 
 
@@ -260,7 +260,9 @@ def _by_loose_form(by_form: dict[str, int], text: str, unknown: str, joins: sql.
     return f"CASE WHEN {is_safe} THEN {code} ELSE {DOUBTFUL} END"
 
 
-def _values(forms: dict[str, int], cell: str, text: str, parts: Parts) -> tuple[str, dict[Any, int]]:
+def _values(
+    forms: dict[str, int], cell: str, text: str, parts: Parts
+) -> tuple[str, dict[Any, int]]:
     """The cell's value and each value's code, if all the levels are numbers, dates or times.
 
     A database that holds such a column typed will spell its values in a way of its own.

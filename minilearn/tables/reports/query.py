@@ -99,9 +99,7 @@ def _reading(encoding: Encoding, parts: cells.Parts, joins: sql.Joins) -> tuple[
             )
             text = parts.text(cell)
             read[text], is_missing = text, cells.is_missing_number(text)
-            checked[number] = sql.clipped(
-                number, *getattr(encoding, "limits", np.full((2, j + 1), np.inf))[:, j]
-            )
+            checked[number] = sql.clipped(number, *encoding.limits[:, j])
             tests.append(f"CASE WHEN ABS({number}) < 1e308 THEN 0 WHEN {is_missing} THEN 0 END")
         except cells.NotInSql as problem:
             problems.append(f"Column {encoding.names[i]!r} {problem}")
@@ -111,10 +109,7 @@ def _reading(encoding: Encoding, parts: cells.Parts, joins: sql.Joins) -> tuple[
 
 
 def _logit(encoding: Encoding, coefficients: Array, joins: sql.Joins) -> str:
-    terms = [
-        *((encoding.numbers.line(i), slice(j, j + 1)) for i, j in encoding.numbers.places.items()),
-        *encoding.spans.items(),
-    ]
+    terms = [*map(encoding.main_term, encoding.numbers.places), *encoding.spans.items()]
     parts = [term.sql(term.transform @ coefficients[span], joins) for term, span in terms]
     return sql.total(["doubt", sql.real(coefficients[-1]), *parts], "\n    + ")
 

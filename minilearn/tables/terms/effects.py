@@ -11,8 +11,8 @@ from minilearn.engine.budgets import SAMPLE_ROWS
 from minilearn.engine.checks import Array
 from minilearn.engine.matrix import matrix
 from minilearn.engine.rows import Rows
-from minilearn.tables.terms import Curve, Term
-from minilearn.tables.terms.base import Cells, by_column
+from minilearn.tables.terms import Term
+from minilearn.tables.terms.base import Cells
 from minilearn.tables.terms.encoding import Encoding
 from minilearn.tables.terms.indicator import MISSING
 
@@ -116,7 +116,7 @@ def _pair_grid(encoding: Encoding, pair: Any) -> tuple[dict[str, Any], Any]:
 def number_notes(encoding: Encoding, with_units: bool = True) -> dict[int, str]:
     """What was done to the cells of each number, by its column of the design matrix."""
     numbers, notes = encoding.numbers, dict[int, list[str]]()
-    curved = [numbers.places[column] for column in by_column(encoding.terms, Curve)]
+    curved = [numbers.places[column] for column in encoding.curves]
     for j, reading in numbers.readings.items():
         if with_units and reading.kind in ("date", "duration") and j not in curved:
             notes[j] = [f"{reading.kind}: per day"]

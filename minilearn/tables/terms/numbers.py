@@ -66,7 +66,9 @@ class Numbers:
         """The lines' columns of the design matrix. Values that need no change are not copied."""
         if not (self._is_clipped or self._is_scaled or has_missing):
             return values
-        if is_sparse(values):  # a sparse matrix is never shifted, and has no missing values
+        if is_sparse(values) and self.shift.any():  # the model was fitted on dense data
+            values = values.toarray()
+        if is_sparse(values):  # a sparse matrix has no missing values
             values = clipped(values, self.bounds) if self._is_clipped else values
             return values.multiply(self.factor).tocsr()
         values = clipped(values, self.bounds) if self._is_clipped else values.astype(float)

@@ -235,7 +235,10 @@ def test_typographic_numbers(run, cells):
             ["new york", "\u00c9ire", "AA", "aa"],
             ["NEW", " ", "york", "\u00e9", "ire", ".", "a", "\uff41"],
         ),
-        (["7", "-1", "1.5", "none at all", "few", "many", "lots"], ["7", "0", ".", "-", "1", "5", "e", "True"]),
+        (
+            ["7", "-1", "1.5", "none at all", "few", "many", "lots"],
+            ["7", "0", ".", "-", "1", "5", "e", "True"],
+        ),
     ],
     ids=ascii,
 )
