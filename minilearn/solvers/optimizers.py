@@ -2,45 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 
-from minilearn.engine.checks import Array, check_amount, check_count
+from minilearn.engine.checks import check_amount, check_count
 from minilearn.objective import Objective
 from minilearn.optim.base import Optimizer
-from minilearn.optim.state import State
-from minilearn.solvers.hessian import Hessian
 from minilearn.solvers.line_search import Point
-from minilearn.solvers.plan import TIGHT_TOL, Plan
-from minilearn.solvers.solver import MEMORY, Measurement, Progress, Solver, numerical_settings
+from minilearn.solvers.plan import Plan
+from minilearn.solvers.solver import MEMORY, Solver, numerical_settings
 from minilearn.solvers.structure import with_penalty
-
-
-@dataclass
-class Memory(State):
-    """What an optimizer keeps between steps."""
-
-    progress: Progress | None = None
-    last: tuple[Array, float] | None = None  # the vector and the value at which the last step ended
-    # These two refer to the rows. They are never saved, and are made again when they are needed.
-    plan: Plan | None = None
-    hessian: Hessian | None = None
-
-    def to_saved(self) -> dict[str, Any]:
-        progress = self.progress or Progress()
-        measurement = progress.measurement and tuple(progress.measurement)
-        return vars(progress) | {"measurement": measurement, "last": self.last}
-
-    def restore(self, saved: dict[str, Any]) -> None:
-        self.progress = Progress(**{field.name: saved[field.name] for field in fields(Progress)})
-        self.progress.measurement = saved["measurement"] and Measurement(*saved["measurement"])
-        self.last = saved["last"] and (saved["last"][0], saved["last"][-1])
-        self.plan = self.hessian = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"plan": None, "hessian": None}
 
 
 class SecondOrder(Optimizer):
@@ -53,37 +25,37 @@ class SecondOrder(Optimizer):
     def __init__(self, tol: float | None, memory: int) -> None:
         self.tol = None if tol is None else check_amount("tol", tol)
         self.memory = check_count("memory", memory)
-        self.progress = Memory()
+        self.progress: dict[str, Any] = {}  # the solver's state after the last step, as plain data
+        self._solver: Solver | None = None  # it refers to the rows, so it is never saved
 
     def step(self, objective: Objective) -> float:
         self._check(objective)
         with numerical_settings(objective.layout.size):
-            solver = self._solver(with_penalty(objective, objective.penalty))
+            solver = self._solver_for(with_penalty(objective, objective.penalty))
             solver.iterate()
-            vector, value, _ = solver.point
-            if solver.reason == "converged" and not solver.plan.has_expensive_passes:
-                # One more step doubles the correct digits, though the value may not show a gain.
-                refined_value = objective.value_at(refined := solver.refined())
-                if refined_value <= value + TIGHT_TOL * abs(value):
-                    vector, value = refined, refined_value
+            vector, value = solver.try_last_step()
         objective.move_to(vector)
         self.stop_reason = solver.reason
-        self.progress = Memory(solver.progress, (vector, value), solver.plan, solver.hessian)
+        self.progress = solver.to_saved() | {"last": (vector, value)}
+        self._solver = solver if vector is solver.point.vector else None
         return value
 
-    def _solver(self, objective: Objective) -> Solver:
-        """It goes on from the last step if the vector and its value are unchanged."""
-        memory, vector = self.progress, objective.vector()
-        self.progress = Memory()  # so that a Hessian can be freed before the next is measured
-        if memory.progress and memory.last and np.array_equal(memory.last[0], vector):
+    def _solver_for(self, objective: Objective) -> Solver:
+        """One that goes on from the last step if the vector and its value are the same as then."""
+        solver, self._solver = self._solver, None  # a step that fails leaves it half changed
+        vector, last, point = objective.vector(), self.progress.get("last"), None
+        if last and np.array_equal(last[0], vector) and objective.penalty.allows(vector):
             point = Point(vector, *objective.slope_at(vector))
-            if point.value == memory.last[1] and objective.penalty.allows(vector):
-                plan = memory.plan or Plan.of(objective)
-                solver = Solver(objective, plan, self.tol, self.method, self.memory)
-                solver.resume(point, memory.progress, memory.hessian)
-                return solver
+            point = point if point.value == last[-1] else None
+        if solver and point:
+            solver.objective = objective
+            solver.tol = solver.plan.tol if self.tol is None else self.tol
+            return solver
         solver = Solver(objective, Plan.of(objective), self.tol, self.method, self.memory)
-        solver.start(vector)
+        if point and self.progress["measurement"]:
+            solver.restore(point, self.progress)
+        else:
+            solver.start(vector)
         return solver
 
     def _check(self, objective: Objective) -> None:
@@ -101,7 +73,17 @@ class SecondOrder(Optimizer):
             )
 
     def release(self) -> None:
-        self.progress.plan = self.progress.hessian = None
+        self._solver = None
+
+    def get_state(self) -> dict[str, Any]:
+        return {name: item for name, item in super().get_state().items() if name != "_solver"}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self.release()
+        super().set_state(state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_solver": None}
 
 
 class Newton(SecondOrder):

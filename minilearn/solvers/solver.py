@@ -12,7 +12,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from copy import copy
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,10 +24,10 @@ from minilearn.engine.checks import Array
 from minilearn.engine.threads import single_threaded_blas
 from minilearn.objective import Objective
 from minilearn.solvers import saturation
-from minilearn.solvers.active_set import constrained_step, free_entries
-from minilearn.solvers.hessian import GeneralHessian, Hessian, conjugate_gradients
+from minilearn.solvers.directions import InverseHessian, active_set_step, free_entries
+from minilearn.solvers.hessian import GeneralHessian, Hessian
 from minilearn.solvers.line_search import LOOSE, ROUNDING, TIGHT, Point, line_search, point_at
-from minilearn.solvers.plan import LOOSE_TOL, SAMPLE_RATIO, Plan
+from minilearn.solvers.plan import LOOSE_TOL, SAMPLE_RATIO, TIGHT_TOL, Plan
 from minilearn.solvers.posterior import hessian_at
 from minilearn.solvers.start import unsaturated_start
 from minilearn.solvers.structure import BlockLoss, with_penalty
@@ -38,17 +39,20 @@ MAX_DRIFT = 0.3  # a mean move of the logits, which changes their curvature by u
 POOR_GAIN = 0.25  # if a Newton step gains under this fraction of its decrement, damp the next
 
 # Relative accuracies of conjugate gradients: for a step without a matrix, to refine the solution
-# from a singular matrix, and to confirm the minimum of a model that is not linear.
-STEP_ACCURACY, REFINING_ACCURACY, FINAL_ACCURACY = 0.3, 0.01, 1e-8
-SADDLE_STEPS = 0.25 ** np.arange(6)  # the lengths that are tried along negative curvature
-PERFECT_LOSS = 1e-10  # a log loss below this has every row right
+# from a singular matrix, and where the solution must be exact.
+STEP_ACCURACY, REFINING_ACCURACY, FULL_ACCURACY = 0.3, 0.01, 1e-8
 
 # The start.
 MAX_START_STEPS = 20  # to solve a sample, or for a replacement to get below the caller's start
 CLEAR_MARGIN = 4  # a difference of this many times its uncertainty is real
 
-Solve = Callable[[Array], Array]
-DirectionRule = Callable[[Point, Solve], Array]
+# The end.
+NEAR_MINIMUM = 1e-8  # the relative decrement below which a network is examined for a saddle
+SADDLE_STEPS = 0.25 ** np.arange(6)  # the lengths that are tried along negative curvature
+PERFECT_LOSS = 1e-10  # a log loss below this has every row right
+LAST_MOVE = 0.03  # a step that moves no logit further changes no row's curvature by over 3%
+
+DirectionRule = Callable[[Point, Callable[[Array], Array]], Array]
 
 
 class Minimum(NamedTuple):
@@ -98,7 +102,20 @@ def minimize(
         while not solver.reason and len(values) < max_steps:
             solver.iterate()
             values.append(solver.point.value)
-        return solver.result(values)
+        if solver.measurement.is_damped:  # callers take standard errors from the Hessian
+            solver.measure_here()
+        vector, value, gradient = solver.point
+        return Minimum(
+            vector=vector,
+            value=value,
+            gradient=gradient,
+            refined=solver.refined,
+            decrement=solver.decrement,
+            reason=solver.reason or "epochs",
+            values=values or [value],
+            separating=solver.separating,
+            hessian=solver.hessian.under(penalty, ~penalty.is_at_edge(vector)),
+        )
 
 
 @contextmanager
@@ -119,26 +136,23 @@ class Measurement(NamedTuple):
     free: Array | None = None
 
 
-@dataclass
-class Progress:
-    """What the solver carries from one iteration to the next, besides the point."""
-
-    measurement: Measurement | None = None
-    # The BFGS updates: each is a step, and the change of the gradient over that step.
-    pairs: list[tuple[Array, Array]] = field(default_factory=list)
-    # The relative decrement at each point since the Hessian was measured.
-    decrements: list[float] = field(default_factory=list)
-    needs_hessian: bool = False
-    needs_damping: bool = False
-    floor: float = 0.0  # a value below this is rounding error, beside the first value
-
-
 class Solver:
-    """One minimisation. Call `start` or `resume`, and then `iterate` until there is a `reason`."""
+    """One minimisation. Call `start` or `restore`, and then `iterate` until there is a `reason`."""
+
+    # With the measurement and the point, these are all that a checkpoint needs.
+    SAVED = ("pairs", "decrements", "needs_hessian", "needs_damping", "floor")
 
     point: Point
-    hessian: Hessian
     step: Array  # `-B g` at the point
+    hessian: Hessian
+    measurement: Measurement
+    pairs: list[tuple[Array, Array]]  # the BFGS updates
+    decrements: list[float]  # relative to the value, at each point since the measurement
+    floor: float  # a smaller value is rounding error, beside the value at the start
+    is_newton_step = False  # `step` rests on the Hessian of all rows at this very point
+    needs_hessian = needs_damping = False  # the last step showed that B will not do
+    reason: str | None = None
+    separating: Array | None = None
 
     def __init__(
         self,
@@ -152,286 +166,168 @@ class Solver:
         self.objective, self.plan, self.penalty = objective, plan, objective.penalty
         self.tol = plan.tol if tol is None else tol
         self.method, self.memory, self.direction_rule = method, memory, direction_rule
-        self.progress = Progress()
-        self.reason: str | None = None
-        self.separating: Array | None = None
-        self.is_newton_step = False  # `step` rests on the Hessian of all rows at this very point
 
     def iterate(self) -> None:
         """Measure the Hessian if that is due, take a step, and decide whether to stop."""
+        self.reason = self.separating = None
         if self._is_hessian_due():
-            self._measure_here()
-        progress, start, predicted_gain = self.progress, self.point, self._decrement()
-        measurement = progress.measurement
-        assert measurement
-        is_newton_step, self.is_newton_step = self.is_newton_step, False
-
+            self.measure_here(self.needs_damping)
+        start, predicted_gain = self.point, self.decrement
+        is_newton_step, is_damped = self.is_newton_step, self.measurement.is_damped
         flatness = TIGHT if is_newton_step else LOOSE
-        is_capped = self.direction_rule is not None
+        is_capped = bool(self.direction_rule) or not self.penalty.is_smooth
         self.point = line_search(self.objective, start, self.step, flatness, is_capped)
-        self._add_bfgs_update(start)
+
+        step, change = self.point.vector - start.vector, self.point.gradient - start.gradient
+        if self.penalty.is_smooth and step @ change > 0:  # at a kink the gradient jumps
+            self.pairs = [*self.pairs, (step, change)][-self.memory :]
         self._find_step()
 
         gain = start.value - self.point.value
         is_stuck = not gain > 0
-        is_poor = gain < POOR_GAIN * predicted_gain and predicted_gain > LOOSE_TOL * self._scale()
-        may_damp = is_newton_step and self.plan.is_linear and not measurement.is_damped
-        progress.needs_damping = is_poor and may_damp
-        progress.needs_hessian = is_stuck or progress.needs_damping or measurement.is_damped
+        is_poor = gain < POOR_GAIN * predicted_gain and predicted_gain > LOOSE_TOL * self.scale
+        self.needs_damping = is_poor and is_newton_step and self.plan.is_linear and not is_damped
+        self.needs_hessian = is_stuck or self.needs_damping or is_damped
 
-        if not is_stuck and self._judge_by_estimate():
-            return
         # Rounding can defeat the line search before the decrement reaches a tight tolerance.
         tol = max(self.tol, LOOSE_TOL) if is_stuck else self.tol
-        if is_newton_step and not measurement.is_damped and progress.decrements[0] <= tol:
+        if not is_stuck and self._is_near_minimum():
+            self._stop_if_still()
+        elif is_newton_step and not is_damped and self.decrements[0] <= tol:
             self._stop("converged")
-        elif is_newton_step and is_stuck and not progress.needs_damping:
+        elif is_newton_step and is_stuck and not self.needs_damping:
             self._stop("stalled")
         elif 0 <= self.point.value < PERFECT_LOSS:
             self._stop(None)
 
-    def result(self, values: list[float]) -> Minimum:
-        vector, value, gradient = self.point
-        assert self.progress.measurement
-        if self.progress.measurement.is_damped:
-            self.progress.needs_damping = False
-            self._measure_here()
-        return Minimum(
-            vector=vector,
-            value=value,
-            gradient=gradient,
-            refined=self.refined(),
-            decrement=self._decrement(),
-            reason=self.reason or "epochs",
-            values=values or [value],
-            separating=self.separating,
-            hessian=self.hessian.under(self.penalty, ~self.penalty.is_at_edge(vector)),
-        )
+    @property
+    def decrement(self) -> float:
+        return float(-self.point.gradient @ self.step / 2)
 
+    @property
+    def scale(self) -> float:
+        """What `tol` is relative to."""
+        return max(abs(self.point.value), self.floor)
+
+    @property
     def refined(self) -> Array:
         """Where the next full step would end."""
         return self.penalty.project(self.point.vector, self.point.vector + self.step)
 
-    # Starting
+    def _find_step(self, accuracy: float | None = None, is_newton_step: bool = False) -> None:
+        self.step, self.is_newton_step = self._direction(accuracy), is_newton_step
+        self.decrements.append(self.decrement / self.scale)
 
-    def start(self, vector: Array, hessian: Hessian | None = None) -> None:
-        """Set out from `vector`. Without a Hessian, a better point may take its place."""
-        if hessian is not None:
-            self._move_to(self.penalty.clipped(vector))
-            self._adopt(hessian)
-            self._judge_by_estimate()
-        elif self.direction_rule:  # another point might break the constraints
-            self._set_out(Point(vector, *self.objective.slope_at(vector)))
-        elif not self._start_from_sample(vector):
-            self._start_unsaturated(vector)
+    def _direction(self, accuracy: float | None = None) -> Array:
+        if self.direction_rule:  # a rule solves for its constraints too, and needs all digits
+            accuracy = None if self.hessian.is_formed else FULL_ACCURACY
+        inverse = InverseHessian(self.hessian, self.pairs, accuracy, ROUNDING * self.scale)
+        if self.direction_rule:
+            solve = partial(inverse.times, free=free_entries(self.penalty, self.point))
+            return self.direction_rule(self.point, partial(np.apply_along_axis, solve, 0))
+        if self.penalty.is_smooth:
+            return -inverse.times(self.point.gradient)
+        return active_set_step(self.penalty, self.point, inverse.times)
 
-    def resume(self, point: Point, progress: Progress, hessian: Hessian | None) -> None:
-        """Go on where an earlier solver ended. If its Hessian is gone, measure that again."""
-        assert progress.measurement
-        self.point, self.progress = point, progress
-        self.hessian = hessian or self._hessian(progress.measurement)
-        self.step = self._direction()
-
-    def _move_to(self, vector: Array) -> None:
-        self.point = Point(vector, *self.objective.slope_at(vector))
-        self.progress, self.reason = Progress(floor=ROUNDING * abs(self.point.value)), None
-
-    def _set_out(self, point: Point) -> None:
-        self.point = point
-        self.progress, self.reason = Progress(floor=ROUNDING * abs(point.value)), None
-        if self.method == "lbfgs":  # a diagonal preconditioner makes the units irrelevant
-            self._measure(Measurement(point.vector, max_dense=0))
-            self._find_step()
-        else:
-            self._measure_here()
-
-    def _start_unsaturated(self, vector: Array) -> None:
-        """Replace a start that saturates the model, unless that ends above the start."""
-        self._set_out(unsaturated_start(self.objective, vector, self.plan))
-        if self.point.vector is vector or not self.penalty.allows(vector):
-            return
-        value = self.objective.value_at(vector)
-        for _ in range(MAX_START_STEPS):
-            if not self.point.value > value:
-                self.reason = None
-                return
-            self.iterate()
-        self._set_out(Point(vector, *self.objective.slope_at(vector)))
-
-    def _start_from_sample(self, vector: Array) -> bool:
-        """Start at the minimum of the plan's sample, if there is one and it beats `vector`."""
-        objective, plan = self.objective, self.plan
-        if self.method != "newton" or not plan.sample_size or len(vector) > plan.max_dense:
-            return False
-        sample = plan.sampled(objective)
-        # By Wilks' theorem, the sample's minimum is about this fraction above the true one.
-        noise = len(vector) / sample.rows.shape[0]
-        sample_plan = Plan.by_size(sample, plan.structure)
-        tol = noise / SAMPLE_RATIO
-        rough = minimize(
-            sample, vector, sample_plan, tol, method="newton", max_steps=MAX_START_STEPS
-        )
-        self.point = point = point_at(objective, rough.vector)
-        if not np.isfinite(point.value):
-            return False
-        self.progress = Progress(floor=ROUNDING * abs(point.value))
-        if rough.hessian.objective.rows is sample.rows:
-            self._adopt(rough.hessian)
-        else:
-            self._measure(Measurement(point.vector, is_sampled=True))
-            self._find_step()
-        # A pass over all rows at `vector` is needed only if the sample leaves any doubt.
-        advantage = sample.value_at(vector) - max(point.value, rough.value)
-        if advantage > CLEAR_MARGIN * max(self._decrement(), noise * abs(point.value)):
-            return True
-        return point.value <= objective.value_at(vector) or not self.penalty.allows(vector)
-
-    # The Hessian
+    # Measuring the Hessian
 
     def _is_hessian_due(self) -> bool:
-        progress, plan = self.progress, self.plan
-        steps = len(progress.decrements) - 1
-        if progress.needs_hessian or not steps:
-            return progress.needs_hessian
-        if self.method == "lbfgs":
-            is_affordable = len(self.step) <= plan.max_dense
-            # There are no BFGS updates under L1 or bounds.
+        steps = len(self.decrements) - 1
+        if self.needs_hessian or not steps:
+            return self.needs_hessian
+        if self.method == "lbfgs":  # it has no updates to go by under L1 or bounds
+            is_affordable = len(self.step) <= self.plan.max_dense
             return (steps >= self.memory and is_affordable) or not self.penalty.is_smooth
-        # A penalty's function has curvature that only the BFGS updates learn.
-        if not plan.is_linear or (plan.has_cheap_hessian and not self.penalty.function):
+        if not self.plan.is_linear:
             return True
-        recent = progress.decrements[-3:]
-        min_fall = MIN_FALL**2 if steps > 1 else MIN_FALL / 2  # the first step has no update yet
+        # A penalty's function has curvature that only the BFGS updates learn.
+        if self.plan.has_cheap_hessian and not self.penalty.function:
+            return True
+        recent = self.decrements[-3:]
+        min_fall = MIN_FALL**2 if steps > 1 else MIN_FALL / 2  # the first step had no update yet
         return recent[-1] * min_fall > recent[0]
 
-    def _measure_here(self) -> None:
+    def measure_here(self, is_damped: bool = False, is_first: bool = False) -> None:
         """Measure the Hessian at the point, and find Newton's step."""
-        progress, vector = self.progress, self.point.vector
+        vector = self.point.vector
         # Far from the minimum a sample serves. If a Hessian from nearby has failed, use all rows.
-        is_sampled = bool(self.plan.sample_size) and self._has_drifted()
-        self._measure(Measurement(vector, is_sampled, progress.needs_damping))
-        self.is_newton_step = not is_sampled
-        self._find_step(REFINING_ACCURACY if self.hessian.is_formed else STEP_ACCURACY)
-        if self.plan.is_linear or progress.decrements[0] > FINAL_ACCURACY:
+        is_sampled = bool(self.plan.sample_size) and (is_first or self._has_drifted())
+        self._measure(Measurement(vector, is_sampled, is_damped))
+        accuracy = REFINING_ACCURACY if self.hessian.is_formed else STEP_ACCURACY
+        self._find_step(accuracy, is_newton_step=not is_sampled)
+        if self.plan.is_linear or self.decrements[0] > NEAR_MINIMUM:
             return
-        # Near the end. The units of this model's parameters are unknown, so a rough solution
-        # proves little, and the point may be a saddle.
+        # A network's parameters have unknown units, so a rough solution cannot confirm a minimum.
         if not self.hessian.is_formed:
             self._measure(Measurement(vector, max_dense=DENSE_PARAMETERS // 2))
-            self._find_step(FINAL_ACCURACY)
+            self._find_step(FULL_ACCURACY, is_newton_step=True)
         if (escape := self._escape_from_saddle()) is not None:
-            self.step, progress.decrements = escape, [np.inf]
+            self.step, self.decrements = escape, [np.inf]
 
     def _escape_from_saddle(self) -> Array | None:
         """A step along negative curvature, if one gains more than Newton's step can."""
         assert isinstance(self.hessian, GeneralHessian)
-        if (downward := self.hessian.negative_direction(FINAL_ACCURACY)) is None:
+        if (downward := self.hessian.negative_direction(FULL_ACCURACY)) is None:
             return None
         vector, value, gradient = self.point
         downward *= -np.copysign(1, gradient @ downward)
-        to_beat = value - max(2 * self._decrement(), self.tol * self._scale())
+        to_beat = value - max(2 * self.decrement, self.tol * self.scale)
         steps = (length * downward for length in SADDLE_STEPS)
         return next((s for s in steps if self.objective.value_at(vector + s) < to_beat), None)
 
-    def _measure(self, measurement: Measurement) -> None:
+    def _measure(self, measurement: Measurement, hessian: Hessian | None = None) -> None:
+        """Replace the Hessian by a new measurement, or by one that has already been made."""
         vars(self).pop("hessian", None)  # two Hessians need not fit in memory together
-        measurement = measurement._replace(free=self._free_entries())
-        self._use(self._hessian(measurement), measurement)
+        free = free_entries(self.penalty, self.point)
+        self.measurement = measurement._replace(free=free)
+        self.hessian = hessian.under(self.penalty, free) if hessian else self._measured_hessian()
+        self.decrements, self.needs_hessian = [], False
+        if self.hessian.is_formed:  # otherwise the updates still improve the preconditioner
+            self.pairs = []
 
-    def _adopt(self, hessian: Hessian) -> None:
-        is_sampled = hessian.objective.rows is not self.objective.rows
-        hessian = hessian.under(self.penalty, self._free_entries())
-        self._use(hessian, Measurement(hessian.vector, is_sampled, free=hessian.free))
-        self._find_step()
-
-    def _use(self, hessian: Hessian, measurement: Measurement) -> None:
-        progress = self.progress
-        self.hessian, progress.measurement = hessian, measurement
-        progress.decrements, progress.needs_hessian = [], False
-        if hessian.is_formed:  # otherwise the updates still improve the preconditioner
-            progress.pairs = []
-
-    def _hessian(self, measurement: Measurement) -> Hessian:
-        vector, is_sampled, is_damped, max_dense, free = measurement
+    def _measured_hessian(self) -> Hessian:
+        vector, is_sampled, is_damped, max_dense, free = self.measurement
         objective = self.plan.sampled(self.objective) if is_sampled else self.objective
         loss = saturation.damped(BlockLoss.of(objective)) if is_damped else None
         return hessian_at(objective, vector, self.plan, free, max_dense, loss)
 
     def _has_drifted(self) -> bool:
         """Whether the scores have moved far since the Hessian was measured."""
-        if (measurement := self.progress.measurement) is None:
-            return True
-        step = self.point.vector - measurement.vector
-        if not step.any():
-            return False
-        return not saturation.mean_move(self.objective, measurement.vector, step) <= MAX_DRIFT
-
-    # The step
-
-    def _free_entries(self) -> Array:
-        penalty = self.penalty
-        return penalty.movable if penalty.is_smooth else free_entries(penalty, self.point)
-
-    def _find_step(self, accuracy: float | None = None) -> None:
-        self.step = self._direction(accuracy)
-        self.progress.decrements.append(self._decrement() / self._scale())
-
-    def _direction(self, accuracy: float | None = None) -> Array:
-        if self.direction_rule:
-            solve = partial(self._solve, REFINING_ACCURACY**3, free=self._free_entries())
-            return self.direction_rule(self.point, partial(np.apply_along_axis, solve, 0))
-        if self.penalty.is_smooth:
-            return -self._solve(accuracy, self.point.gradient)
-        return constrained_step(self.penalty, self.point, partial(self._solve, accuracy))
-
-    def _solve(self, accuracy: float | None, target: Array, free: Array | None = None) -> Array:
-        """`B target`. Given an `accuracy`, conjugate gradients refine a B that is not exact."""
-        hessian = self.hessian if free is None else self.hessian.under(self.penalty, free)
-        target = target * hessian.free
-        inverse = partial(_two_loop_recursion, hessian, self.progress.pairs)
-        if accuracy is None or (hessian.is_formed and not hessian.is_singular):
-            return inverse(target)
-        negligible = ROUNDING * abs(self.point.value)
-        return conjugate_gradients(hessian.product, inverse, target, accuracy, negligible)[0]
-
-    def _add_bfgs_update(self, start: Point) -> None:
-        """Under L1 or bounds there is none: across a kink, the gradient jumps."""
-        step, change = self.point.vector - start.vector, self.point.gradient - start.gradient
-        if self.penalty.is_smooth and step @ change > 0:
-            self.progress.pairs = [*self.progress.pairs, (step, change)][-self.memory :]
-
-    def _decrement(self) -> float:
-        return float(-self.point.gradient @ self.step / 2)
-
-    def _scale(self) -> float:
-        """What `tol` is relative to."""
-        return max(abs(self.point.value), self.progress.floor, np.finfo(float).tiny)
+        origin = self.measurement.vector
+        step = self.point.vector - origin
+        return step.any() and not saturation.mean_move(self.objective, origin, step) <= MAX_DRIFT
 
     # Stopping
 
-    def _judge_by_estimate(self) -> bool:
-        """Stop if B shows convergence. Return whether its decrement was small and trustworthy."""
-        progress, vector, measured = self.progress, self.point.vector, self.hessian.objective
-        assert progress.measurement
-        if not progress.decrements[-1] <= self.tol:
+    def _is_trusted(self) -> bool:
+        """Whether B is near the true inverse Hessian, so that its decrement can end the fit."""
+        is_exact = self.plan.is_linear and self.hessian.is_formed and not self.measurement.is_damped
+        return is_exact and not self._has_drifted()
+
+    def _is_near_minimum(self) -> bool:
+        """Whether a trusted decrement is within `tol`. An untrusted one asks for a new Hessian."""
+        if not self.decrements[-1] <= self.tol:
             return False
-        is_trusted = self.plan.is_linear and self.hessian.is_formed
-        if not is_trusted or progress.measurement.is_damped or self._has_drifted():
-            progress.needs_hessian = True
-            return False
-        # A rare column or a far outlier can hide a long way to go behind a small decrement.
-        if (
-            self.tol > LOOSE_TOL
-            or self.objective.loss.has_minimum
-            or saturation.largest_move(measured, vector, self.step) <= saturation.VISIBLE_MOVE
-        ):
+        self.needs_hessian = not self._is_trusted()
+        return not self.needs_hessian
+
+    def _stop_if_still(self) -> None:
+        """A rare column or a far outlier can hide a long way to go behind a small decrement."""
+        if self.tol > LOOSE_TOL or self._moves_at_most(saturation.VISIBLE_MOVE):
             self._stop("converged")
-        elif not saturation.count_moved(measured, vector, self.step)[1]:
+        elif not saturation.count_moved(self.hessian.objective, self.point.vector, self.step)[1]:
             self._stop(None)  # only saturated scores are still moving
-        return True
+
+    def _moves_at_most(self, limit: float) -> bool:
+        """Whether the next step is short for every score. Only an unbounded loss needs the test."""
+        if self.objective.loss.has_minimum:
+            return True
+        return (
+            saturation.largest_move(self.hessian.objective, self.point.vector, self.step) <= limit
+        )
 
     def _stop(self, reason: str | None) -> None:
-        """Stop as "separable" if there is no minimum, and otherwise for `reason`, if it is one."""
+        """Stop as "separable" if there is no minimum. Otherwise stop for `reason`, if any."""
         objective, (vector, value, _) = self.objective, self.point
         self.reason = reason
         if not saturation.may_separate(objective, self.plan):
@@ -443,18 +339,103 @@ class Solver:
         if is_perfect or self.separating is not None:
             self.reason = "separable"
 
+    def try_last_step(self) -> tuple[Array, float]:
+        """The vector and the value to report: those after `step`, if that step can end the fit.
 
-def _two_loop_recursion(hessian: Hessian, pairs: list[tuple[Array, Array]], target: Array) -> Array:
-    """The Hessian's inverse with its BFGS updates, times `target`, as in L-BFGS."""
-    curvatures = [step @ change for step, change in pairs]
-    target, weights = target.copy(), []
-    for (step, change), curvature in zip(pairs[::-1], curvatures[::-1]):
-        weights.append(step @ target / curvature)
-        target -= weights[-1] * change
-    result = hessian.precondition(target)
-    if pairs and not hessian.is_formed:  # scale the preconditioner to fit the latest update
-        change = pairs[-1][1]
-        result *= curvatures[-1] / (change @ hessian.precondition(change))
-    for (step, change), curvature in zip(pairs, curvatures):
-        result += (weights.pop() - change @ result / curvature) * step
-    return result
+        A last step needs no gradient at its end. Where passes are cheap, it is taken after
+        convergence, to double the correct digits. Where they are expensive, it is taken in place
+        of the last iteration, which saves half a pass.
+        """
+        vector, value, _ = self.point
+        is_polishing = self.reason == "converged" and not self.plan.has_expensive_passes
+        if not (is_polishing or self._is_one_step_away()):
+            return vector, value
+        last_value = self.objective.value_at(self.refined)
+        # If the gain misses the decrement by a fraction f, then f² of the decrement is left.
+        miss = value - last_value - self.decrement
+        is_converged = is_polishing or miss**2 <= self.tol * self.scale * self.decrement
+        if not (is_converged and last_value <= value + TIGHT_TOL * self.scale):
+            return vector, value
+        self.reason = "converged"
+        return self.refined, last_value
+
+    def _is_one_step_away(self) -> bool:
+        """Whether the decrement would be within `tol`, if it fell once more as it just did."""
+        if self.reason or not (self.plan.has_expensive_passes and self.penalty.is_smooth):
+            return False
+        *_, before, now = self.decrements
+        is_promising = 0 < now**2 <= self.tol * before
+        return is_promising and self._is_trusted() and self._moves_at_most(LAST_MOVE)
+
+    # Starting
+
+    def start(self, vector: Array, hessian: Hessian | None = None) -> None:
+        """Set out from `vector`, or from a better point if there is no Hessian and no rule."""
+        if hessian or self.direction_rule:
+            vector = self.penalty.clipped(vector)
+            self._set_out(Point(vector, *self.objective.slope_at(vector)), hessian)
+            if self._is_near_minimum():
+                self._stop_if_still()
+        elif not self._start_from_sample(vector):
+            self._start_unsaturated(vector)
+
+    def _set_out(self, point: Point, hessian: Hessian | None = None) -> None:
+        self.point, self.pairs, self.reason = point, [], None
+        self.floor = max(ROUNDING * abs(point.value), np.finfo(float).tiny)
+        if hessian:
+            is_sampled = hessian.objective.rows is not self.objective.rows
+            self._measure(Measurement(hessian.vector, is_sampled), hessian)
+            self._find_step()
+        elif self.method == "lbfgs":  # a diagonal preconditioner makes the units irrelevant
+            self._measure(Measurement(point.vector, max_dense=0))
+            self._find_step()
+        else:
+            self.measure_here(is_first=True)
+
+    def _start_from_sample(self, vector: Array) -> bool:
+        """Set out from the minimum of the plan's sample. Return whether that beats `vector`."""
+        objective, plan = self.objective, self.plan
+        if self.method != "newton" or not plan.sample_size or len(vector) > plan.max_dense:
+            return False
+        sample = plan.sampled(objective)
+        # By Wilks' theorem, the sample's minimum is about this fraction above the true one.
+        noise = len(vector) / sample.rows.shape[0]
+        tol, sample_plan = noise / SAMPLE_RATIO, Plan.by_size(sample, plan.structure)
+        rough = minimize(
+            sample, vector, sample_plan, tol, method="newton", max_steps=MAX_START_STEPS
+        )
+        point = point_at(objective, rough.vector)
+        if not np.isfinite(point.value):
+            return False
+        # A large sample has a sample in turn, whose Hessian would be too noisy for all rows.
+        self._set_out(point, rough.hessian if rough.hessian.objective.rows is sample.rows else None)
+        # A pass over all rows at `vector` is needed only if the sample leaves any doubt.
+        advantage = sample.value_at(vector) - max(point.value, rough.value)
+        if advantage > CLEAR_MARGIN * max(self.decrement, noise * self.scale):
+            return True
+        return point.value <= objective.value_at(vector)
+
+    def _start_unsaturated(self, vector: Array) -> None:
+        """Replace a start that saturates the model, unless a few steps leave that still higher."""
+        self._set_out(unsaturated_start(self.objective, vector, self.plan))
+        if self.point.vector is vector or not self.penalty.allows(vector):
+            return
+        value = self.objective.value_at(vector)
+        for _ in range(MAX_START_STEPS):
+            if not self.point.value > value:
+                return
+            self.iterate()
+        self._set_out(Point(vector, *self.objective.slope_at(vector)))
+
+    # Checkpoints
+
+    def to_saved(self) -> dict[str, Any]:
+        saved = {name: copy(getattr(self, name)) for name in self.SAVED}
+        return saved | {"measurement": tuple(self.measurement)}
+
+    def restore(self, point: Point, saved: dict[str, Any]) -> None:
+        """Go on from `to_saved`. The Hessian is measured again where it was, to the same bits."""
+        vars(self).update({name: copy(saved[name]) for name in self.SAVED})
+        self.point, self.measurement = point, Measurement(*saved["measurement"])
+        self.hessian = self._measured_hessian()
+        self.step = self._direction()
