@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,10 +24,37 @@ class Moments:
 
     @staticmethod
     def of_dense(x: Array, w: Array) -> Moments:
-        """The moments of a float64 block, by the shifted-data algorithm.
+        """The moments of a float64 block, in which NaN is a missing value."""
+        if not (w == 1).all():
+            return Moments._of_shifted(x, w)
+        sums, squares = np.einsum("ij->j", x), np.einsum("ij,ij->j", x, x)
+        return Moments._of_sums(sums, squares, w, lambda columns: x[:, columns])
 
-        Values are measured from one of the rows. That keeps the precision of a column that lies
-        far from 0, and gives a constant column a variance of exactly 0.
+    @staticmethod
+    def of_sparse(x: Any, w: Array) -> Moments:
+        """The moments of a CSR block. Only columns that are hardly ever 0 may be made dense."""
+        sums, squares = x.T @ w, x.multiply(x).T @ w
+        return Moments._of_sums(sums, squares, w, lambda columns: x[:, columns].toarray())
+
+    @staticmethod
+    def _of_sums(sums: Array, raw: Array, w: Array, dense: Callable[[Array], Array]) -> Moments:
+        """The fast formula, from each column's weighted sum and its `raw` sum of squares.
+
+        It fails for a column that has missing values or lies far from 0. Such columns are fetched
+        by `dense(columns)` and measured again.
+        """
+        weight, mean = np.full(len(sums), w.sum()), sums / (w.sum() or 1)
+        squares = raw - weight * mean**2
+        if len(failed := np.flatnonzero(~(squares >= MIN_REMAINDER * raw))):
+            exact = Moments._of_shifted(dense(failed), w)
+            weight[failed], mean[failed], squares[failed] = exact.weight, exact.mean, exact.squares
+        return Moments(weight, mean, squares)
+
+    @staticmethod
+    def _of_shifted(x: Array, w: Array) -> Moments:
+        """The shifted-data algorithm, which measures all values from one of the rows.
+
+        That keeps the precision of a column far from 0, and gives a constant column exactly 0.
         """
         weight = np.full(x.shape[1], w.sum())
         if not weight.any():
@@ -43,20 +71,6 @@ class Moments:
         shift = total / np.where(weight > 0, weight, 1)
         squares = w @ np.square(deviation, out=deviation) - total * shift
         return Moments(weight, origin + shift, np.maximum(squares, 0))
-
-    @staticmethod
-    def of_sparse(x: Any, w: Array) -> Moments:
-        """The moments of a sparse block, from its sums and its sums of squares.
-
-        That loses precision only in a column that is hardly ever 0, so such a column is made dense.
-        """
-        weight = np.full(x.shape[1], w.sum())
-        mean, raw_squares = x.T @ w / (w.sum() or 1), x.multiply(x).T @ w
-        squares = raw_squares - weight * mean**2
-        if len(full := np.flatnonzero(~(squares >= MIN_REMAINDER * raw_squares))):
-            exact = Moments.of_dense(x[:, full].toarray(), w)
-            weight[full], mean[full], squares[full] = exact.weight, exact.mean, exact.squares
-        return Moments(weight, mean, squares)
 
     def __add__(self, other: Moments) -> Moments:
         """The moments of both blocks together, by the formula of Chan, Golub and LeVeque."""
