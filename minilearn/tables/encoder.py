@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
@@ -174,7 +175,10 @@ class TableEncoder(TransformerMixin, TakesTables):
         if is_sparse(design.x) or any(
             len(c.means) > MOST_DENSE_LEVELS for c in encoding.categories.values()
         ):
-            return design.sparse()[:, encoding.reported]
+            result = design.sparse()[:, encoding.reported]
+            # Many estimators need 32-bit indices, which `csr_matrix` picks whenever they fit.
+            narrow = sparse.csr_matrix((result.data, result.indices, result.indptr), result.shape)
+            return type(result)(narrow)
         result = np.empty((design.x.shape[0], len(encoding.reported)))
         for rows in design.blocks(encoding.size):
             result[rows] = matrix(design.block(rows)).dense()[:, encoding.reported]

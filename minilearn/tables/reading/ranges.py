@@ -15,6 +15,7 @@ from minilearn.engine import Array, is_sparse
 
 FENCE = 15  # widths of the middle third, which for a normal column is 13 standard deviations
 FEWEST_CELLS = 10  # that are neither 0 nor missing. A column with fewer has no fences
+JOINED_ROWS = 32
 
 
 def unbounded(columns: int) -> Array:
@@ -31,7 +32,7 @@ class Extremes:
     @staticmethod
     def of(x: Any) -> Extremes:
         if not is_sparse(x):
-            return Extremes(np.array([end.reduce(x, initial=np.nan) for end in (np.fmin, np.fmax)]))
+            return Extremes(np.array([_reduce_rows(np.fmin, x), _reduce_rows(np.fmax, x)]))
         x = x if x.has_canonical_format else x.tocoo().tocsr()  # adds up duplicate entries
         has_zero = np.bincount(x.indices, minlength=x.shape[1]) < x.shape[0]
         values = np.tile(np.where(has_zero, 0, np.nan), (2, 1))
@@ -42,6 +43,14 @@ class Extremes:
     def __add__(self, other: Extremes) -> Extremes:
         (low, high), (other_low, other_high) = self.values, other.values
         return Extremes(np.array([np.fmin(low, other_low), np.fmax(high, other_high)]))
+
+
+def _reduce_rows(function: np.ufunc, x: Array) -> Array:
+    """`function.reduce(x)`. NumPy is twice as fast on long rows, so short ones are joined first."""
+    if x.flags.c_contiguous and (joined := len(x) // JOINED_ROWS * JOINED_ROWS) and x.size:
+        partial = function.reduce(x[:joined].reshape(-1, JOINED_ROWS, x.shape[1]))
+        x = np.concatenate([partial, x[joined:]])
+    return function.reduce(x, initial=np.nan)
 
 
 class Fences(NamedTuple):

@@ -56,6 +56,11 @@ class Baseline:
         """The bounds to which new numbers are clipped. No training value lies beyond them."""
         return self._widened(LIMIT) if self.clips else unbounded(len(self.missing))
 
+    @cached_property
+    def _finite_ranges(self) -> Array:
+        """An infinite cell lies outside these, even in a column that is not checked."""
+        return np.nan_to_num(self.ranges)
+
     def _widened(self, widths: float) -> Array:
         return self.ranges + widths * np.diff(self.ranges, axis=0) * [[-1], [1]]
 
@@ -63,7 +68,7 @@ class Baseline:
         self, values: Any, numbers: Numbers, first_row: int, names: list[Any]
     ) -> tuple[Any, bool, list[Tally]]:
         """The values within the limits, whether any is missing, and the unusual cells."""
-        cells, columns = unusual_cells(values, self.ranges, first_row, names)
+        cells, columns = unusual_cells(values, self._finite_ranges, first_row, names)
         tallies = [
             Tally(numbers.columns[j], count, expected, "are within ±1%, as fractions would be")
             for j, expected in self.small_percentages.items()
@@ -76,7 +81,7 @@ class Baseline:
                 Tally(numbers.columns[j], counts[j], self.missing[j], "are missing")
                 for j in counts.nonzero()[0]
             ]
-        is_beyond_limits = is_sparse(values) and np.clip(0, *self.limits).any()  # its zeros may be
+        is_beyond_limits = is_sparse(values) and np.clip(0, *self.limits).any()  # by its zeros
         if len(cells) and not is_missing.all():
             cells, columns = cells[~is_missing], columns[~is_missing]
             tallies += self._out_of_range(cells, columns, numbers)
@@ -138,25 +143,27 @@ def describe(changes: list[Tally], rows: int, names: list[Any]) -> str:
 
 def unusual_cells(
     values: Any, ranges: Array, first_row: int, names: list[Any]
-) -> tuple[Array, Array]:
-    """The cells that are missing or outside these ranges, and the column of each.
+) -> tuple[Array, ...]:
+    """The cells that are missing or outside these finite ranges, and the column of each.
 
     Infinity is an error, and in a sparse matrix so is NaN.
     """
-    found = []
+    found = [(np.empty(0), np.empty(0, int))]
     for rows in matrix(values).blocks():
         block = matrix(values).block(rows)
-        refuse_infinity(block, first_row + rows.start, names)
         if is_sparse(block):
-            is_unusual = _is_outside(block.data, ranges[:, block.indices])
-            found.append((block.data[is_unusual], block.indices[is_unusual]))
-        elif not (is_usual := (block >= ranges[0]) & (block <= ranges[1])).all():
+            low, high = (bound.take(block.indices) for bound in ranges)
+            unusual = np.flatnonzero(~((block.data >= low) & (block.data <= high)))
+            cells, columns = block.data[unusual], block.indices[unusual]
+        elif (is_usual := (block >= ranges[0]) & (block <= ranges[1])).all():
+            continue
+        else:
             unusual_rows, columns = np.divmod(np.flatnonzero(~is_usual), block.shape[1])
-            found.append((block[unusual_rows, columns], columns))
-    if not found:
-        return np.empty(0), np.empty(0, int)
-    cells, columns = map(np.concatenate, zip(*found))
-    return cells, columns
+            cells = block[unusual_rows, columns]
+        if not np.isfinite(cells).all():
+            refuse_infinity(block, first_row + rows.start, names)
+        found.append((cells, columns))
+    return found[-1] if len(found) <= 2 else tuple(map(np.concatenate, zip(*found)))
 
 
 def refuse_infinity(block: Any, first_row: int, names: list[Any]) -> None:

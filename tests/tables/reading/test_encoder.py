@@ -4,6 +4,10 @@ import tracemalloc
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.feature_selection import RFE
+from sklearn.pipeline import make_pipeline
+from sklearn.svm import LinearSVC
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import minilearn as ml
@@ -230,3 +234,41 @@ def test_other_forms_of_a_known_level():
     known = encoder.transform(pd.DataFrame({"x": ["02134", "caf\u00e9", "nurse", "nurse"]}))
     others = pd.DataFrame({"x": [2134, "cafe\u0301", "nurse.", "\uff4eurse"]})
     assert np.array_equal(encoder.transform(others), known)
+
+
+@pytest.mark.parametrize("model", [RandomForestClassifier(3, random_state=0), LinearSVC()])
+def test_the_sparse_result_of_many_levels_suits_other_estimators(model):
+    x = np.random.default_rng(0).normal(size=5500)
+    X = pd.DataFrame({"x": x, "store": [f"s{k % 1100}" for k in range(5500)]})
+    assert make_pipeline(ml.TableEncoder(), model).fit(X, x > 0).score(X, x > 0) > 0.9
+
+
+def test_recursive_elimination_by_importance_takes_missing_values():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(rng.normal(size=(300, 4)))
+    y = 2 * X[1] - 2 * X[3] + rng.logistic(size=300) > 0
+    X.iloc[::7, :2] = np.nan
+    select = RFE(ml.LogisticClassifier(), n_features_to_select=2, importance_getter="importances_")
+    assert select.fit(X, y).get_support(indices=True).tolist() == [1, 3]
+
+
+@pytest.mark.parametrize("curves", [["age"], "age", pd.Index([" age"]), ("age", "member")])
+def test_only_the_named_columns_get_curves(curves):
+    X, y = mixed()
+    encoder = ml.TableEncoder(curves=curves).fit(X, y)
+    curved = {name.split(":")[0] for name in encoder.get_feature_names_out() if ":ramp" in name}
+    assert curved == {"age"}
+    assert list(encoder.columns_["treatment"][:2]) == ["number curve", "number"]
+
+
+def test_curves_name_the_columns_of_an_array_by_position():
+    X = np.random.default_rng(0).normal(size=(50, 2))
+    for curves, expected in ((0, "number curve"), ([0], "number curve"), ([], "number")):
+        treatment = ml.TableEncoder(curves=curves).fit(X).columns_["treatment"]
+        assert list(treatment) == [expected, "number"]
+
+
+@pytest.mark.parametrize(("name", "message"), [("job", "read as levels"), ("agee", "but X has")])
+def test_a_curve_needs_a_number_column(name, message):
+    with pytest.raises(ValueError, match=f"curves names '{name}'.*{message}"):
+        ml.TableEncoder(curves=[name]).fit(mixed()[0])

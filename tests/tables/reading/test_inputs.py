@@ -241,6 +241,7 @@ def test_one_cell_settles_the_convention(values, expected):
     assert encoded(values)[:, 0].tolist() == expected
 
 
+@pytest.mark.skipif(pd.__version__ < "3", reason="pandas 2 cannot tell such strings apart")
 def test_undecodable_bytes_are_text_like_any_other():
     assert (
         treatment(pd.Series([f"caf\udce9 {k % 600}" for k in range(6000)], dtype=object))
@@ -443,6 +444,7 @@ def test_a_trainer_matches_other_frames_by_name(frame):
     assert_array_equal(trainer.predict(turned), y)
 
 
+@pytest.mark.skipif(pd.__version__ < "3", reason="pandas 2 cannot hide pyarrow")
 def test_polars_needs_no_pyarrow():
     script = """
 import sys
