@@ -24,6 +24,7 @@ FORMATS = (
 )
 # strptime's %p depends on the locale, so AM and PM are both rewritten as "m" before parsing.
 TIME_FORMATS = ("%H:%M:%S", "%H:%M", "%H:%M:%S.%f", "%I:%M:%Sm", "%I:%Mm")
+POSIX_FIRST_YEAR = 1969  # two-digit years are first read as strptime reads them: 1969 to 2068
 # A column of two-digit years may reach a little into the future, as due dates do. It may reach
 # further only if it would otherwise begin more than a lifetime ago.
 YEARS_AHEAD, LIFETIME = 5, 120
@@ -84,7 +85,8 @@ def spelled_dates(texts: pd.Series, form: str, first_year: int) -> Array:
 
     A two-digit year is taken to lie in the hundred years from `first_year`.
     """
-    codes, dates = _distinct_dates(texts)
+    codes, distinct = pd.factorize(texts.str.replace(_TIME, "", regex=True))
+    dates = [_normalised(text) for text in distinct.tolist()]
     if "%y" in form:
         dates = [_with_century(text, form, first_year) for text in dates]
     total = _parse([*dates, ""], form.replace("%b", "m%m").replace("%y", "%Y"))[codes]
@@ -97,18 +99,23 @@ def spelled_dates(texts: pd.Series, form: str, first_year: int) -> Array:
     return total / 1e6 / DAY
 
 
-def written_years(texts: pd.Series, forms: Collection[str]) -> set[tuple[str, int]]:
-    """Each format with each year that it finds in these dates, as it is written: 49 or 1949."""
-    dates = _distinct_dates(texts)[1]
-    return {(form, int(year[0])) for form in forms for d in dates if (year := _find_year(d, form))}
+def has_short_years(texts: pd.Series) -> bool:
+    """Whether any of these dates lacks four digits before its time, as a two-digit year does."""
+    return not texts.str.contains("^[^:]*[0-9]{4}", na=True).all()
+
+
+def years_of(days: Array) -> list[int]:
+    """The distinct years of these days, which may be NaN."""
+    dates = pd.unique(np.floor(days[~np.isnan(days)])).astype(int).astype("datetime64[D]")
+    return (1970 + np.unique(dates.astype("datetime64[Y]")).astype(int)).tolist()
 
 
 def first_year_for(years: Collection[int]) -> int:
     """The start of the hundred years in which a column's two-digit years lie.
 
-    On a dial of 100 years, the column is cut at its longest stretch without a date, so that it
-    stays together, and it then goes to the latest century that is not in the future. If no stretch
-    is twice as long as the others, the hundred years end today.
+    `years` are the column's, read with POSIX_FIRST_YEAR. On a dial of 100 years, the column is cut
+    at its longest gap, so that it stays together, and it goes to the latest century that is not in
+    the future. If no gap is twice as long as the others, the hundred years end today.
     """
     today = date.today().year
     dial = np.unique([year % 100 for year in years])
@@ -119,15 +126,9 @@ def first_year_for(years: Collection[int]) -> int:
     if latest + gaps.max() - 100 < today - LIFETIME:
         latest += 100
     first = latest + gaps.max() // 2 - 99  # later rows have as much room before as after
-    if in_full := [year for year in years if year >= 100]:  # these show the century
-        first += (max(in_full) - first) // 100 * 100
+    if in_full := [year for year in years if not 0 <= year - POSIX_FIRST_YEAR < 100]:
+        first += (max(in_full) - first) // 100 * 100  # years written in full show the century
     return int(first)
-
-
-def _distinct_dates(texts: pd.Series) -> tuple[Array, list[str]]:
-    """Each cell's index among the distinct dates, and those dates normalised, without a time."""
-    codes, distinct = pd.factorize(texts.str.replace(_TIME, "", regex=True))
-    return codes, [_normalised(text) for text in distinct.tolist()]
 
 
 def _normalised(text: str) -> str:
@@ -142,15 +143,14 @@ def _normalised(text: str) -> str:
     return " ".join(word if word.isdigit() else f"m{_MONTH_NUMBERS[word]}" for word in words)
 
 
-def _find_year(text: str, form: str) -> re.Match[str] | None:
-    return re.search("^[0-9]+" if form.startswith("%y") else r"\b[0-9]+$", text)
-
-
 def _with_century(text: str, form: str, first_year: int) -> str:
-    if not (year := _find_year(text, form)) or len(year[0]) != 2:
+    """A normalised date, with a year of two digits written in full."""
+    is_first = form.startswith("%y")
+    year, neighbour = (text[:2], text[2:3]) if is_first else (text[-2:], text[-3:-2])
+    if not year.isdecimal() or neighbour.isalnum():
         return text
-    in_full = first_year + (int(year[0]) - first_year) % 100
-    return f"{text[: year.start()]}{in_full}{text[year.end() :]}"
+    in_full = first_year + (int(year) - first_year) % 100
+    return f"{in_full}{text[2:]}" if is_first else f"{text[:-2]}{in_full}"
 
 
 def _times_of_day(texts: pd.Index) -> Array:

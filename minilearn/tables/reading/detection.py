@@ -51,7 +51,8 @@ class Candidates:
     conflicts: dict[tuple[Reading, Reading], Any] = field(default_factory=dict)
     unread: list[Any] = field(default_factory=list)  # the cell at which the last reading failed
     shapes: set[DigitShape] = field(default_factory=set)  # if the cells are plain numbers
-    years: set[tuple[str, int]] = field(default_factory=set)  # as written, with each format
+    years: set[tuple[str, int]] = field(default_factory=set)  # that each date format finds
+    has_short_years: bool = False
 
     @staticmethod
     def of(values: Any, weights: Array | None = None) -> Candidates:
@@ -72,10 +73,13 @@ class Candidates:
             for a, b in permutations(parsed, 2)
             if (larger := np.abs(parsed[a]) > np.abs(parsed[b])).any()
         }
-        shapes = _digit_shapes(values) if NUMBER in parsed else set()
-        forms = [form for reading in parsed for form in reading.formats if "%y" in form]
-        years = dates.written_years(as_strings(values), forms) if forms else set()
-        return Candidates(list(parsed), conflicts, [], shapes, years)
+        found = Candidates(list(parsed), conflicts)
+        found.shapes = _digit_shapes(values) if NUMBER in parsed else set()
+        for reading, days in parsed.items():
+            if "%y" in (form := "".join(reading.formats)):
+                found.years |= {(form, year) for year in dates.years_of(days)}
+                found.has_short_years = dates.has_short_years(as_strings(values[~np.isnan(days)]))
+        return found
 
     def __add__(self, other: Candidates) -> Candidates:
         if self.readings is None or other.readings is None:
@@ -86,6 +90,7 @@ class Candidates:
             self.unread or other.unread,
             self.shapes | other.shapes,
             self.years | other.years,
+            self.has_short_years or other.has_short_years,
         )
 
     @property
@@ -96,7 +101,7 @@ class Candidates:
     def with_years(self, reading: Reading) -> Reading:
         """The reading with the century of its two-digit years, or else held to four digits."""
         years = {year for form, year in self.years if form in reading.formats}
-        if min(years, default=100) < 100:
+        if years and self.has_short_years:
             return replace(reading, first_year=dates.first_year_for(years))
         return replace(reading, formats=tuple(f.replace("%y", "%Y") for f in reading.formats))
 

@@ -35,7 +35,7 @@ class Reading:
     formats: tuple[str, ...] = ()
     prefix: str = ""  # a currency
     suffix: str = ""  # a currency or a unit
-    first_year: int = 1969  # two-digit years lie in the hundred years from this one
+    first_year: int = dates.POSIX_FIRST_YEAR  # of the hundred in which two-digit years lie
 
     @staticmethod
     def of_dtype(dtype: Any) -> Reading | None:

@@ -240,7 +240,8 @@ def test_other_forms_of_a_known_level():
 def test_the_sparse_result_of_many_levels_suits_other_estimators(model):
     x = np.random.default_rng(0).normal(size=5500)
     X = pd.DataFrame({"x": x, "store": [f"s{k % 1100}" for k in range(5500)]})
-    assert make_pipeline(ml.TableEncoder(), model).fit(X, x > 0).score(X, x > 0) > 0.9
+    y = (x > 0) ^ (X.index % 29 == 0)
+    assert make_pipeline(ml.TableEncoder(), model).fit(X, y).score(X, y) > 0.85
 
 
 def test_recursive_elimination_by_importance_takes_missing_values():
