@@ -15,6 +15,7 @@ def migrate(kind: str, content: dict[str, Any]) -> dict[str, Any]:
     """`kind` is "module", "checkpoint" or "classifier". The content is changed in place."""
     if kind == "classifier":
         _migrate_encoding(content["encoding"])
+        _migrate_summary(content)
         content["labels"]["last"] = None
         if (coefficients := content["coefficients"]).shape[1] > 1:
             # Scores were measured from the first class's, and are now the logits as they stand.
@@ -48,3 +49,29 @@ def _baseline(numbers: dict[str, Any], terms: list[dict[str, Any]]) -> dict[str,
         "small_percentages": {},
         "clips": False,
     }
+
+
+def _migrate_summary(content: dict[str, Any]) -> None:
+    """The numbers stay. Where version 0.3.0 found their method invalid, a note says so."""
+    summary, terms = content["inference"], content["encoding"]["terms"]
+    summary["degrees_of_freedom"] = summary.pop("freedom")
+    summary |= {"posterior": content.pop("posterior"), "profiles": {}, "distribution": None}
+    if summary["errors"] is None:
+        return
+    notes = summary["notes"].values()
+    levels = {name for term in terms for name in term.get("names", [])}
+    faults = {
+        "missing values": "(missing)" in levels
+        or any(term.get("case") == "missing" for term in terms)
+        or any("gaps predicted" in note for note in notes),
+        "a random effect": any("random effect of" in note for note in notes),
+        "pooled levels": summary["method"] == "maximum likelihood" and "(other)" in levels,
+        "redundant levels": any("a combination of" in note and "=" in note for note in notes),
+    }
+    if causes := " and ".join(cause for cause, is_present in faults.items() if is_present):
+        note = f"fit again: an earlier version's method is not valid beside {causes}"
+        summary["caveat"] = "; ".join(filter(None, [summary["caveat"], note]))
+    for by_row in (summary["notes"], summary["effect_notes"]):
+        for key, note in by_row.items():
+            if "separating" in note and summary["method"] == "Firth":
+                by_row[key] += "; fit again: an earlier version's Wald test is not valid here"
