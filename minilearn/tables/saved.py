@@ -1,4 +1,7 @@
-"""A fitted classifier as the content of a file, and back. docs/file-format.md has the keys."""
+"""A fitted classifier as the content of a file, and back.
+
+docs/internals/classifier-file.md describes the keys.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,6 @@ import numpy as np
 
 from minilearn.tables.inference.inference import Inference
 from minilearn.tables.reading.labels import Labels
-from minilearn.tables.reports.effects import Posterior
 from minilearn.tables.terms.encoding import Encoding
 from minilearn.training.history import History
 
@@ -29,7 +31,6 @@ def to_saved(classifier: Any) -> dict[str, Any]:
         "l2": classifier.l2_,
         "l1": classifier.l1_,
         "spreads": classifier.spreads_,
-        "posterior": classifier.posterior_.to_saved(),
         "inference": classifier.inference_.to_saved(),
         "history": classifier.history_.rows,
         "stop_reason": classifier.history_.stop_reason,
@@ -47,13 +48,15 @@ def _plain(setting: Any) -> Any:
 
 
 def fill(classifier: Any, saved: dict[str, Any]) -> None:
+    """Make a new classifier the fitted one that `to_saved` described."""
     classifier.set_params(**saved["settings"])
     classifier.encoding_ = encoding = Encoding.from_saved(saved["encoding"])
     classifier.labels_ = Labels.from_saved(saved["labels"])
     classifier.coefficients_, classifier.spreads_ = saved["coefficients"], saved["spreads"]
     classifier.l2_, classifier.l1_ = saved["l2"], saved["l1"]
-    classifier.posterior_ = Posterior.from_saved(saved["posterior"])
-    classifier.inference_ = Inference.from_saved(saved["inference"])
+    inference = Inference.from_saved(saved["inference"])
+    classifier.posterior_ = inference.posterior  # ALIAS
+    classifier.inference_ = inference
     classifier.history_ = history = History()
     history.rows, history.stop_reason = saved["history"], saved["stop_reason"]
     history.restored_epoch = saved["restored_epoch"]
