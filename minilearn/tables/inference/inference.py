@@ -22,7 +22,7 @@ FIRTH, LIKELIHOOD = "Firth", "maximum likelihood"
 AVERAGE_LEVEL = "at a random effect of 0, where model_coef is at its reference level"
 LEFT_OUT = "no estimate: its rows are left out"
 NEW_REFERENCE = "the reference level here, since the usual one has no complete rows"
-NOT_PROFILED = "Wald's test, which is conservative, since the profile is not available"
+NOT_PROFILED = "Wald's test and interval, since its profile was too slow or had several peaks"
 
 
 @dataclass

@@ -40,23 +40,41 @@ DEVIATION_TOL, MAX_ROUNDS = 2e-3, 20  # the relative change at which the deviati
 
 
 class LevelMeans(NamedTuple):
-    """Mundlak's terms for one random effect."""
+    """Mundlak's terms for one random effect.
+
+    A pool of rare values is no real level. Each of its rows stands alone, as its own mean.
+    """
 
     span: slice  # the levels' columns of the design matrix
-    levels: int  # how many of the levels have rows
-    constant: Array  # the other columns that are constant within every level
-    means: Array  # each level's means of the columns that are not, less the overall means
+    is_real: Array  # for each level: whether it has rows, and is not the pool
+    constant: Array  # the other columns that are constant within every real level
+    varying: Array  # the other columns that get means
+    centre: Array  # their overall means
+    means: Array  # each level's means of them, less the `centre`
 
     @staticmethod
-    def of(rows: Rows, span: slice, columns: Array) -> LevelMeans:
+    def of(rows: Rows, span: slice, has_pool: bool, columns: Array) -> LevelMeans:
         weights, sums, squares = rows.sum(partial(_level_sums, span, columns))
-        sums, has_rows = sums.toarray(), weights > 0
-        means = sums / np.where(has_rows, weights, 1)[:, None]
-        varies_within = squares - weights @ means**2 > GRAM_TOL * squares
-        means = (means - sums.sum(axis=0) / weights.sum()) * has_rows[:, None]
-        varies_between = weights @ means**2 > GRAM_TOL * squares
-        means = means[:, varies_within & varies_between]
-        return LevelMeans(span, int(has_rows.sum()), columns[~varies_within], means)
+        is_real, centre = weights > 0, sums.sum(axis=0) / weights.sum()
+        means = sums.toarray() / np.where(is_real, weights, 1)[:, None]
+        is_real[-1] &= not has_pool
+        real_weights, squares = weights * is_real, is_real @ squares
+        within = squares - real_weights @ means**2
+        between = real_weights @ (means - np.average(means, 0, real_weights)) ** 2
+        is_constant = within <= GRAM_TOL * squares
+        has_means = ~is_constant & (between > GRAM_TOL * squares)
+        means = (means - centre)[:, has_means] * (weights > 0)[:, None]
+        parts = columns[is_constant], columns[has_means], centre[has_means], means
+        return LevelMeans(span, is_real, *parts)
+
+    def of_rows(self, x: Any) -> Array:
+        """The means for each row of a design matrix."""
+        levels = _levels(self.span, x)
+        means, alone = levels @ self.means, np.flatnonzero(levels @ ~self.is_real)
+        if len(alone) and len(self.varying):
+            rows = matrix(matrix(x).take(alone))
+            means[alone] = matrix(rows.columns(self.varying)).dense() - self.centre
+        return means
 
 
 def _levels(span: slice, x: Any) -> Any:
@@ -64,17 +82,19 @@ def _levels(span: slice, x: Any) -> Any:
     return matrix(matrix(x).columns(np.arange(span.start, span.stop))).sparse()
 
 
-def _level_sums(span: slice, columns: Array, block: Batch) -> tuple[Array, Any, Array]:
-    """Each level's weight and its sums of the columns, and the columns' sums of squares."""
+def _level_sums(span: slice, columns: Array, block: Batch) -> tuple[Array, Any, Any]:
+    """Each level's weight, and its sums of the columns and of their squares."""
     levels = _levels(span, block.x).T @ sparse.diags_array(block.weights)
     x = matrix(matrix(block.x).columns(columns)).sparse()
-    return levels.sum(axis=1), levels @ x, block.weights @ x.power(2)
+    return levels.sum(axis=1), levels @ x, levels @ x.power(2)
 
 
 def with_level_means(effects: list[LevelMeans], batch: Batch) -> Batch:
     """The batch with the means of each row's levels as its last columns."""
-    added = [_levels(effect.span, batch.x) @ sparse.csr_array(effect.means) for effect in effects]
-    return batch._replace(x=matrix(batch.x).beside(sparse.hstack(added, "csr")))
+    x = matrix(batch.x)
+    blocks = ([effect.of_rows(x.block(rows)) for effect in effects] for rows in x.blocks())
+    added = sparse.vstack([sparse.csr_array(np.hstack(block)) for block in blocks], "csr")
+    return batch._replace(x=x.beside(added))
 
 
 def are_matched_sets(

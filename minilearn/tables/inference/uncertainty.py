@@ -32,9 +32,9 @@ MAX_JOINT = 200  # the most coefficients of one effect whose covariance is forme
 # A contrast of two clusters fits both exactly, and leaves no residual to measure its error by.
 MIN_CLUSTER_DF = 1.5
 MAX_WIDENING = 5  # a wider error shows that the terms all but fit every cluster's mean
-# A profile takes about a hundred Hessians. This many multiplications for one Hessian of each
-# profile keep all of them within several seconds.
-MAX_PROFILE_WORK = 10**9
+# A profile repeats the whole fit about a dozen times. If the multiplications of one fit, times the
+# number of profiles, are within this limit, then all profiles take a few seconds at most.
+MAX_PROFILE_WORK = 5 * 10**9
 
 SEARCHED = "no test: this pair was found by searching these rows"
 AT_BOUND = "no test: held at its monotone bound"
@@ -143,7 +143,7 @@ class Uncertainty:
         untested: dict[int, str] = {}
         for effect, means in zip(self.model.random_effects, self.mean_columns()):
             constant = effect.constant[self.is_free[effect.constant]]
-            df = effect.levels - 1 - len(constant) - self.is_free[means].sum()
+            df = effect.is_real.sum() - 1 - len(constant) - self.is_free[means].sum()
             terms = np.flatnonzero(np.isin(self.columns, constant))
             self.degrees_of_freedom[terms] = np.minimum(self.degrees_of_freedom[terms], df)
             untested |= dict.fromkeys(terms.tolist(), NO_LEVELS) if df < 1 else {}
@@ -185,7 +185,7 @@ class Uncertainty:
         terms = np.flatnonzero(self.is_separating & np.isfinite(self.errors[:, 0]) & is_normal)
         unpenalised = np.sum(self.posterior.free & (self.precisions == 0))
         work = self.model.rows.shape[0] * unpenalised**2 + self.posterior.dense_size**3
-        work = max(work, budgets.CHEAP_WORK)  # Python's overhead
+        work = (work + budgets.CHEAP_WORK) * len(self.model.maximum.values)  # with Python's overhead
         profiles: dict[int, list[Profile]] = {}
         if len(terms) * self.contrasts.shape[1] * work <= MAX_PROFILE_WORK:
             for term in terms.tolist():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from html import escape
+from itertools import chain
 from numbers import Real
 from textwrap import fill
 from typing import Any, NamedTuple
@@ -19,7 +20,8 @@ from minilearn.tables.reading.labels import Contrasts
 from minilearn.tables.terms.encoding import Encoding
 
 WIDTH, MAX_ROWS, MAX_NAME = 100, 200, 60  # of a printed table; names are in characters
-DERIVED = ["z", "ci_low", "ci_high"]  # they follow from other columns, so a wide table omits them
+# While a whole summary is too wide to print, these groups of columns are left out in turn.
+OPTIONAL = [["z", "ci_low", "ci_high"], ["model_coef"], ["std_err"], ["coef"]]
 NOTE_PARTS = re.compile(r"""(?:'[^']*'(?!\w)|"[^"]*"|[^;])+""")  # between unquoted semicolons
 LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
@@ -98,10 +100,14 @@ class Summary(pd.DataFrame):
         table, notes = self._with_footnotes()
         table = table.rename(index=_shortened)
         options: dict[str, Any] = {"float_format": "{:.4g}".format, "na_rep": ""}
-        is_wide = max(map(len, table.to_string(**options).splitlines())) > WIDTH
-        if is_wide and {*DERIVED, "odds_low", "odds_high"} <= set(table.columns):
-            table = table.drop(columns=DERIVED)
-            notes.append(f"Not printed: the columns {', '.join(DERIVED)}.")
+        omitted: list[Any] = []
+        if {"odds_ratio", *chain(*OPTIONAL)} <= set(table.columns):
+            for group in [table.columns[table.isna().all()], *OPTIONAL]:
+                shown = table.drop(columns=omitted).to_string(**options)
+                omitted += list(group) if max(map(len, shown.splitlines())) > WIDTH else []
+        if omitted:
+            table = table.drop(columns=omitted)
+            notes.append(f"Columns that are not printed: {', '.join(dict.fromkeys(omitted))}.")
         body = table.to_string(line_width=WIDTH, **options).splitlines()
         heading = self.attrs.get("heading", "").splitlines()
         above, below = ([fill(line, WIDTH) for line in lines] for lines in (heading, notes))
@@ -119,7 +125,7 @@ class Summary(pd.DataFrame):
 
     def _with_footnotes(self) -> tuple[pd.DataFrame, list[str]]:
         """The rows to show, with numbers in place of their notes, and the lines to go below."""
-        table, lines = pd.DataFrame(self.head(MAX_ROWS)), []
+        table, heading, lines = pd.DataFrame(self.head(MAX_ROWS)), self.attrs.get("heading", ""), []
         if list(table.columns).count("note") == 1:
             cells = [NOTE_PARTS.findall(str(note)) for note in table["note"].fillna("")]
             cells = [[part.strip() for part in parts] for parts in cells]
@@ -128,7 +134,7 @@ class Summary(pd.DataFrame):
             numbers = {part: i + 1 for i, part in enumerate(p for p in parts if p not in shared)}
             marks = ["".join(f"[{numbers[p]}]" for p in parts if p in numbers) for parts in cells]
             table = table.assign(note=marks) if numbers else table.drop(columns="note")
-            lines = [f"All rows: {part}" for part in shared]
+            lines = [f"All rows: {part}" for part in shared if part not in heading]
             lines += [f"[{number}] {part}" for part, number in numbers.items()]
         if len(self) > MAX_ROWS:
             lines.insert(0, f"These are the first {MAX_ROWS} of {len(self):,} rows.")

@@ -162,12 +162,12 @@ def _left_out_line(results: Results) -> str:
     if not inference.left_out:
         return ""
     costs = sorted(inference.missing.items(), key=lambda item: -item[1])
-    named = [f"{_plain(rows):,} in {encoding.names[i]!r}" for i, rows in costs[:COSTLIEST]]
-    others = f", and fewer in {len(costs) - COSTLIEST:,} more" if costs[COSTLIEST:] else ""
+    named = [f"{encoding.names[i]!r} ({_plain(rows):,})" for i, rows in costs[:COSTLIEST]]
+    others = f" and {len(costs) - COSTLIEST:,} more columns" if costs[COSTLIEST:] else ""
     is_far = any(t.marks_far_values and t.columns[0] in inference.missing for t in encoding.terms)
     return (
         f"{_plain(inference.left_out):,} more rows are left out for missing"
-        f"{' or far-off' if is_far else ''} values: {', '.join(named)}{others}."
+        f"{' or far-off' if is_far else ''} values, in {', '.join(named)}{others}."
     )
 
 
