@@ -1,11 +1,12 @@
 """`Newton` and `LBFGS` on so many rows that they sample them."""
 
+import autograd.numpy as anp
 import numpy as np
 import pytest
 from scipy.special import expit
 
 import minilearn as ml
-from tests.helpers import flat, logistic, newton_by_hand
+from tests.helpers import flat, logistic, newton_by_hand, noisy_rows
 
 
 def fit(optimizer, model, X, y, **options):
@@ -47,3 +48,23 @@ def test_a_large_fit_ends_within_its_gap(kind):
         total = np.logaddexp(0, z).sum() - y @ z + beta @ ridge @ beta / 2
         assert (history.stop_reason, gap / total < 1e-8) == ("converged", True)
         assert history["loss"][-1] == pytest.approx(total / n, rel=1e-12)
+
+
+class SignedLogistic(ml.Loss):
+    """The log loss for labels of -1 and 1, or for any other two labels of opposite signs."""
+
+    takes, has_minimum = "scores", False
+
+    def forward(self, output, y):
+        return anp.logaddexp(0, -np.sign(y) * output)
+
+
+@pytest.mark.parametrize(
+    ("rows", "size"), [(15_000, 1), (16_000, 1), (16_000, 0.1), (16_000, 1e15)]
+)
+def test_sampling_accepts_any_labels(rows, size):
+    X, y = noisy_rows(rows, 40)
+    model = ml.Linear(40, 1, rng=0)
+    history = ml.Trainer(model, SignedLogistic(), ml.Newton()).fit(X, size * (2 * y - 1))
+    assert history.stop_reason == "converged"
+    assert flat(model) == pytest.approx(newton_by_hand(X, y, 0), abs=1e-6)

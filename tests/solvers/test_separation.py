@@ -1,0 +1,45 @@
+"""A loss without a minimum is reported as "separable", however the arithmetic rounds."""
+
+import numpy as np
+import pytest
+from scipy.optimize import linprog
+
+import minilearn as ml
+
+
+@pytest.mark.filterwarnings("ignore:Redundant")
+@pytest.mark.parametrize("seed", [None, 1, 2])
+def test_rare_levels_separate_many_classes_in_any_order_of_the_rows(table, seed):
+    """Some levels never occur with some classes. The order of the rows changes only rounding."""
+    X = table("adult-test")[0][:4000]
+    X = X if seed is None else X.sample(frac=1, random_state=seed)
+    with pytest.warns(UserWarning, match="separable"):
+        classifier = ml.LogisticClassifier(l2=0).fit(X.drop(columns=5), X[5])
+    assert classifier.history_.stop_reason == "separable"
+    assert np.abs(classifier.coef_).max() < 1e6  # beyond that, the logits would lose their digits
+
+
+def is_separable(X, y, classes):
+    """Konis' linear programme: can a direction raise some row's margin, and lower none?"""
+    design, unit = np.column_stack([X, np.ones(len(y))]), np.eye(classes)
+    margins = np.array(
+        [np.kron(x, unit[c] - unit[other]) for x, c in zip(design, y) for other in range(classes)]
+    )
+    best = linprog(-margins.sum(axis=0), -margins, np.zeros(len(margins)), bounds=(-1, 1))
+    return -best.fun > 1e-6
+
+
+@pytest.mark.filterwarnings("ignore:The loss has no minimum")
+@pytest.mark.parametrize("optimizer", [ml.Newton, ml.LBFGS])
+def test_the_verdict_is_that_of_linear_programming(optimizer):
+    verdicts = []
+    for seed in range(30):
+        rng, classes = np.random.default_rng(seed), 2 + seed % 3
+        X = np.column_stack([rng.normal(size=(120, 2)), rng.random((120, 2)) < 0.07])
+        z = X[:, :2] @ rng.normal(size=(2, classes)) * 2
+        y = np.argmax(z + rng.gumbel(size=z.shape), axis=1)
+        model = ml.Sequential(ml.Linear(4, classes, rng=seed), ml.Softmax())
+        history = ml.Trainer(model, ml.CrossEntropyLoss(), optimizer()).fit(X, y, epochs=200)
+        verdicts.append(is_separable(X, y, classes))
+        assert history.stop_reason == ("separable" if verdicts[-1] else "converged"), seed
+    assert 5 < sum(verdicts) < 25
