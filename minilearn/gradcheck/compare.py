@@ -82,7 +82,7 @@ def compare(tested: FunctionUnderTest, largest: float = 0.0) -> list[Row]:
         return [Comparison(tested, v, coarse) for v in inside]
 
     def rows_at(point: Comparison, remark: str = "") -> list[Row]:
-        progress.total, rows = progress.n + len(point.indices), []
+        progress.total, rows = progress.n + len(point.indices) * (1 if point.coarse else 2), []
         for row in point.rows(list(point.indices), scale):
             rows.append(replace(row, moved=remark))
             progress.update()
@@ -291,7 +291,7 @@ class Comparison:
             elif len(usable) == 2 and not differ:
                 row.odd = DIFFERENCES
                 findings.append("The two agree, so they share a mistake, or the value has one.")
-        elif differ and len(checked) == 2:
+        elif differ and not wrong:  # one of the two is wrong, so the check must not pass
             row.verdict = "FAILED"
             findings.append("autograd and reference differ by less than finite differences see.")
         elif row.precision < max(COARSEST, 2 * self.tested.rtol):
@@ -311,7 +311,6 @@ class Comparison:
         row.precision = min(precisions[sizes.argmax()], np.sort(precisions)[(len(sizes) - 1) // 2])
         row.size, row.bound = sizes.max(), (sizes + resolution).max()
         singles = [p for p in probes if len(p.entries) == 1 and p.entries[0] in indices]
-        row.grouped = len(singles) < len(indices)
         if singles:
             worst = _worst(singles, shown)
             row.entry = tuple(map(int, np.unravel_index(worst.entries[0] - indices[0], row.shape)))

@@ -45,7 +45,6 @@ class Row:
     finding: str = ""
     kink: bool = False  # there is no derivative at the given point
     moved: str = ""  # a remark on where the row was measured, if not at the given point
-    grouped: bool = False  # entries were measured in groups
     malformed: bool = False  # the gradient is missing, misshapen or not finite
     returned_shape: tuple[int, ...] | None = None  # of the reference's gradient
     size: float = 0.0  # of the largest entry
@@ -57,7 +56,7 @@ class Row:
         return self.name + (" (order 2)" if self.order == 2 else "")
 
     def remarks(self) -> list[str]:
-        is_reshaped = self.returned_shape not in (None, self.shape)
+        is_reshaped = self.returned_shape not in (None, (), self.shape)
         is_rough = self.verdict == "ok" and self.precision > ROUGH
         applies = {
             self.finding + f" Odd one out: {self.odd}." * bool(self.odd): self.finding,
@@ -65,7 +64,6 @@ class Row:
             "its values. Reshape it before an update, or it may broadcast.": is_reshaped,
             "at a kink, a jump or an edge, where there is no derivative.": self.kink,
             self.moved: self.moved,
-            "entries of similar size were checked together, along random directions.": self.grouped,
             "measured to only a few digits, so a small mistake would not show.": is_rough,
             "the gradient is too near zero to test, beside the others.": self.verdict == "zero",
             "the gradient is zero here, or lost in the noise of the value. Check at another "

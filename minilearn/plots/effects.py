@@ -28,6 +28,9 @@ def plot_effects(
 ) -> Any:
     """Effects on the log-odds, with 95% intervals. Zero is the average training row.
 
+    An effect is the shrunk one that the model predicts with. Its interval is that of the unshrunk
+    estimate, as in `summary()`, so the effect may lie off centre or outside it.
+
     It draws `columns`, which may include pairs, or else the `top` largest effects, or as many as
     `ax` has axes. A note names the others. A title gives the effect's standard deviation over
     the training rows. Returns the axes.
@@ -57,11 +60,14 @@ def plot_effects(
         panel.set(ylim=limits, ylabel=text(unit(classifier)) if i % across == 0 else None)
         if len(lines) > 1 and not any(other.get_legend() for other in axes):
             legend(panel, list(lines.values()), list(lines))
-    if left_out is not None and ax is None:
-        words = note(classifier, left_out, PANEL_CHARACTERS * across)
+    width = PANEL_CHARACTERS * (across if ax is None else 1)
+    words = "" if left_out is None else note(classifier, left_out, width)
+    if any("second_value" not in effect and effect["ci_low"].notna().any() for effect in effects):
+        words = f"95% intervals are of the unshrunk estimates.\n{words}".strip()
+    if ax is None:
         axes[0].figure.supxlabel(words, fontsize="small", color="0.4")
-    elif left_out is not None:
-        write_below(axes[-1], note(classifier, left_out, PANEL_CHARACTERS))
+    else:
+        write_below(axes[-1], words)
     return axes[0] if len(axes) == 1 else axes
 
 

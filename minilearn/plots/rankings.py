@@ -46,7 +46,6 @@ def plot_coefficients(classifier: LogisticClassifier, top: int = 25, ax: Any = N
     is_tested = table["coef"].notna().any()
     keys = ["coef" if is_tested else "model_coef", "ci_low", "ci_high"]
     coef, low, high = table[keys].to_numpy(float).T * steps
-    coef[(coef == 0) & np.isnan(low) & is_tested] = np.nan  # an aliased term has no estimate
     ranked = np.argsort(-np.abs(coef), kind="stable")[: np.isfinite(coef).sum()]
     shown = ranked[: check_count("top", top)]
     shown = shown[np.argsort(-coef[shown], kind="stable")]
@@ -70,7 +69,10 @@ def plot_coefficients(classifier: LogisticClassifier, top: int = 25, ax: Any = N
         "No estimate of their own (see plot_effects)": without,
         "Smaller": terms[ranked[top:]],
     }
-    write_below(ax, note(classifier, left_out, NOTE_WIDTH))
+    words = note(classifier, left_out, NOTE_WIDTH)
+    if incomplete := table.attrs.get("left_out"):
+        words += f"\nRows left out for missing values: {incomplete:,.0f}."
+    write_below(ax, words.strip())
     return ax
 
 
@@ -116,7 +118,7 @@ def plot_explanation(
 
 
 def _steps(classifier: LogisticClassifier, parts: Array) -> tuple[float, Any, str, str]:
-    """One row's baseline and effects, the label for their axis, and a title with its probability."""
+    """One row's baseline and effects, their axis label, and a title with its probability."""
     classes = classifier.classes_
     if len(classes) == 2:
         name, p, axis = classifier.contrasts_.classes[0], expit(parts.sum()), unit(classifier)

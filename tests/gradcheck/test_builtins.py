@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import minilearn as ml
-from minilearn.solvers.curvature.base import hessian_product
+from minilearn.solvers import hessian_product
 
 seeds = st.integers(0, 2**32)
 

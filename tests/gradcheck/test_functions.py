@@ -150,3 +150,11 @@ def test_nested_arguments_are_told_how_to_unnest():
         ml.check_gradients(lambda p: p["a"]["w"].sum(), at={"a": {"w": np.ones(2)}})
     with pytest.raises(TypeError, match="Each array in at is one argument"):
         ml.check_gradients(lambda p: p[0].sum() + p[1].sum(), at=[np.ones(2), np.ones(3)])
+
+
+def test_a_doubt_that_finite_differences_cannot_settle_fails():
+    def function(x):
+        return 1e9 + anp.sum(anp.sin(x))
+
+    ml.assert_gradients(function, np.cos, at=a)
+    assert not ml.check_gradients(function, lambda x: 1.00001 * np.cos(x), at=a).passed

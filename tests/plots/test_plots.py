@@ -188,3 +188,10 @@ def test_a_far_outlier_does_not_stretch_its_coefficient():
     ax = ml.plots.plot_coefficients(ml.LogisticClassifier().fit(10 * X, y))
     (label,) = (t.get_text() for t in ax.get_yticklabels() if "x0" in t.get_text())
     assert float(label.split("+")[1].rstrip(")")) == pytest.approx(10, abs=0.5)
+
+
+def test_coefficients_count_the_rows_that_the_summary_leaves_out():
+    X, y = noisy_rows(400, 2)
+    X[:30, 0] = np.nan
+    ax = ml.plots.plot_coefficients(ml.LogisticClassifier().fit(X, y))
+    assert "Rows left out for missing values: 30." in words(ax)
