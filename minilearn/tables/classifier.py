@@ -13,17 +13,12 @@ import pandas as pd
 from sklearn.base import ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from minilearn.engine import inputs
-from minilearn.engine.checks import Array, Seed, check_count, listing
-from minilearn.engine.matrix import matrix
-from minilearn.engine.rows import Batch
-from minilearn.engine.sources import map_parts, rows_of
-from minilearn.engine.threads import single_threaded_blas
+from minilearn.engine import Array, Batch, Seed, check_count, inputs, listing, map_parts, matrix, rows_of, single_threaded_blas
 from minilearn.layers import Sequential
 from minilearn.metrics import Scores
 from minilearn.objective import Objective
 from minilearn.optim.base import Optimizer
-from minilearn.solvers.newton import Newton
+from minilearn.solvers import Newton
 from minilearn.tables import saved
 from minilearn.tables.encoder import TableEncoder, TakesTables
 from minilearn.tables.fitting import logistic, monotone
@@ -33,22 +28,17 @@ from minilearn.tables.fitting.fitted import Fit
 from minilearn.tables.fitting.priors.search import MIN_STEPS
 from minilearn.tables.fitting.problem import held_out_objective, linear_model
 from minilearn.tables.inference.inference import Inference
-from minilearn.tables.inference.summary import summary_table
+from minilearn.tables.reports.results import Results
 from minilearn.tables.lazy import Lazy
-from minilearn.tables.reading.counts import UNSEEN
+from minilearn.tables.reading.levels import UNSEEN
 from minilearn.tables.reading.labels import Contrasts, Labels, check_two_classes
 from minilearn.tables.reading.table import clean_name
-from minilearn.tables.reading.training_rows import checked_batch, training_rows
-from minilearn.tables.reports import effects, explanation, query
+from minilearn.tables.reading.training_rows import TrainingRows, checked_batch, training_rows
+from minilearn.tables.reports import effects, explanation, margins, query, summary
 from minilearn.tables.reports.evaluation import (
-    Evaluation,
-    ScoresAtThreshold,
-    training_metrics,
-)
+    Evaluation, ScoresAtThreshold, training_metrics)
 from minilearn.tables.reports.threshold import (
-    cheapest_threshold,
-    check_threshold,
-)
+    cheapest_threshold, check_threshold)
 from minilearn.tables.terms.effects import spreads
 from minilearn.tables.terms.encoding import Encoding
 from minilearn.trainer import Trainer
@@ -60,12 +50,14 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
 
         log-odds = intercept + the effect of each column (+ the effect of each pair of columns)
 
-    `l2` and `l1` penalise the standardised coefficients: "auto" chooses the strength from the
-    data, and `l2=0` is plain maximum likelihood. `curves=True` gives each number a learned curve,
-    `interactions` adds pairs, and `monotone` keeps effects from turning. `reference` sets the level
-    that reports measure a column's others from, `positive` the class that they speak of, and
-    `threshold` the probability above which that is predicted. `categorical`, `min_count` and
-    `max_levels` are `TableEncoder`'s. The rest are `Trainer`'s; the optimizer is `Newton()`.
+    - `l2` and `l1` penalise the standardised coefficients. "auto" chooses the strength from the
+      data, and `l2=0` is plain maximum likelihood.
+    - `curves=True` gives every number a learned curve, and `curves=["age"]` only those columns.
+      `interactions` adds pairs of columns, and `monotone` makes effects only rise or only fall.
+    - `reference` sets the level that a column's other levels are compared with, `positive` the
+      class that reports speak of, and `threshold` the probability above which it is predicted.
+    - `categorical`, `min_count` and `max_levels` are as in `TableEncoder`. The other arguments are
+      as in `Trainer`, and the default optimizer is `Newton()`.
 
     >>> X = pd.DataFrame({"hours": [0, 1, 2, 3, 4, 5, 6, 7]})
     >>> y = ["fail", "fail", "pass", "fail", "pass", "fail", "pass", "pass"]
@@ -80,7 +72,7 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
     l2_: float
     l1_: float
     history_: History
-    _statistics: Lazy[tuple[Inference, effects.Posterior]]
+    _inference: Lazy[Inference]
 
     def __init__(
         self,
@@ -134,46 +126,19 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         weight_kind: str | None = None,
         clusters: Any = None,
     ) -> Self:
-        """Fit from scratch. An error changes nothing.
+        """Fit from scratch. After an error or Ctrl-C, the classifier is as it was.
 
-        `weight_kind` is "counts" or "sampling". `clusters` labels rows that are not independent.
+        `weight_kind` is "counts" or "sampling". By default the weights and the rows decide, and
+        copies of a row bring no extra evidence. `clusters` labels rows that are not independent.
         """
-        l2, l1 = _strength("l2", self.l2), _strength("l1", self.l1)
-        l2 = 0.0 if l2 is None and l1 != 0 else l2  # unless both are given, l1 takes l2's place
         data = training_rows(rows_of(X, y, sample_weight, clusters), True, weight_kind)
         copy = data.copied()
-        data = copy or data
         with single_threaded_blas():
-            # Newton needs no scaling, and without it an array of numbers is used where it lies.
-            take_survey = partial(
-                self._survey,
-                standardize=self.optimizer is not None,
-                reference=self.reference,
-                clips=l2 != 0 or l1 != 0,
-                has_pairs=self.interactions is not None,
-            )
-            survey = take_survey(data)
-            if weight_kind != "counts" and (merged := without_copies(data, survey, l2 == l1 == 0)):
-                data, survey = merged, take_survey(merged)
-            self._warn_of_leaks(survey, data.count)
-            assert survey.labels is not None
-            check_threshold(self.threshold, len(survey.labels.classes))
-            train = partial(self._train, survey.labels, validation, resume)
-            options = Options(
-                l2,
-                l1,
-                survey.labels.contrasts(self.positive),
-                self.interactions,
-                monotone.signs(self.monotone, survey.encoding, survey.labels, self.positive),
-                train if validation or resume or self._has_own_training() else None,
-                check_count("epochs", self.epochs, least=0),
-                self._has_curves,
-            )
-            found = fit(data, survey, options)
+            found = self._fit(copy or data, weight_kind, validation, resume)
             sizes = spreads(found.encoding, found.coefficients[:-1], found.objective.rows)
-        statistics = Lazy(partial(_statistics, found))
+        inference = Lazy(partial(_inference, found))
         if copy is None:  # the user may change these rows, or free them, once `fit` returns
-            statistics.get()
+            inference.get()
         # One call sets everything, so that Ctrl-C leaves either the old model or the new one.
         self.__dict__.update(
             encoding_=found.encoding,
@@ -183,46 +148,54 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
             l2_=found.priors.l2,
             l1_=float(found.priors.l1),
             history_=found.history,
-            _statistics=statistics,
+            _inference=inference,
         )
         return self
 
-    def set_statistics(self, inference: Inference, posterior: effects.Posterior) -> None:
-        """Take the statistics that a file holds, in place of computing them from rows."""
-        self._statistics = Lazy(None, (inference, posterior))
-
-    @property
-    def inference_(self) -> Inference:
-        """The estimates and tests behind `summary`. They are computed when first needed."""
-        return self._statistics.get()[0]
-
-    @inference_.setter
-    def inference_(self, inference: Inference) -> None:
-        self.set_statistics(inference, self.posterior_)
-
-    @property
-    def posterior_(self) -> effects.Posterior:
-        """The covariances behind the bands of `effect`. They are computed with `inference_`."""
-        return self._statistics.get()[1]
-
-    @posterior_.setter
-    def posterior_(self, posterior: effects.Posterior) -> None:
-        self._statistics = Lazy(None, (None, posterior))
-
-    def _has_own_training(self) -> bool:
-        is_short = check_count("epochs", self.epochs, least=0) < MIN_STEPS
-        return any(
-            [self.optimizer, self.batch_size, self.tol, self.callbacks, self.metrics, is_short]
+    def _fit(self, data: TrainingRows, weight_kind: Any, validation: Any, resume: Any) -> Fit:
+        """Check the settings, learn the encoding, and fit. The classifier is not changed."""
+        l2, l1 = _strength("l2", self.l2), _strength("l1", self.l1)
+        l2 = 0.0 if l2 is None and l1 != 0 else l2  # unless both are given, l1 replaces l2
+        is_likelihood, epochs = l2 == l1 == 0, check_count("epochs", self.epochs, least=0)
+        take_survey = partial(
+            self._survey,
+            # Newton needs no scaling, and an array that is not scaled need not be copied.
+            standardize=self.optimizer is not None,
+            reference=self.reference,
+            clips=not is_likelihood,
+            has_pairs=self.interactions is not None,
         )
+        survey = take_survey(data)
+        if weight_kind != "counts" and (merged := without_copies(data, survey, is_likelihood)):
+            data, survey = merged, take_survey(merged)
+        self._warn_of_leaks(survey, data.count)
+        labels = survey.labels
+        assert labels is not None
+        check_threshold(self.threshold, len(labels.classes))
+
+        training = [self.optimizer, self.batch_size, self.tol, self.callbacks, self.metrics]
+        needs_trainer = any([*training, validation, resume, epochs < MIN_STEPS])
+        options = Options(
+            l2=l2,
+            l1=l1,
+            contrasts=labels.contrasts(self.positive),
+            interactions=self.interactions,
+            monotone=monotone.signs(self.monotone, survey.encoding, labels, self.positive),
+            train=partial(self._train, labels, validation, resume) if needs_trainer else None,
+            epochs=epochs,
+            curves=self._has_curves,
+        )
+        return fit(data, survey, options)
 
     def _train(
-        self, labels: Any, validation: Any, resume: Any, objective: Objective, encoding: Encoding
+        self, labels: Labels, validation: Any, resume: Any, objective: Objective, encoding: Encoding
     ) -> History:
-        """Under the user's own optimizer, callbacks and limits."""
+        """Train with the user's optimizer, callbacks and limits."""
         model, optimizer = cast(Sequential, objective.model), deepcopy(self.optimizer) or Newton()
         metrics = training_metrics(self.metrics, labels.number_of(self.positive), self.threshold)
         trainer = Trainer(model, objective.loss, optimizer, self.callbacks, metrics, self.rng)
         held_out = held_out_objective(model, encoding, labels, *validation) if validation else None
+        # A checkpoint resumes only a run that had the same terms and penalty.
         penalty = objective.penalty
         strengths = [penalty.diagonal.sum(), 0 if penalty.l1 is None else penalty.l1.sum()]
         setup = {"terms": encoding.coefficient_names, "penalty": [f"{s:.4g}" for s in strengths]}
@@ -231,12 +204,22 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         ).history
 
     @property
+    def inference_(self) -> Inference:
+        """The estimates and tests behind `summary`. They are computed when first needed."""
+        return self._inference.get()
+
+    @inference_.setter
+    def inference_(self, inference: Inference) -> None:
+        self._inference = Lazy(None, inference)
+
+    @property
     def classes_(self) -> Array:
+        """The labels in sorted order, which is that of the columns of `predict_proba`."""
         return self.labels_.classes
 
     @property
     def contrasts_(self) -> Contrasts:
-        """The log-odds that reports speak of."""
+        """Which log-odds the reports give: of the positive class, or each against the first."""
         return self.labels_.contrasts(self.positive)
 
     @property
@@ -254,11 +237,12 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
 
     @property
     def coef_(self) -> Array:
-        """In the user's units: (1, terms), or (classes, terms) against the first class."""
+        """In the columns' units, of shape (1, terms), or (classes, terms) against the first."""
         return logistic.against_first(self.encoding_.to_own_units @ self.coefficients_)[:-1].T
 
     @property
     def intercept_(self) -> Array:
+        """The log-odds where every number is 0 and every level is its column's reference."""
         return logistic.against_first(self.encoding_.to_own_units @ self.coefficients_)[-1]
 
     @property
@@ -278,8 +262,8 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         steps = np.where(numbers.is_two_valued, np.ptp(numbers.ranges, axis=0), numbers.std)
         units = dict(zip(numbers.names(encoding.names), steps.tolist()))
         for term in (term for term in encoding.terms if len(term.columns) > 1):
-            places = [numbers.places[i] for i in term.columns if i in numbers.places]
-            units |= dict.fromkeys(term.names(encoding.names), float(steps[places].prod()))
+            indices = [numbers.places[i] for i in term.columns if i in numbers.places]
+            units |= dict.fromkeys(term.names(encoding.names), float(steps[indices].prod()))
         return units
 
     @property
@@ -289,9 +273,8 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         A pair's variance is shared between its two columns.
         """
         variances = self.spreads_[: self.n_features_in_] ** 2
-        for columns, spread in zip(
-            self.encoding_.effects[len(variances) :], self.spreads_[len(variances) :]
-        ):
+        pairs = slice(self.n_features_in_, None)
+        for columns, spread in zip(self.encoding_.effects[pairs], self.spreads_[pairs]):
             variances[list(columns)] += spread**2 / len(columns)
         return np.sqrt(variances)
 
@@ -318,21 +301,19 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         return function(np.concatenate([logistic.logits(x, self.coefficients_) for x in blocks]))
 
     def _class_numbers(self, X: Any) -> Array:
-        p, (positive, threshold) = (
-            self._of_logits(logistic.class_probabilities, X),
-            self._decision(),
-        )
+        p = self._of_logits(logistic.class_probabilities, X)
+        positive, threshold = self._decision()
         if p.shape[1] > 2:
             return p.argmax(axis=1)
         return np.where(p[:, positive] > threshold, positive, 1 - positive)
 
     def _decision(self) -> tuple[int, float]:
-        """Read at each use, because both may be set after the fit."""
+        """The positive class's number and the threshold. Both may be changed after the fit."""
         threshold = check_threshold(self.threshold, len(self.classes_))
         return self.labels_.number_of(self.positive), threshold
 
     def _predicted(self, X: Any) -> Array:
-        numbers = self._class_numbers(X)
+        numbers = self._class_numbers(X)  # first, for its error if there has been no fit
         return self.classes_[numbers]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
@@ -345,6 +326,7 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         return float(hits / total)
 
     def _hits(self, batch: Batch) -> tuple[float, int, float, int]:
+        """The weight predicted rightly, the known labels, the total weight and the rows."""
         X, y, weights, *_ = checked_batch(True, batch)
         true, weights = self.labels_.read(y), np.ones(len(y)) if weights is None else weights
         hits = weights[true == self._class_numbers(X)].sum()
@@ -373,7 +355,7 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         false_negative: float = 1,
         sample_weight: Any = None,
     ) -> float:
-        """Set `threshold` to where mistakes of these two costs add up to least, and return it.
+        """Set `threshold` to minimise the total cost of the mistakes, and return it.
 
         Use rows that the model was not fitted on.
         """
@@ -386,11 +368,39 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
 
     def summary(self, alpha: float = 0.05, by: str = "term") -> pd.DataFrame:
         """Unshrunk estimates, tests and intervals by term; `by="column"` gives joint tests."""
+        return summary.summary_table(self._results(), alpha, by)
+
+    def report(self, units: Any = None, alpha: float = 0.05) -> pd.DataFrame:
+        """The summary as text for a paper: counts, events, odds ratios, intervals and p-values.
+
+        `units={"income": 10_000}` gives a number's odds ratio for a change of that size.
+        """
+        return summary.report_table(self._results(), units, alpha)
+
+    def marginal_effects(
+        self, X: Any, alpha: float = 0.05, *, sample_weight: Any = None
+    ) -> pd.DataFrame:
+        """Each term's effect on the probability, averaged over the complete rows of X.
+
+        A number gets its derivative, and a level or an indicator its difference from the reference.
+        They come from the summary's unshrunk estimates, with errors by the delta method.
+        """
+        return margins.marginal_effects(self._results(), X, alpha, sample_weight)
+
+    def predict_interval(self, X: Any, alpha: float = 0.05) -> Any:
+        """Each row's probability under the summary's unshrunk estimates, with its interval.
+
+        A row with a missing value or an unseen level gets NaN.
+        """
+        return map_parts(partial(margins.predict_interval, self._results(), alpha), X)
+
+    def _results(self) -> Results:
         check_is_fitted(self)
-        return summary_table(self, alpha, by)
+        model = self.encoding_, self.classes_, self.contrasts_, self.coefficients_
+        return Results(*model, self.l2_, self.l1_, self.inference_)
 
     def effect(self, column: Any) -> pd.DataFrame:
-        """The effect of a column, or of a pair, on the log-odds, with a 95% interval."""
+        """The effect of a column, or of a pair, on the log-odds, with the summary's 95% interval."""
         check_is_fitted(self)
         ignored = set(np.flatnonzero(self.columns_["treatment"] == "ignored").tolist())
         used = {name: i for i, name in enumerate(self.effect_names_) if i not in ignored}
@@ -401,14 +411,13 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
             return table.assign(value=table["second_value"], second_value=table["value"])
         if name not in used:
             raise ValueError(f"The model has no column {column!r}. Use {listing(used, 30)}.")
-        model = self.encoding_, self.coefficients_[:-1], self.posterior_
-        return effects.effect_table(*model, self.contrasts_, used[name])
+        return effects.effect_table(self._results(), used[name])
 
     def explain(self, X: Any) -> Any:
         """Each effect's part in each row's log-odds of the positive class, after the "baseline".
 
         The baseline is the log-odds of the average training row, and the columns add up to the
-        row's own. With more than two classes, they are pairs of a class and a column.
+        row's log-odds. With more than two classes, each class has its columns, against the first.
         """
         return map_parts(partial(explanation.explain, *self._as_reported()), X)
 
@@ -431,7 +440,7 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         return query.to_sql(*self._as_reported(), table, keep)
 
     def _as_reported(self) -> tuple[Encoding, Array, Array]:
-        """With coefficients for the positive class, or for each of many against the first."""
+        """The encoding, the coefficients that reports speak of, and the classes."""
         check_is_fitted(self)
         coefficients = logistic.against_first(self.coefficients_)
         if len(self.classes_) == 2:
@@ -450,7 +459,7 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
 
 
 def _strength(name: str, value: Any) -> float | None:
-    """None for "auto"."""
+    """The checked value of `l2` or `l1`, or None for "auto"."""
     if isinstance(value, str) and value == "auto":
         return None
     if value is True or not (isinstance(value, Real) and 0 <= float(value) < np.inf):
@@ -462,6 +471,6 @@ def _scores(z: Array) -> Array:
     return z[:, 0] if z.shape[1] == 1 else z
 
 
-def _statistics(found: Fit) -> tuple[Inference, effects.Posterior]:
+def _inference(found: Fit) -> Inference:
     with single_threaded_blas():
-        return Inference.of(found), effects.Posterior.of(found)
+        return Inference.of(found)

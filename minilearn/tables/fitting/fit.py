@@ -69,8 +69,7 @@ def fit(data: TrainingRows, survey: Survey, options: Options) -> Fit:
         direction = separating_direction(search.objective, search.objective.vector(), search.plan)
         if direction is None:  # only an effect that turns could separate the classes
             history.stop_reason = "converged"
-    separating = priors.moved_by(direction)
-    _warn(search, encoding, history.stop_reason, redundant, separating)
+    _warn(search, encoding, history.stop_reason, redundant, priors.moved_by(direction))
 
     if copies := aliasing.find_copies(rows, encoding, priors, labels.shares * rows.total):
         objective.move_to(aliasing.move_to_parts(search.coefficients, encoding, copies).ravel())
@@ -81,11 +80,9 @@ def fit(data: TrainingRows, survey: Survey, options: Options) -> Fit:
         weight_kind=data.weight_kind,
         copies=data.copies,
         objective=search.objective,
-        plan=search.plan,
+        coefficients=search.coefficients,
         priors=priors,
         history=history,
-        aliased=redundant,
-        separating=separating,
     )
 
 
@@ -159,18 +156,18 @@ def _warn(
     if redundant.any():
         warnings.warn(
             f"Redundant terms were left out: {named(redundant)}. Each is a combination of others.",
-            stacklevel=4,
+            stacklevel=5,
         )
     if reason == "separable":
         which = f" Separating terms: {named(separating)}." if separating.any() else ""
-        warnings.warn(WARNINGS["separable"] + which, stacklevel=4)
+        warnings.warn(WARNINGS["separable"] + which, stacklevel=5)
     elif reason == "stalled" and (search.priors.is_likelihood or _is_short(search)):
-        warnings.warn(WARNINGS["stalled"], ConvergenceWarning, stacklevel=4)
+        warnings.warn(WARNINGS["stalled"], ConvergenceWarning, stacklevel=5)
     elif reason == "epochs" and _is_short(search):
         warnings.warn(
             "Training ended short of the optimum. Raise epochs, or leave optimizer at its default.",
             ConvergenceWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
 
 

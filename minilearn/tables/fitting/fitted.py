@@ -26,19 +26,6 @@ class Fit:
     weight_kind: str
     copies: int  # the number of rows that were merged into an equal row
     objective: Objective  # with the priors as its penalty, and its model at the optimum
-    plan: Plan
+    coefficients: Array  # a row for each column of the design matrix, and one for the biases
     priors: Priors
     history: History
-    aliased: Array  # the coefficients that are held at 0, since earlier ones span them
-    separating: Array  # and those that would grow for ever
-
-    @cached_property
-    def curvature(self) -> LinearCurvature:
-        objective, vector = self.objective, self.objective.vector()
-        free = ~objective.penalty.is_at_edge(vector)
-        return LinearCurvature(sampled(objective) or objective, vector, free)
-
-    @property
-    def coefficients(self) -> Array:
-        """A row for each column of the design matrix, and then a row for the biases."""
-        return self.objective.vector().reshape(self.encoding.size + 1, -1)

@@ -153,7 +153,7 @@ class Monotone:
                 "The model is monotone, but may not be the best monotone one. Name fewer pairs, or "
                 "raise l2.",
                 ConvergenceWarning,
-                stacklevel=5,
+                stacklevel=6,
             )
         is_reduced = self._spreads() < MIN_KEPT_FRACTION * self.free_spreads
         lost = self.search.priors.total * (self.search.objective.value() - self.free_value)
@@ -163,5 +163,5 @@ class Monotone:
                 f"monotone took away most of the effect of {listing(names)}, which does not go in "
                 "that direction in these rows. Check the sign, and that `positive` is the class "
                 "whose probability you mean.",
-                stacklevel=5,
+                stacklevel=6,
             )

@@ -16,7 +16,6 @@ from minilearn.layers import Linear, Sequential, Sigmoid, Softmax
 from minilearn.losses import BCELoss, CrossEntropyLoss
 from minilearn.nn.cache import cached
 from minilearn.objective import Objective
-from minilearn.tables.fitting.logistic import probabilities as probabilities
 from minilearn.tables.reading.counts import UNSEEN
 from minilearn.tables.reading.labels import Labels
 from minilearn.tables.reading.table import Table

@@ -13,7 +13,6 @@ from minilearn.tables.fitting.priors.prior import Priors
 # How far a fit may be from its optimum, in units of log-likelihood.
 SEARCH_TOL = 0.05  # to judge strengths by
 FINAL_TOL = 1e-3  # to end with, if passes are expensive: a twentieth of a standard error
-THERE = FINAL_TOL
 LAST_STEP_TOL = 2  # before a last step with a sample's Hessian, which misses 0.1% of its gain
 # The same as fractions of the loss.
 ROUGH_TOL = 3e-4  # enough to judge strengths by, however many rows there are
