@@ -13,7 +13,18 @@ import pandas as pd
 from sklearn.base import ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from minilearn.engine import Array, Batch, Seed, check_count, inputs, listing, map_parts, matrix, rows_of, single_threaded_blas
+from minilearn.engine import (
+    Array,
+    Batch,
+    Seed,
+    check_count,
+    inputs,
+    listing,
+    map_parts,
+    matrix,
+    rows_of,
+    single_threaded_blas,
+)
 from minilearn.layers import Sequential
 from minilearn.metrics import Scores
 from minilearn.objective import Objective
@@ -28,17 +39,15 @@ from minilearn.tables.fitting.fitted import Fit
 from minilearn.tables.fitting.priors.search import MIN_STEPS
 from minilearn.tables.fitting.problem import held_out_objective, linear_model
 from minilearn.tables.inference.inference import Inference
-from minilearn.tables.reports.results import Results
 from minilearn.tables.lazy import Lazy
-from minilearn.tables.reading.levels import UNSEEN
 from minilearn.tables.reading.labels import Contrasts, Labels, check_two_classes
+from minilearn.tables.reading.levels import UNSEEN
 from minilearn.tables.reading.table import clean_name
 from minilearn.tables.reading.training_rows import TrainingRows, checked_batch, training_rows
 from minilearn.tables.reports import effects, explanation, margins, query, summary
-from minilearn.tables.reports.evaluation import (
-    Evaluation, ScoresAtThreshold, training_metrics)
-from minilearn.tables.reports.threshold import (
-    cheapest_threshold, check_threshold)
+from minilearn.tables.reports.evaluation import Evaluation, ScoresAtThreshold, training_metrics
+from minilearn.tables.reports.results import Results
+from minilearn.tables.reports.threshold import cheapest_threshold, check_threshold
 from minilearn.tables.terms.effects import spreads
 from minilearn.tables.terms.encoding import Encoding
 from minilearn.trainer import Trainer
@@ -400,7 +409,7 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         return Results(*model, self.l2_, self.l1_, self.inference_)
 
     def effect(self, column: Any) -> pd.DataFrame:
-        """The effect of a column, or of a pair, on the log-odds, with the summary's 95% interval."""
+        """The effect of a column, or of a pair, on the log-odds, with a 95% interval."""
         check_is_fitted(self)
         ignored = set(np.flatnonzero(self.columns_["treatment"] == "ignored").tolist())
         used = {name: i for i, name in enumerate(self.effect_names_) if i not in ignored}

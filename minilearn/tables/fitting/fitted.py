@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 
 from minilearn.engine import Array
 from minilearn.objective import Objective
-from minilearn.solvers import Plan
-from minilearn.solvers.curvature.linear import LinearCurvature
-from minilearn.solvers.sampling import sampled
 from minilearn.tables.fitting.priors.prior import Priors
 from minilearn.tables.reading.labels import Contrasts, Labels
 from minilearn.tables.terms.encoding import Encoding
