@@ -1,4 +1,4 @@
-"""A format 1 classifier as one of format 2.
+"""Migrates a classifier from format 1, as version 0.1.0 wrote it, to format 2.
 
 Format 1 has no coefficient for a reference level, and keeps each column's terms together. Here the
 numbers' lines come first, and a reference gets the coefficient 0.
@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from minilearn.engine.checks import Array
+from minilearn.engine import Array
 
 INDICATOR_SCALE = 0.5
-FREEDOM_SLACK = 0.05  # over a whole number, that version 0.1.0 did not count as another direction
+# Version 0.1.0 rounded degrees of freedom up, unless they were within this of a whole number.
+RANK_SLACK = 0.05
 
 
 def migrate_classifier(old: dict[str, Any]) -> dict[str, Any]:
@@ -23,9 +24,9 @@ def migrate_classifier(old: dict[str, Any]) -> dict[str, Any]:
         old["model"]["parameters"],
     )
     terms = _terms(encoding)
-    sources, places = _places(encoding, terms)
+    sources, indices = _indices(encoding, terms)
     weight = np.zeros((len(sources), len(parameters["0.bias"])))
-    weight[places] = parameters["0.weight"]
+    weight[indices] = parameters["0.weight"]
     return {
         "settings": old["settings"],
         "encoding": {key: encoding[key] for key in ("names", "by_name", "reasons", "flags")}
@@ -34,9 +35,9 @@ def migrate_classifier(old: dict[str, Any]) -> dict[str, Any]:
         "coefficients": np.vstack([weight, parameters["0.bias"]]),
         "l2": uncertainty["l2"],
         "l1": 0.0,
-        "spreads": _importances(encoding, weight, sources, places),
-        "posterior": _posterior(uncertainty, sources, places, max(1, weight.shape[1] - 1)),
-        "inference": _inference(encoding, uncertainty, parameters, sources[places]),
+        "spreads": _importances(encoding, weight, sources, indices),
+        "posterior": _posterior(uncertainty, sources, indices, max(1, weight.shape[1] - 1)),
+        "inference": _inference(encoding, uncertainty, parameters, sources[indices]),
         "history": old["history"],
         "stop_reason": old["stop_reason"],
         "restored_epoch": None,
@@ -67,21 +68,21 @@ def _terms(encoding: dict[str, Any]) -> list[dict[str, Any]]:
             terms.append(
                 curve | {"kind": "curve", "column": column, "fill": float(numbers["mean"][j])}
             )
-        if share := float(numbers["gap_share"][j]):
+        if fraction := float(numbers["gap_share"][j]):
             terms.append(
                 {
                     "kind": "indicator",
                     "column": column,
                     "case": "missing",
-                    "share": share,
+                    "share": fraction,
                     "fence": np.nan,
                 }
             )
     return sorted(terms, key=lambda term: term["column"])
 
 
-def _places(encoding: dict[str, Any], terms: list[dict[str, Any]]) -> tuple[Array, Array]:
-    """The input column of each new coefficient, and the new place of each old one."""
+def _indices(encoding: dict[str, Any], terms: list[dict[str, Any]]) -> tuple[Array, Array]:
+    """The input column of each new coefficient, and the new index of each old one."""
     sources, references = encoding["numbers"]["columns"].tolist(), []
     for term in terms:
         references += [len(sources)] * (term["kind"] == "category")
@@ -90,32 +91,35 @@ def _places(encoding: dict[str, Any], terms: list[dict[str, Any]]) -> tuple[Arra
     return np.array(sources, int), order[~np.isin(order, references)]
 
 
-def _importances(encoding: dict[str, Any], weight: Array, sources: Array, places: Array) -> Array:
+def _importances(encoding: dict[str, Any], weight: Array, sources: Array, indices: Array) -> Array:
     """As version 0.1.0 gave them, since the rows that the spreads would need are gone."""
     numbers, scales = encoding["numbers"], np.full(len(sources), INDICATOR_SCALE)
     scales[: len(numbers["columns"])] = (
         numbers["spread"] * np.sqrt(1 - numbers["gap_share"]) * numbers["factor"]
     )
     for term, scale in encoding.get("cores", {}).items():
-        scales[places[term]] = scale
+        scales[indices[term]] = scale
     return np.bincount(sources, np.abs(weight).sum(axis=1) * scales, len(encoding["names"]))
 
 
 def _posterior(
-    uncertainty: dict[str, Any], sources: Array, places: Array, contrasts: int
+    uncertainty: dict[str, Any], sources: Array, indices: Array, contrasts: int
 ) -> dict[str, Any]:
+    """The variances behind the bands of `effect`, with zeros for each reference level."""
     variances, covariances = np.full((contrasts, len(sources)), np.nan), {}
     if uncertainty["errors"] is not None:
         variances[:] = 0
-        variances[:, places] = uncertainty["errors"][:, :-1] ** 2
+        variances[:, indices] = uncertainty["errors"][:, :-1] ** 2
         for column in np.flatnonzero(np.bincount(sources) > 1).tolist():
-            size, own = np.sum(sources == column), uncertainty["covariances"].get(column)
-            own = variances[:, places[sources[places] == column], None] if own is None else own
-            covariances[column] = np.pad(own, [(0, 0), *[(size - own.shape[1], 0)] * 2])
+            size, block = np.sum(sources == column), uncertainty["covariances"].get(column)
+            block = (
+                variances[:, indices[sources[indices] == column], None] if block is None else block
+            )
+            covariances[column] = np.pad(block, [(0, 0), *[(size - block.shape[1], 0)] * 2])
     for term, note in uncertainty["notes"].items():
-        if note == "separating" and term < len(places):
-            variances[:, sources == sources[places[term]]] = np.nan
-            covariances.pop(sources[places[term]], None)
+        if note == "separating" and term < len(indices):
+            variances[:, sources == sources[indices[term]]] = np.nan
+            covariances.pop(sources[indices[term]], None)
     return {"variances": variances, "covariances": covariances}
 
 
@@ -143,14 +147,14 @@ def _inference(
         column, line = int(numbers["columns"][j]), int(lines[j])
         hidden += range(line + 1, line + len(curve["knots"]))
         joint[line] = np.full(len(bias), np.nan)
-        if (freedom := uncertainty["freedom"].get(column)) is not None:
-            notes[line] = f"{notes.get(line, '')} curve: {freedom:.1f} degrees of freedom".strip()
+        if (df := uncertainty["freedom"].get(column)) is not None:
+            notes[line] = f"{notes.get(line, '')} curve: {df:.1f} degrees of freedom".strip()
             if line not in unknown:
                 knots, covariances = (
                     curve["knots"] * factors[line],
                     uncertainty["covariances"][column],
                 )
-                joint[line] = _curve_tests(knots, weight[line:], covariances, freedom)
+                joint[line] = _curve_tests(knots, weight[line:], covariances, df)
     caveat = "as stored by version 0.1.0"
     if uncertainty["l2"] > 0 or joint:
         caveat += ": shrunk by the penalty, so the test is approximate"
@@ -169,14 +173,14 @@ def _inference(
     } | dict.fromkeys(["freedom", "counts", "clusters", "log_likelihood", "aic"])
 
 
-def _curve_tests(knots: Array, weight: Array, covariances: Array, freedom: float) -> Array:
-    """For each class, a Wald test of a curve in as many directions as it has freedom."""
+def _curve_tests(knots: Array, weight: Array, covariances: Array, df: float) -> Array:
+    """For each class, a Wald test of a curve in as many directions as its degrees of freedom."""
     from scipy.special import chdtrc  # at the top, it would slow down importing minilearn
 
     count = len(knots)
     rows = np.column_stack([knots, np.tri(count, count - 1, -1)])
     rows -= rows.mean(axis=0)
-    rank = int(np.clip(np.ceil(freedom - FREEDOM_SLACK), 1, count - 1))
+    rank = int(np.clip(np.ceil(df - RANK_SLACK), 1, count - 1))
     variances, directions = np.linalg.eigh(rows @ covariances[:, :count, :count] @ rows.T)
     along = np.einsum("kc,ckd->cd", rows @ weight[:count], directions)
     return chdtrc(rank, np.sum((along**2)[:, -rank:] / variances[:, -rank:], axis=1))

@@ -28,9 +28,9 @@ def _migrate_encoding(encoding: dict[str, Any]) -> None:
         if term["kind"] == "category":
             # `pooled` was null if the pool took every other value, and else listed outlines.
             outlines = term.pop("pooled")
-            term["pool"], term["outlines"] = outlines is None, outlines or []
-            term["fractions"] = term.pop("shares")
-            term["rare"] = float(term["fractions"][-1]) if outlines != [] else 0.0
+            term["has_pool"], term["outlines"] = outlines is None, outlines or []
+            term["fractions"], term["is_ordered"] = term.pop("shares"), term.pop("ordered")
+            term["rare_fraction"] = float(term["fractions"][-1]) if outlines != [] else 0.0
     for reading in encoding["numbers"]["readings"].values():
         reading["first_year"] = 1969  # two-digit years ran from 1969 to 2068
     encoding["baseline"] = _baseline(encoding["numbers"], encoding["terms"])

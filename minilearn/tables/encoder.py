@@ -1,4 +1,4 @@
-"""`TableEncoder`: the scikit-learn face of an encoding."""
+"""`TableEncoder`, the scikit-learn transformer that learns and applies an `Encoding`."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ FEWEST_ROWS_TO_WARN = 100  # in a smaller table, a column may give the label awa
 
 
 class TakesTables(BaseEstimator):
-    """What the encoder and the classifier share."""
+    """The base of the encoder and the classifier: learning an encoding, and describing it."""
 
     encoding_: Encoding
     categorical: Any
@@ -107,7 +107,7 @@ class TakesTables(BaseEstimator):
             )
 
     def _cells(self, X: Any) -> Any:
-        if "encoding_" not in vars(self):
+        if "encoding_" not in vars(self):  # scikit-learn's check is slow beside scoring one row
             check_is_fitted(self)
         return self.encoding_.cells(Table(X), type(self).__name__)
 
@@ -115,10 +115,11 @@ class TakesTables(BaseEstimator):
 class TableEncoder(TransformerMixin, TakesTables):
     """Turns a raw DataFrame into numbers that any module can read.
 
-    Numbers and dates are standardised, and their gaps get the mean and an indicator. Text gets an
-    indicator for each level but the most frequent. `categorical` names columns of codes. Levels
-    with fewer than `min_count` rows, or beyond the first `max_levels`, are pooled. `curves` adds
-    ramps for each number. With `standardize=False`, numbers keep their scale.
+    Numbers and dates are standardised, unless `standardize=False`, and their missing values get
+    the mean and an indicator. Text gets an indicator for each level but the most frequent.
+    `categorical` names columns of codes. Values with fewer than `min_count` rows (by default, those
+    that occur once) or beyond the commonest `max_levels` are pooled as one level. `curves` adds
+    linear ramps for every number if it is True, or else for the columns that it names.
 
     >>> X = pd.DataFrame({"age": [20, 40, 20, 40], "job": ["cook", "cook", "nurse", "nurse"]})
     >>> encoder = TableEncoder().fit(X)
@@ -156,7 +157,7 @@ class TableEncoder(TransformerMixin, TakesTables):
         try:
             data = training_rows(rows_of(X, y, sample_weight), labelled=y is not None)
             found = self._survey(data, bool(self.standardize))
-        except NotClasses:
+        except NotClasses:  # in a pipeline for regression, for example
             data = training_rows(rows_of(X, None, sample_weight), labelled=False)
             found = self._survey(data, bool(self.standardize))
         self._warn_of_leaks(found, data.count)
@@ -168,6 +169,7 @@ class TableEncoder(TransformerMixin, TakesTables):
         return map_parts(lambda part: self._reported(*self._cells(part)), X)
 
     def _reported(self, *cells: Any) -> Any:
+        """The columns of the design matrix that users see, from what `Encoding.cells` returns."""
         encoding = self.encoding_
         design = matrix(encoding.design(*cells))
         if not encoding.terms:

@@ -37,7 +37,9 @@ def is_named_like_a_code(name: Any) -> bool:
 def are_row_numbers(x: Array, names: list[Any]) -> Array:
     """Which columns of a sample hold whole numbers that tell the rows apart. `x` is transposed."""
     found, rows = np.zeros(len(x), bool), x.shape[1]
-    for j in np.flatnonzero((x == np.abs(np.floor(x))).all(axis=1) & (rows > 0)).tolist():
+    are_whole = (x == np.abs(np.floor(x))).all(axis=1)
+    are_large_enough = x.max(axis=1, initial=-1) + 1 > DISTINCT_FRACTION * rows
+    for j in np.flatnonzero(are_whole & are_large_enough).tolist():
         distinct = 1 + np.count_nonzero(np.diff(np.sort(x[j])))
         if is_named_like_a_key(names[j]):
             found[j] = distinct > max(2, DISTINCT_FRACTION * rows)

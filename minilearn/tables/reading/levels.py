@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import warnings
 import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property, reduce
 from operator import add
 from typing import Any, NamedTuple
@@ -167,8 +166,8 @@ class Levels:
     has_pool: bool  # the last level takes every value that is not in `codes`
     rare_fraction: float  # of new rows, that are expected to have a value which is not in `codes`
     exact: bool  # the column was a pandas categorical, whose values are not normalised
-    is_ordered: bool = False
-    outlines: Sequence[Any] = ()  # only in files of formats 1 and 2: see `_has_outline`
+    is_ordered: bool
+    outlines: list[Any]  # only in files of formats 1 and 2: see `_has_outline`
 
     @cached_property
     def spellings(self) -> Spellings:
@@ -190,30 +189,12 @@ class Levels:
         checksum = zlib.crc32(loose_form(text).encode(errors="replace"))
         return f"{text[:1]}{len(text)}{text[-1:]}" in self.outlines or checksum in self.outlines
 
-    @property
-    def shares(self) -> Array:  # ALIAS
-        return self.fractions
-
-    @property
-    def pooled(self) -> Any:  # ALIAS
-        return None if self.has_pool else list(self.outlines)
-
     def to_saved(self) -> dict[str, Any]:
-        return {
-            "names": self.names,
-            "fractions": self.fractions,
-            "codes": self.codes,
-            "pool": self.has_pool,
-            "rare": self.rare_fraction,
-            "exact": self.exact,
-            "ordered": self.is_ordered,
-            "outlines": list(self.outlines),
-        }
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @staticmethod
     def from_saved(saved: dict[str, Any]) -> Levels:
-        keys = "names", "fractions", "codes", "pool", "rare", "exact", "ordered", "outlines"
-        return Levels(*(saved[key] for key in keys))
+        return Levels(*(saved[field.name] for field in fields(Levels)))
 
 
 class Pooling(NamedTuple):
@@ -304,7 +285,7 @@ def _levels_of(
             codes |= {value.strip(): code for value in group.values if isinstance(value, str)}
     codes |= _synonyms(Spellings(codes, exact=False))
     fractions = np.array(weights) / total
-    return Levels(names, fractions, codes, has_pool, rare_fraction, exact, is_ordered)
+    return Levels(names, fractions, codes, has_pool, rare_fraction, exact, is_ordered, [])
 
 
 def _synonyms(find: Spellings) -> dict[str, int]:

@@ -15,7 +15,6 @@ from minilearn.tables.reading.cells import FEW_CELLS, as_array, is_arrow_diction
 from minilearn.tables.reading.readings import NUMBER, Reading, UnreadableCell
 
 PREAMBLES = ("sep=", "```")  # the first lines of Excel's files, and of a table copied from Markdown
-FLOATS = ({"float64"}, {"float32"})  # a frame with just one of these dtypes is a matrix already
 EXACT = 2**53  # a float holds every whole number below this
 
 
@@ -90,13 +89,13 @@ class Table:
         """
         if all(reading.kind == "number" for reading in readings.values()):
             is_whole = columns == list(range(self.width))
-            if self.names is None and self.X.dtype.kind in "biuf":
+            if self.names is None and _is_plain_number(self.X.dtype):
                 return self.X if is_whole else self.X[:, columns]
             if self._objects is not None:
                 if set(map(type, (cells := self._objects[:, columns]).flat)) <= {float, int, bool}:
                     return cells.astype(float)
-            elif is_whole and self.names and set(map(str, set(self.dtypes))) in FLOATS:
-                return self.X.to_numpy()
+            elif is_whole and (dtypes := set(self.dtypes)) and all(map(_is_plain_number, dtypes)):
+                return self.X.to_numpy(np.float32 if dtypes == {np.dtype("float32")} else float)
         matrix, problems = np.empty((self.rows, len(columns)), order="F"), []
         for j, i in enumerate(columns):
             reading = readings.get(j, NUMBER)
@@ -154,6 +153,10 @@ class Table:
 
 def clean_name(name: Any) -> Any:
     return name.strip() if isinstance(name, str) else name
+
+
+def _is_plain_number(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
 
 
 def _from_records(X: Any) -> Any:

@@ -111,10 +111,6 @@ class Baseline:
         p_value = betainc(count, expected * self.rows + 1, rows / (rows + self.rows))
         return tally.is_absurd or p_value * columns < (ALPHA if expected else ALPHA_IF_NEW)
 
-    def to_saved(self) -> dict[str, Any]:
-        keys = "rows", "ranges", "missing", "small_percentages", "clips"
-        return {key: getattr(self, key) for key in keys}
-
 
 def check_levels(column: int, codes: Array, levels: Levels) -> Iterator[Tally]:
     """The unusual cells of a categorical column."""

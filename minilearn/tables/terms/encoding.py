@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from numbers import Integral
@@ -99,9 +99,6 @@ class Encoding:
     @cached_property
     def _positions(self) -> dict[Any, int]:
         return {name: i for i, name in enumerate(self.names)}
-
-    def terms_of(self, columns: tuple[int, ...]) -> list[Term]:
-        return [term for term in self.terms if term.columns == columns]
 
     @cached_property
     def categories(self) -> dict[int, Category]:
@@ -250,7 +247,7 @@ class Encoding:
             "by_name": self.by_name,
             "numbers": self.numbers.to_saved(),
             "terms": [{"kind": term.kind} | term.to_saved() for term in self.terms],
-            "baseline": self.baseline.to_saved(),
+            "baseline": asdict(self.baseline),
             "reasons": self.reasons,
             "flags": self.flags,
         }
