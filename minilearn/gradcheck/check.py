@@ -292,7 +292,7 @@ def _without_guards(guards: set[float], array: Array) -> Array:
     """
 
     class Watched(np.ndarray):
-        __array_priority__ = 1  # so that np.dot returns this class too
+        __array_priority__ = __pandas_priority__ = 5000  # np.dot and pandas return this class too
         addends: Any = None  # `p` and `guard`, if this array is their sum
 
         def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:

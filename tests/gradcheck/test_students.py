@@ -2,6 +2,7 @@
 
 import autograd.numpy as anp
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
@@ -73,6 +74,19 @@ def as_function(guard, w, factor=1.0, **options):
     return ml.check_gradients(cost, textbook, at=w, **options)
 
 
+def as_function_on_a_frame(guard, w, factor=1.0, **options):
+    frame, labels = pd.DataFrame(X), pd.Series(y)
+
+    def cost(w, b):
+        p = expit(frame @ w + b)
+        return -(labels * np.log(p + guard) + (1 - labels) * np.log(1 - p + guard)).mean()
+
+    def textbook(w, b):
+        return [factor * g for g in ml.logistic_gradients(frame, labels, w, b)]
+
+    return ml.check_gradients(cost, textbook, at=(w, 0.0), **options)
+
+
 def as_function_of_a_model(guard, w, factor=1.0, **options):
     def cost(model):
         p = model(X)[:, 0]
@@ -87,7 +101,9 @@ def as_function_of_a_model(guard, w, factor=1.0, **options):
 
 
 WEIGHTS = np.random.default_rng(0).normal(size=(8, 3)) * 1.5
-forms = pytest.mark.parametrize("check", [as_objective, as_function, as_function_of_a_model])
+forms = pytest.mark.parametrize(
+    "check", [as_objective, as_function, as_function_on_a_frame, as_function_of_a_model]
+)
 
 
 @forms
