@@ -68,7 +68,9 @@ def keys_of(value):
 def test_every_key_of_a_classifier_is_documented(curves):
     classifier = ml.LogisticClassifier(curves=curves, interactions=[("age", "job")])
     keys = keys_of(classifier.fit(*pinned.table(300, 0, 2)).to_saved())
-    page = (Path(__file__).parents[2] / "docs" / "file-format.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "internals" / "classifier-file.md").read_text(
+        encoding="utf-8"
+    )
     assert len(keys) > 50 and keys <= set(re.findall(r"\w+", " ".join(page.split("`")[1::2])))
 
 
