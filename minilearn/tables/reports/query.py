@@ -29,7 +29,7 @@ def to_sql(encoding: Encoding, coefficients: Array, classes: Array, table: Any, 
     if not (is_path and path):
         raise ValueError(f"table must be a name, or a tuple of a schema and a name, not {table!r}.")
     keep = list(dict.fromkeys(keep)) if pd.api.types.is_list_like(keep) else [keep]
-    outputs = ["probability"] if len(classes) == 2 else [f"probability_{c}" for c in classes]
+    outputs = ["probability"] if len(classes) <= 2 else [f"probability_{c}" for c in classes]
     _check_names(encoding, keep, outputs)
 
     parts, reading_joins, logit_joins = cells.Parts(), sql.Joins(), sql.Joins()

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
-from minilearn.engine.checks import Array
+from minilearn.engine import Array
 from minilearn.tables import sql
 from minilearn.tables.terms.base import INDICATOR_SCALE, Cells, Prior, Term
 
@@ -62,14 +62,6 @@ class Spline(Term):
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> Self:
         return cls(saved["column"], saved["knots"], saved["bounds"], saved["transform"])
-
-    @property
-    def column(self) -> int:
-        return self.columns[0]
-
-    @property
-    def corners(self) -> Array:
-        return self.breakpoints(self.columns[0])
 
 
 class Curve(Spline):

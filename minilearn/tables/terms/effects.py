@@ -7,10 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from minilearn.engine.budgets import SAMPLE_ROWS
-from minilearn.engine.checks import Array
-from minilearn.engine.matrix import matrix
-from minilearn.engine.rows import Rows
+from minilearn.engine import Array, Rows, budgets, matrix
 from minilearn.tables.terms import Term
 from minilearn.tables.terms.base import Cells
 from minilearn.tables.terms.encoding import Encoding
@@ -18,15 +15,13 @@ from minilearn.tables.terms.indicator import MISSING
 
 GRID_POINTS, PAIR_POINTS = 50, 11  # along a number, to show its own effect and to show a pair's
 MOST_GRID_CELLS = 2**24  # grid points times coefficients: 128 MB
-SPREAD_ROWS = SAMPLE_ROWS // 4  # enough rows to measure a standard deviation to about 1%
+SPREAD_ROWS = budgets.SAMPLE_ROWS // 4  # enough rows to measure a standard deviation to about 1%
 
 
 def terms_reading(encoding: Encoding, column: int) -> dict[Term, slice]:
     """The terms that read a column, with their spans. The column's line or category is first."""
     terms = {term: span for term, span in encoding.spans.items() if column in term.columns}
-    if (j := encoding.numbers.places.get(column)) is None:
-        return terms
-    return {encoding.numbers.line(column): slice(j, j + 1)} | terms
+    return dict([encoding.main_term(column)]) | terms
 
 
 def row_effects(encoding: Encoding, weight: Array, cells: Cells, has_missing: bool) -> Array:

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
-from minilearn.engine.checks import Array
+from minilearn.engine import Array
 from minilearn.tables import sql
 from minilearn.tables.terms.base import INDICATOR_SCALE, Cells, Prior, Term
 

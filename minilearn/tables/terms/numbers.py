@@ -10,8 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from minilearn.engine.checks import Array
-from minilearn.engine.matrix import is_sparse
+from minilearn.engine import Array, is_sparse
 from minilearn.tables.reading.dates import DAY
 from minilearn.tables.reading.readings import NUMBER, Reading
 from minilearn.tables.terms.base import Prior

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
-from minilearn.engine.checks import Array
+from minilearn.engine import Array
 from minilearn.tables.sql import Joins
 from minilearn.tables.terms.base import Cells, MainTerm, Prior, Term
 from minilearn.tables.terms.category import Groups
@@ -26,7 +26,7 @@ class Pair(Term):
     kind = "pair"
 
     def __init__(
-        self, margins: Sequence[Any], products: Array, means: Array, is_searched: bool = False
+        self, margins: Sequence[Term], products: Array, means: Array, is_searched: bool = False
     ) -> None:
         self.margins, self.products, self.means = margins, products, means
         self.columns, self.is_searched = margins[0].columns + margins[1].columns, is_searched
@@ -44,8 +44,6 @@ class Pair(Term):
         """The design at each value of the first column with each of the second, on three axes."""
         u, v = (m.design_at(x)[:, k] for m, x, k in zip(self.margins, values, self.products))
         return u[:, None] * v
-
-    on_grid = design_at
 
     def prior(self) -> Prior:
         return Prior(np.ones(len(self.means)), has_own_strength=True)

@@ -34,6 +34,7 @@ def test_the_summary_has_one_row_for_each_curve(shaped):
     assert summary["p_value"]["wave"] < 1e-20 and summary["p_value"]["noise"] > 0.01
 
 
+@pytest.mark.filterwarnings("ignore:These rows differ")
 def test_outside_the_training_range_a_curve_is_flat(shaped):
     for side in (-1, 1):
         X = pd.DataFrame({"wave": side * np.array([3, 4, 5.0]), "line": 0, "noise": 0})
@@ -49,7 +50,8 @@ def test_explanations_add_up(curves, classes):
     parts = classifier.explain(X)
     assert parts.index.equals(X.index)
     totals = parts.sum(axis=1) if classes == 2 else parts.T.groupby("class").sum().T
-    assert totals.to_numpy() == pytest.approx(classifier.decision_function(X), abs=1e-12)
+    z = classifier.decision_function(X)
+    assert totals.to_numpy() == pytest.approx(z if classes == 2 else z - z[:, :1], abs=1e-12)
     parts = parts if classes == 2 else parts["b"]
     assert list(parts) == ["baseline", *X]
     assert parts.drop(columns="baseline").mean().to_numpy() == pytest.approx(0, abs=1e-10)
@@ -71,6 +73,7 @@ def awkward(n, seed):
     return X, rng.random(n) < expit(z)
 
 
+@pytest.mark.filterwarnings("ignore:These rows differ")
 @pytest.mark.parametrize(("n", "ratio"), [(50, 1.1), (2000, 0.95)])
 def test_awkward_columns_and_small_tables(n, ratio):
     X_test, y_test = awkward(3000, 99)

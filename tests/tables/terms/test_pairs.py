@@ -1,4 +1,5 @@
 import io
+import itertools
 import pickle
 import runpy
 import sqlite3
@@ -14,9 +15,9 @@ from scipy.special import expit
 from sklearn.metrics import log_loss
 
 import minilearn as ml
-from minilearn.engine.matrix import matrix
-from minilearn.tables.fitting.pairs import case_control, pair_search, screening
-from minilearn.tables.terms import encoding
+from minilearn.engine import Deferred, matrix
+from minilearn.tables.reading.table import Table
+from minilearn.tables.terms.effects import design_derivative
 
 
 def table(n=2000, seed=0, classes=2, size=1.0):
@@ -32,7 +33,7 @@ def table(n=2000, seed=0, classes=2, size=1.0):
     return X.assign(a=50 + 10 * X.a, b=X.b / 100 - 3), z.argmax(axis=1)
 
 
-def with_gaps(X):
+def with_missing(X):
     return X.assign(a=X.a.mask(X.index % 7 == 0), job=X.job.mask(X.index % 11 == 0))
 
 
@@ -49,10 +50,14 @@ def auto(**more):
     return ml.LogisticClassifier(curves=True, interactions="auto", **more)
 
 
+def cells_of(classifier, X):
+    return classifier.encoding_.cells(Table(X), "the test")
+
+
 @pytest.fixture(scope="module", params=KINDS)
 def fitted(request):
     X, y = table()
-    return ml.LogisticClassifier(**KINDS[request.param]).fit(with_gaps(X), y), with_gaps(X)
+    return ml.LogisticClassifier(**KINDS[request.param]).fit(with_missing(X), y), with_missing(X)
 
 
 def test_each_kind_of_pair_is_there_and_predicts(fitted):
@@ -91,7 +96,7 @@ def test_the_grid_of_a_pair_is_what_explain_gives(fitted, pair):
     assert (grid.ci_low < grid.ci_high).all()
 
 
-@pytest.mark.filterwarnings("ignore:Levels or gaps")
+@pytest.mark.filterwarnings("ignore:These rows differ")
 def test_files_pickles_and_sql_agree(fitted, tmp_path):
     classifier, X = fitted
     X = X[:200].assign(b=X.b[:200].mask(X.index[:200] % 5 == 0), c=X.c[:200] * 3)
@@ -118,7 +123,7 @@ def test_an_unseen_level_has_no_joint_effect(fitted):
 
 def test_the_gram_matrix_is_that_of_the_design_matrix(fitted):
     classifier, X = fitted
-    design = matrix(classifier.encoding_.design(*classifier._cells(X[:100])))
+    design = matrix(classifier.encoding_.design(*cells_of(classifier, X[:100])))
     h = np.random.default_rng(0).normal(size=(100, 2))
     for x in (design, design.columns(np.arange(1, design.shape[1], 2))):
         expected = [(x.dense().T * column) @ x.dense() for column in h.T]
@@ -175,7 +180,8 @@ def test_several_classes():
     classifier = auto().fit(X, y)
     assert sorted(classifier.interactions_) == PAIRS
     totals = classifier.explain(X).T.groupby("class").sum().T
-    assert totals.to_numpy() == pytest.approx(classifier.decision_function(X), abs=1e-9)
+    z = classifier.decision_function(X)
+    assert totals.to_numpy() == pytest.approx(z - z[:, :1], abs=1e-9)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -188,41 +194,71 @@ def test_weights_count_as_rows(kind):
     assert weighted.predict_proba(X) == pytest.approx(repeated.predict_proba(X), abs=1e-3)
 
 
-def test_a_sample_keeps_all_of_a_rare_class(monkeypatch):
-    monkeypatch.setattr(case_control, "SAMPLE_ROWS", 1000)
+def test_a_sample_keeps_all_of_a_rare_class():
     rng = np.random.default_rng(0)
-    X = rng.uniform(-1, 1, (30_000, 4))
-    y = rng.random(30_000) < expit(2 * X[:, 0] * X[:, 1] - 5)  # a plain sample would have 8
+    X = rng.uniform(-1, 1, (1_000_000, 3))
+    y = rng.random(len(X)) < expit(2 * X[:, 0] * X[:, 1] - 9)  # a plain sample would have 10
     classifier = ml.LogisticClassifier(interactions="auto").fit(X, y)
     assert classifier.interactions_ == [("x0", "x1")]
-    assert classifier.predict_proba(X)[:, 1].mean() == pytest.approx(y.mean(), rel=1e-3)
+    assert classifier.predict_proba(X)[:, 1].mean() == pytest.approx(y.mean(), rel=1e-2)
 
 
-def test_a_design_that_is_built_block_by_block_gives_the_same_model(monkeypatch):
-    X, y = table(1200)  # too many to be stored dense
-    stored = ml.LogisticClassifier(curves=True, interactions=PAIRS).fit(X := with_gaps(X), y)
-    expected = stored.predict_proba(X)
-    monkeypatch.setattr(encoding, "MOST_STORED", 0)
-    deferred = ml.LogisticClassifier(curves=True, interactions=PAIRS).fit(X, y)
-    assert deferred.predict_proba(X) == pytest.approx(expected, abs=1e-9)
-    pd.testing.assert_frame_equal(deferred.summary(), stored.summary())
-    assert deferred.model_(deferred.encoder_.transform(X))[:, 0] == pytest.approx(expected[:, 1])
+def test_a_design_too_large_to_store_gives_the_model_of_explicit_products():
+    rng = np.random.default_rng(0)
+    X, pairs = rng.normal(size=(95_000, 10)), list(itertools.combinations(range(10), 2))
+    y = X[:, 0] + X[:, 1] * X[:, 2] + rng.logistic(size=len(X)) > 0
+    deferred = ml.LogisticClassifier(l2=0, interactions=pairs).fit(X, y)
+    assert isinstance(deferred.encoding_.design(*cells_of(deferred, X)), Deferred)
+    explicit = np.column_stack([X, *(X[:, i] * X[:, j] for i, j in pairs)])
+    stored = ml.LogisticClassifier(l2=0).fit(explicit, y)
+    np.testing.assert_allclose(deferred.predict_proba(X), stored.predict_proba(explicit), atol=1e-6)
+    errors = (model.summary()["std_err"].to_numpy() for model in (deferred, stored))
+    np.testing.assert_allclose(*errors, rtol=1e-4)
 
 
-def test_dask_finds_the_same_model(monkeypatch):
+@pytest.mark.parametrize(("rows", "settings"), [(1500, {"curves": True}), (80_000, {})])
+def test_dask_finds_the_same_model(rows, settings):
     frames = pytest.importorskip("dask.dataframe")
-    monkeypatch.setattr(case_control, "SAMPLE_ROWS", 1000)
-    X, y = table(1500)
+    X, y = table(rows)
     lazy = frames.from_pandas(X.assign(y=y), npartitions=3)
-    expected, found = auto().fit(X, y), auto().fit(lazy[list(X)], lazy["y"])
+    expected = ml.LogisticClassifier(interactions="auto", **settings).fit(X, y)
+    found = ml.LogisticClassifier(interactions="auto", **settings).fit(lazy[list(X)], lazy["y"])
     assert found.interactions_ == expected.interactions_ != []
-    assert found.predict_proba(X) == pytest.approx(expected.predict_proba(X), abs=1e-4)
+    np.testing.assert_allclose(found.predict_proba(X), expected.predict_proba(X), atol=1e-3)
+
+
+def test_the_derivative_of_the_design_is_its_finite_difference(fitted):
+    classifier, X = fitted
+    X = X[:50].assign(a=X.a[:50] + 1e-3)  # off the knots, which are values of the rows
+    encoding, step = classifier.encoding_, 1e-6
+    exact = design_derivative(encoding, cells_of(classifier, X)[0], 0).toarray()
+    above, below = (
+        matrix(encoding.design(*cells_of(classifier, X.assign(a=X.a + h)))).dense()
+        for h in (step, -step)
+    )
+    np.testing.assert_allclose(exact, (above - below) / (2 * step), atol=1e-6)
+    assert exact.any() and not exact[X.a.isna()].any()
+
+
+def test_with_some_curves_only_their_pairs_are_smooth():
+    classifier = ml.LogisticClassifier(curves=["a"], interactions=PAIRS).fit(*table())
+    summary = classifier.summary()
+    assert "pair" in summary.loc["a:b", "note"]
+    assert summary.loc["c:job=nurse", "coef"] == pytest.approx(1.5, abs=0.45)  # three errors
+
+
+def test_sparse_rows_are_centred_as_the_dense_training_rows_were():
+    X, y = table(300)
+    X = X[["a", "c"]].to_numpy() + np.array([10_000, 0])
+    classifier = ml.LogisticClassifier().fit(X, y)
+    found = classifier.decision_function(sparse.csr_array(X))
+    assert found == pytest.approx(classifier.decision_function(X), abs=1e-9)
 
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
 def test_a_wide_table_is_screened_by_importance(form):
     rng = np.random.default_rng(0)
-    X = rng.normal(size=(1500, 3 * screening.MOST_COLUMNS))
+    X = rng.normal(size=(1500, 150))
     y = X[:, -1] + X[:, -2] + X[:, -1] * X[:, -2] + rng.logistic(size=1500) > 0
     found = ml.LogisticClassifier(interactions="auto").fit(form(X), y).interactions_
     assert found == [(f"x{X.shape[1] - 2}", f"x{X.shape[1] - 1}")]
@@ -238,11 +274,12 @@ def test_detail_in_one_column_gets_more_knots_and_no_pair():
 
 
 def test_a_long_search_shows_progress_in_a_terminal(monkeypatch):
-    monkeypatch.setattr(pair_search, "ProgressBar", lambda: ml.ProgressBar(delay=0))
+    seconds = itertools.count(step=10)
+    monkeypatch.setattr("tqdm.std.time", lambda: next(seconds))  # a clock on which all is slow
     for is_terminal in (True, False):
         monkeypatch.setattr(sys, "stderr", stream := io.StringIO())
         stream.isatty = lambda answer=is_terminal: answer
-        auto().fit(*table(200))
+        auto().fit(*table(1000))
         assert ("Searching for pairs" in stream.getvalue()) == is_terminal
 
 

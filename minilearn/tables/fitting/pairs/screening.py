@@ -1,80 +1,83 @@
-"""A quick look at every term that a model could gain, from its residuals.
+"""Judging terms that are not in the model yet, from the model's residuals.
 
-It takes each new coefficient as independent of all others, so its score g and its curvature h are
-sums over the rows, and `evidence` turns those into the log of a Bayes factor.
+Each new coefficient has a score g and a curvature h: the first and second derivatives of the
+log-likelihood at 0. `evidence` turns those into the log of a Bayes factor. Screening treats the new
+coefficients as independent, which is quick. `select` then allows for all correlations.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from itertools import accumulate, combinations, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from minilearn.engine.checks import Array
-from minilearn.engine.matrix import matrix
-from minilearn.tables.fitting.pairs.case_control import CaseControl
-from minilearn.tables.fitting.pairs.components import Components, smooth_pair
-from minilearn.tables.fitting.priors.evidence import evidence, log_strengths
-from minilearn.tables.terms import Curve, Pair, Term
-from minilearn.tables.terms.base import by_column
+from minilearn.engine import Array, matrix
+from minilearn.tables.fitting import logistic
+from minilearn.tables.fitting.pairs.margins import smooth_margin
+from minilearn.tables.fitting.pairs.sample import Sample
+from minilearn.tables.fitting.priors.evidence import best_strength, evidence, log_strengths
+from minilearn.tables.terms import Term
 from minilearn.tables.terms.encoding import Encoding
 
-MOST_COLUMNS, MOST_FUNCTIONS = 50, 12  # whose pairs are screened, and for each of those
-GRID_STEP = 6  # only every so many of the usual strengths are tried
-# A product is left out if its curvature is below this share of the strength: the prior would
-# shrink away nearly all of it.
-FAINT = 0.3
-FINER_RAMPS = (48, 96, 192)  # with more, a curve's covariance would not be kept
+SCREENED_COMPONENTS = 12  # of each margin; the later ones hardly change a pair's rank
+GRID_STEP = 6  # screening tries only every sixth of the usual prior strengths
 
 
 class Residuals(NamedTuple):
-    """Each row's weighted `y - p` and `p (1 - p)`, of shape (outputs, rows)."""
+    """Each row's weighted `p - y` and `p (1 - p)`. Both have the shape (outputs, rows)."""
 
     scores: Array
     curvatures: Array
-    strengths: Array  # to try
+    strengths: Array  # the prior strengths to try
 
     @staticmethod
-    def of(sample: CaseControl, p: Array) -> Residuals:
-        y = sample.classes == np.arange(p.shape[1])[:, None] + (p.shape[1] == 1)
+    def of(sample: Sample, p: Array) -> Residuals:
+        scores, curvatures = logistic.residuals(p, sample.classes[:, None]), p * (1 - p)
         strengths = np.exp(log_strengths(sample.weights.sum())[::GRID_STEP])
-        return Residuals(sample.weights * (y - p.T), sample.weights * (p * (1 - p)).T, strengths)
+        return Residuals(sample.weights * scores.T, sample.weights * curvatures.T, strengths)
+
+    def evidence_for(self, term: Term, sample: Sample) -> float:
+        """The evidence for a separate change in the height of each of a term's basis functions."""
+        indices, values = term.basis(sample.cells)
+        g, h = (
+            np.hstack([np.bincount(indices.T.ravel(), (basis.T * w).ravel()) for w in rows])
+            for basis, rows in ((values, self.scores), (values**2, self.curvatures))
+        )
+        return float(evidence(g, h, self.strengths).max())
 
 
 class Candidate(NamedTuple):
     columns: tuple[int, int]
     evidence: float
-    strength: float
+    strength: float  # the prior strength at which the pair has that evidence
 
 
 class Screen:
-    """All pairs of some columns. Two matrix products give the g and h of all their products."""
+    """All pairs of some columns. Two matrix products give the g and h of every coefficient."""
 
-    def __init__(self, encoding: Encoding, sample: CaseControl, columns: list[int]) -> None:
-        self.sample, self.margins, parts = sample, {}, []
-        for column in columns:
-            margin, values = Components.of(encoding, sample, column)
-            if values.size:
-                self.margins[column] = margin
-                parts.append(values.T[:MOST_FUNCTIONS].astype(np.float32))  # enough to rank by
+    def __init__(self, encoding: Encoding, sample: Sample, columns: list[int]) -> None:
+        margins = {column: smooth_margin(encoding, sample, column) for column in columns}
+        self.margins = {column: m for column, m in margins.items() if m.transform.size}
+        designs = (m.design(sample.cells).T[:SCREENED_COMPONENTS] for m in self.margins.values())
+        parts = [design.astype(np.float32) for design in designs]  # precise enough to rank by
         self.values = np.vstack(parts or [np.zeros((0, 0), np.float32)]).T
-        ends = accumulate(map(len, parts), initial=0)
-        self.spans = [slice(*span) for span in pairwise(ends)]
-        self.count = len(parts) * (len(parts) - 1) // 2
+        self.spans = _spans(parts)
+        self.count = len(parts) * (len(parts) - 1) // 2  # the number of pairs
 
     def ranked(self, residuals: Residuals) -> list[Candidate]:
-        """From the most evidence to the least."""
+        """Every pair, from the most evidence to the least."""
         values, spans = self.values, self.spans
-        g = np.array([(values.T * own) @ values for own in residuals.scores.astype(np.float32)])
+        g = np.array([(values.T * s) @ values for s in residuals.scores.astype(np.float32)])
         h = matrix(values**2).gram(residuals.curvatures.T.astype(np.float32))
         table = np.full((len(spans), len(spans), len(residuals.strengths)), -np.inf)
-        for i, own in enumerate(spans[:-1]):
-            # A row for each function of a later column, with its products with this column's.
-            scores, curvatures = (np.hstack([*a[:, own.stop :, own]]) for a in (g, h))
-            by_function = evidence(scores, curvatures, residuals.strengths)
-            starts = [span.start - own.stop for span in spans[i + 1 :]]
-            table[i, i + 1 :] = np.add.reduceat(by_function, starts)
+        for i, first in enumerate(spans[:-1]):
+            # One row for each component of a later column, holding its products with column i's.
+            scores, curvatures = (np.hstack([*a[:, first.stop :, first]]) for a in (g, h))
+            by_component = evidence(scores, curvatures, residuals.strengths)
+            starts = [span.start - first.stop for span in spans[i + 1 :]]
+            table[i, i + 1 :] = np.add.reduceat(by_component, starts)
         columns, strengths = list(self.margins), residuals.strengths[table.argmax(axis=2)]
         found = (
             Candidate((columns[i], columns[j]), table[i, j].max(), strengths[i, j])
@@ -82,33 +85,33 @@ class Screen:
         )
         return sorted(found, key=lambda candidate: -candidate.evidence)
 
-    def pair(self, candidate: Candidate, residuals: Residuals, most: int) -> Pair:
-        """With the products that the rows say most about."""
-        margins = (self.margins[column] for column in candidate.columns)
-        u, v = (Components(m, m.design(self.sample.cells)) for m in margins)
-        sizes = (u.values.T**2 * residuals.curvatures.mean(axis=0)) @ v.values**2
-        count = max(1, min(most, int(np.sum(sizes > FAINT * candidate.strength))))
-        return smooth_pair((u, v), self.sample.shares, sizes, count, searched=True)
+
+def select(
+    scores: Array, information: Array, groups: list[Array], total: float
+) -> Iterator[tuple[int, float, float]]:
+    """Forward selection: yields each group's number, evidence and best strength, the best first.
+
+    `scores` and `information` are g and the full matrix of curvatures for all groups' coefficients,
+    with the model's own coefficients integrated out. A chosen group is integrated out too, so no
+    group gets credit for what is already explained. This is a Laplace approximation.
+    """
+
+    def judged(span: slice) -> tuple[float, float]:
+        curvatures, basis = np.linalg.eigh(information[span, span])
+        g, h = scores[span] @ basis, curvatures.clip(0)
+        strength = best_strength(g, h, total)
+        return float(evidence(g, h, np.array([strength]))[0]), strength
+
+    spans = dict(enumerate(_spans(groups)))
+    while spans:
+        (value, strength), k = max((judged(span), k) for k, span in spans.items())
+        yield k, value, strength
+        span = spans.pop(k)
+        precision = information[span, span] + strength * np.eye(span.stop - span.start)
+        gain = np.linalg.solve(precision, information[span]).T
+        scores, information = scores - gain @ scores[span], information - gain @ information[span]
 
 
-def finer_curves(
-    encoding: Encoding, sample: CaseControl, residuals: Residuals
-) -> list[tuple[float, Term, Term]]:
-    """Each curve beside the finer one for whose knots the residuals show most evidence."""
-    found: list[tuple[float, Term, Term]] = []
-    for column, curve in by_column(encoding.terms, Curve).items():
-        x = sample.cells.number(column).clip(*encoding.numbers.line(column).bounds)
-        if len(np.unique(x[~np.isnan(x)])) > len(curve.knots):
-            finer = [Curve.learn(column, x, sample.shares, curve.fill, n) for n in FINER_RAMPS]
-            values = [_evidence_at_knots(term, sample, residuals) for term in finer]
-            found.append((max(values), curve, finer[np.argmax(values)]))
-    return sorted(found, key=lambda entry: -entry[0])
-
-
-def _evidence_at_knots(curve: Curve, sample: CaseControl, residuals: Residuals) -> float:
-    places, values = curve.basis(sample.cells)
-    g, h = (
-        np.concatenate([np.bincount(places.ravel(), (basis * w[:, None]).ravel()) for w in rows])
-        for basis, rows in ((values, residuals.scores), (values**2, residuals.curvatures))
-    )
-    return float(evidence(g, h, residuals.strengths).max())
+def _spans(parts: list[Array]) -> list[slice]:
+    """Where each part lies once they are concatenated."""
+    return [slice(*ends) for ends in pairwise(accumulate(map(len, parts), initial=0))]

@@ -1,0 +1,108 @@
+"""Building a pair from the margins of its two columns.
+
+In a textbook product, a margin is the column's own line or levels, centred. In a smooth pair, it
+holds the principal components, over the rows, of a prior: a random walk along a number, and
+independent effects for levels and for missing values. Their variances fall quickly, so a pair needs
+only the products of the first few components.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from minilearn.engine import Array, budgets, listing
+from minilearn.tables.fitting.pairs.sample import Sample
+from minilearn.tables.terms import Pair, Product, Term
+from minilearn.tables.terms.base import INDICATOR_SCALE
+from minilearn.tables.terms.category import Groups
+from minilearn.tables.terms.curve import Spline, quantile_knots
+from minilearn.tables.terms.encoding import Encoding
+
+MAX_RAMPS, MAX_GROUPS = 32, 32  # in a smooth margin. The rarest levels share the last group
+MAX_PRODUCTS = 150  # the coefficients of one smooth pair
+MAX_COEFFICIENTS = budgets.DENSE_PARAMETERS // 2  # of one product, or of all smooth pairs together
+# A number's component variances are raised to this power, which favours the finer components. A
+# plain random walk is too smooth for the sharp thresholds that real tables have.
+ROUGHENING = 0.7
+NEGLIGIBLE_VARIANCE = 1e-9  # as a fraction of the whole prior's
+
+
+def product(encoding: Encoding, sample: Sample, columns: tuple[int, int], clips: bool) -> Product:
+    """The textbook interaction. If `clips`, it is constant beyond each number's training range."""
+    first, second = (len(encoding.main_term(column)[0].main_effect()[0]) for column in columns)
+    if first * second > MAX_COEFFICIENTS:
+        raise ValueError(
+            f"The product of {listing(encoding.names[i] for i in columns)} has {first * second:,} "
+            f"terms, and the limit is {MAX_COEFFICIENTS:,}. Pool levels with max_levels, or pass "
+            "curves=True, which keeps every pair small."
+        )
+    margins, labels, scales = zip(*(_centred(encoding, column, clips) for column in columns))
+    u, v = (margin.design(sample.cells) for margin in margins)
+    return Product(margins, labels, scales[0] * scales[1], ((u.T * sample.fractions) @ v).ravel())
+
+
+def _centred(encoding: Encoding, column: int, clips: bool) -> tuple[Term, list[str], float]:
+    """A product's margin, the labels of its coefficients, and the scale of their prior."""
+    if category := encoding.categories.get(column):
+        others = category.main_effect()[0]
+        transform = category.transform[:, others].toarray() - category.means[others]
+        labels = [f"={category.levels.names[k]}" for k in others]
+        return Groups(column, category.groups, transform), labels, INDICATOR_SCALE
+    line = encoding.numbers.line(column)
+    bounds, transform = line.knots if clips else line.bounds, line.transform.toarray() - line.means
+    return Spline(column, line.knots, bounds, transform), [""], line.prior().scales[0]
+
+
+def smooth_pair(
+    margins: list[Term], sample: Sample, weights: Array, count: int, floor: float = 0
+) -> Pair:
+    """The pair of the `count` products whose columns have the largest weighted sums of squares.
+
+    Products whose sums are not above `floor` are left out too, but at least one is kept.
+    """
+    u, v = (margin.design(sample.cells) for margin in margins)
+    sizes, means = (u.T**2 * weights) @ v**2, (u.T * sample.fractions) @ v
+    count = max(1, min(count, MAX_PRODUCTS, int(np.sum(sizes > floor))))
+    products = np.array(np.unravel_index(np.argsort(-sizes, None, "stable")[:count], sizes.shape))
+    return Pair(margins, products, means[*products])
+
+
+def smooth_margin(encoding: Encoding, sample: Sample, column: int) -> Term:
+    """The column's principal components, scaled so that their variances add up to 1."""
+    is_number = column not in encoding.categories
+    margin = _hats(encoding, sample, column) if is_number else _level_groups(encoding, column)
+    basis = margin.design(sample.cells)
+    means, gram = sample.fractions @ basis, (basis.T * sample.fractions) @ basis
+    root = np.eye(len(means))  # the prior covariance of the basis's heights is root @ root.T
+    if is_number and (present := means[:-1].sum()):
+        walk = np.tri(len(means) - 1, k=-1)
+        walk -= means[:-1] @ walk / present
+        variance = np.sum(gram[:-1, :-1] @ walk * walk) / present
+        root[:-1, :-1] = walk / np.sqrt(variance + NEGLIGIBLE_VARIANCE)
+    root -= means @ root
+    # Unseen levels have no effect, and neither have missing values if the sample has none.
+    unknown = -1 if is_number else 0
+    root[unknown] *= means[unknown] > 0
+    variances, directions = np.linalg.eigh(root.T @ gram @ root)
+    kept = np.flatnonzero(variances > NEGLIGIBLE_VARIANCE)[::-1]
+    wanted = variances[kept] ** (ROUGHENING if is_number else 1)
+    margin.transform = root @ directions[:, kept] * np.sqrt(wanted / wanted.sum() / variances[kept])
+    return margin
+
+
+def _level_groups(encoding: Encoding, column: int) -> Term:
+    """An indicator for each of the most frequent levels, and one for all the others."""
+    ranks = np.argsort(np.argsort(-encoding.categories[column].means, kind="stable"))
+    groups = np.minimum(ranks + 1, MAX_GROUPS, dtype=np.int32)
+    return Groups(column, groups, np.eye(groups.max() + 1))
+
+
+def _hats(encoding: Encoding, sample: Sample, column: int) -> Term:
+    """Hat functions at a number's quantiles if it has a curve, and otherwise at its two ends."""
+    line = encoding.numbers.line(column)
+    knots = line.knots
+    if column in encoding.curves:
+        x = sample.cells.number(column).clip(*line.bounds)
+        quantiles = quantile_knots(x, sample.fractions, MAX_RAMPS)
+        knots = quantiles if len(quantiles) > 1 else knots
+    return Spline(column, knots, knots[[0, -1]], np.eye(len(knots) + 1))

@@ -1,3 +1,0 @@
-from minilearn.tables.terms.curve import Spline as Margin
-
-NumberMargin = Margin
