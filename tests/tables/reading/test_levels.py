@@ -3,6 +3,7 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 from sklearn.pipeline import make_pipeline
@@ -107,3 +108,16 @@ def test_the_rarest_of_too_many_levels_are_pooled_unless_the_column_is_named():
     assert "10,000 rare ones pooled" in ml.TableEncoder().fit(X).columns_["reason"]["store_id"]
     with pytest.raises(ValueError, match="more than 100,000 levels"):
         ml.TableEncoder(categorical="store_id").fit(X)
+
+
+def test_maximum_likelihood_with_small_firms_equals_statsmodels():
+    rng = np.random.default_rng(0)
+    firm = np.repeat(np.arange(120), np.arange(120) % 7 + 2)
+    X = pd.DataFrame({"firm": np.char.add("f", firm.astype(str)), "x": rng.normal(size=len(firm))})
+    y = X["x"] + rng.normal(size=120)[firm] + rng.logistic(size=len(firm)) > 0
+    is_first, is_last = ~X["firm"].duplicated(), ~X["firm"].duplicated(keep="last")
+    y = (y | is_first) & ~is_last  # every firm has both classes, so that the estimates exist
+    expected = sm.Logit(y, pd.get_dummies(X, dtype=float)).fit(disp=False)
+    found = ml.LogisticClassifier(l2=0).fit(X, y).summary().loc["x"]
+    assert found["coef"] == pytest.approx(expected.params["x"], rel=1e-5)
+    assert found["std_err"] == pytest.approx(expected.bse["x"], rel=1e-4)
