@@ -76,9 +76,6 @@ class Inference:
 
     @staticmethod
     def from_saved(saved: dict[str, Any]) -> Inference:
-        if "freedom" in saved:  # temporary, until the migration does this
-            saved["degrees_of_freedom"] = saved.pop("freedom")
-            saved |= {"posterior": None, "profiles": {}, "distribution": None}
         found = Inference(**saved)
         found.profiles = {t: [Profile(**p) for p in each] for t, each in saved["profiles"].items()}
         found.distribution = saved["distribution"] and JointEstimate(**saved["distribution"])
@@ -145,6 +142,11 @@ def _caveat(fit: Fit, clusters: int | None) -> str:
     notes = [f"sandwich error for {' and '.join(causes)}"] if causes else []
     if fit.weight_kind == "counts" and fit.priors.total > fit.objective.rows.shape[0]:
         notes.append("weights count as repeated rows")
+    if fit.copies:
+        notes.append(
+            f"{fit.copies:,} rows were merged as copies of others (if they are real observations, "
+            "pass weight_kind='counts')"
+        )
     return "; ".join(notes)
 
 

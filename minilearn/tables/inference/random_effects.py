@@ -60,7 +60,7 @@ class LevelMeans(NamedTuple):
         is_real[-1] &= not has_pool
         real_weights, squares = weights * is_real, is_real @ squares
         within = squares - real_weights @ means**2
-        between = real_weights @ (means - np.average(means, 0, real_weights)) ** 2
+        between = real_weights @ (means - means[real_weights.argmax()]) ** 2
         is_constant = within <= GRAM_TOL * squares
         has_means = ~is_constant & (between > GRAM_TOL * squares)
         means = (means - centre)[:, has_means] * (weights > 0)[:, None]

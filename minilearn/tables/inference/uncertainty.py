@@ -185,7 +185,9 @@ class Uncertainty:
         terms = np.flatnonzero(self.is_separating & np.isfinite(self.errors[:, 0]) & is_normal)
         unpenalised = np.sum(self.posterior.free & (self.precisions == 0))
         work = self.model.rows.shape[0] * unpenalised**2 + self.posterior.dense_size**3
-        work = (work + budgets.CHEAP_WORK) * len(self.model.maximum.values)  # with Python's overhead
+        work = (work + budgets.CHEAP_WORK) * len(
+            self.model.maximum.values
+        )  # with Python's overhead
         profiles: dict[int, list[Profile]] = {}
         if len(terms) * self.contrasts.shape[1] * work <= MAX_PROFILE_WORK:
             for term in terms.tolist():

@@ -36,7 +36,6 @@ from minilearn.tables.inference.random_effects import (
     are_matched_sets,
     with_level_means,
 )
-from minilearn.tables.reading.levels import OTHER
 
 # In log-likelihood: where Hessians are expensive, the fit stops at a twentieth of a standard error.
 EXPENSIVE_TOL = 1e-3
@@ -207,7 +206,7 @@ def _random_effects(fit: Fit, rows: Rows, plain: Array, fractions: Array) -> lis
                 f"the levels of {encoding.names[column]!r} are matched sets, whose numbers of "
                 "cases were fixed, so they need conditional logistic regression"
             )
-    pools = {column: encoding.categories[column].levels.names[-1] == OTHER for column in spans}
+    pools = {column: encoding.categories[column].levels.has_pool for column in spans}
     return [LevelMeans.of(rows, span, pools[column], plain) for column, span in spans.items()]
 
 

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 from scipy import sparse
 from scipy.special import ndtri
 
 from minilearn.engine import Array
-from minilearn.tables.inference.distributions import ModelPosterior
-from minilearn.tables.inference.inference import Inference
 from minilearn.tables.reports.results import Results, wald
-from minilearn.tables.terms.effects import effect_grid, spreads
+from minilearn.tables.terms.effects import effect_grid
 
 ALPHA = 0.05
 
@@ -88,32 +84,3 @@ def is_withheld(results: Results) -> Array:
     withheld = np.isfinite(inference.estimates[:, 0]) & np.isnan(inference.errors[:, 0])
     withheld[[*inference.hidden, *inference.joint]] = False  # their errors are only not shown
     return withheld
-
-
-# Temporary: the old entry points, until the classifier and the file format use the new ones.
-class Posterior(ModelPosterior):
-    @staticmethod
-    def of(fit: Any) -> Posterior:
-        return Posterior(**vars(ModelPosterior.of(fit)))
-
-    def to_saved(self) -> dict[str, Any]:
-        return vars(self)
-
-    @staticmethod
-    def from_saved(saved: dict[str, Any]) -> Posterior:
-        return Posterior(**saved)
-
-
-def effect_spreads(fit: Any) -> Array:
-    return spreads(fit.encoding, fit.coefficients[:-1], fit.objective.rows)
-
-
-_effect_table = effect_table
-
-
-def effect_table(*given: Any) -> pd.DataFrame:  # type: ignore[no-redef]
-    if len(given) == 2:
-        return _effect_table(*given)
-    encoding, weight, posterior, contrasts, effect = given
-    inference = Inference("", weight, {}, posterior=posterior)
-    return _effect_table(Results(encoding, weight, contrasts, weight, 0, 0, inference), effect)

@@ -39,9 +39,11 @@ def marginal_effects(results: Results, X: Any, alpha: float, sample_weight: Any)
     check_alpha(alpha)
     inference, known = results.inference, results.distribution("marginal_effects")
     assert inference.degrees_of_freedom is not None and inference.widening is not None
-    changes, classes = _changes(results), _reported_classes(results)
+    changes, classes = _changes(results, known.has_rows), _reported_classes(results)
     rows = rows_of(X, None, sample_weight).map(partial(checked_batch, False))
-    count, weight, sums, gradients = rows.reduce(partial(_sums, results, list(changes.values())))
+    count, weight, sums, gradients = rows.reduce(
+        partial(_sums, results, known, list(changes.values()))
+    )
     if not weight:
         raise ValueError(
             "X has no complete row to average over. Pass rows without missing values, and with "
@@ -75,14 +77,13 @@ def _reported_classes(results: Results) -> list[int]:
     return list(range(count)) if count > 2 else [int(results.sign > 0)]
 
 
-def _changes(results: Results) -> dict[int, Change]:
+def _changes(results: Results, has_rows: Array) -> dict[int, Change]:
     """By term, the change that its marginal effect measures. Random effects and pairs have none."""
     encoding, numbers = results.encoding, results.encoding.numbers
     by_column: dict[int, Change] = {}
     for j, column in enumerate(map(int, numbers.columns)):
         by_column[j] = Change(column, *(numbers.ranges[:, j] if numbers.is_two_valued[j] else ()))
     random = encoding.sources[encoding.reported[list(results.inference.joint)]]
-    has_rows = results.distribution("marginal_effects").has_rows
     for term, span in encoding.spans.items():
         column = term.columns[0]
         if term is encoding.categories.get(column):
@@ -96,37 +97,32 @@ def _changes(results: Results) -> dict[int, Change]:
     return {term: by_column[column] for term, column in enumerate(reported) if column in by_column}
 
 
-def _blocks(results: Results, table: Table) -> list[tuple[Array, Cells]]:
+def _blocks(results: Results, known: JointEstimate, table: Table) -> list[tuple[Array, Cells]]:
     """The complete rows of a table in blocks: their indices, and their cells."""
-    encoding, known = results.encoding, results.distribution("")
-    cells, _ = encoding.cells(table, "LogisticClassifier")
-    is_complete = ~np.any([codes == UNSEEN for codes in cells.codes.values()], axis=0)
-    is_complete = is_complete & np.ones(table.rows, bool)
-    markers = [term for term in encoding.terms if term.missing is not None]
-    for column in set(encoding.numbers.places) - {term.columns[0] for term in markers}:
-        if encoding.numbers.std[encoding.numbers.places[column]]:
-            is_complete &= ~np.isnan(cells.number(column))
-    is_complete &= (
-        matrix(encoding.design(cells, True)).times(~known.has_rows[:, None] * 1.0)[:, 0] == 0
-    )
+    encoding, numbers = results.encoding, results.encoding.numbers
+    cells, has_missing = encoding.cells(table, "LogisticClassifier")
+    design = matrix(encoding.design(cells, has_missing))
+    is_complete = design.times(~known.has_rows[:, None] * 1.0)[:, 0] == 0
+    for codes in cells.codes.values():
+        is_complete &= codes != UNSEEN
+    if has_missing:  # also in the columns that had no missing values in training
+        is_complete &= ~np.isnan(cells.numbers[:, numbers.std > 0]).any(axis=1)
     size = budgets.MAX_BLOCK_CELLS // (len(known.covariance) + len(results.classes) ** 2)
     pieces = np.array_split(np.flatnonzero(is_complete), 1 + table.rows // size)
     return [(rows, cells.take(rows)) for rows in pieces if len(rows)]
 
 
-def _sums(results: Results, changes: list[Change], batch: Batch) -> tuple[int, float, Array, Array]:
+def _sums(
+    results: Results, known: JointEstimate, changes: list[Change], batch: Batch
+) -> tuple[int, float, Array, Array]:
     """The complete rows, their weight, and the weighted sums of the effects and their gradients.
 
     The gradients are by the coefficients: (changes, classes, design columns and bias, contrasts).
     """
-    encoding, known, classes = (
-        results.encoding,
-        results.distribution(""),
-        _reported_classes(results),
-    )
+    encoding, classes = results.encoding, _reported_classes(results)
     count, weight, sums = 0, 0.0, np.zeros((len(changes), len(classes)))
     gradients = np.zeros((*sums.shape, *known.coefficients.shape))
-    for rows, cells in _blocks(results, Table(batch.x, batch.first_row)):
+    for rows, cells in _blocks(results, known, Table(batch.x, batch.first_row)):
         weights = np.ones(len(rows)) if batch.weights is None else batch.weights[rows]
         count, weight = count + int(np.sum(weights > 0)), weight + weights.sum()
         observed = Averages(known, classes, encoding.design(cells, True), weights)
@@ -197,7 +193,7 @@ def predict_interval(results: Results, alpha: float, X: Any) -> pd.DataFrame:
         results.distribution("predict_interval"),
         np.full((table.rows, len(classes), 3), np.nan),
     )
-    for rows, cells in _blocks(results, table):
+    for rows, cells in _blocks(results, known, table):
         x = matrix(results.encoding.design(cells, True)).sparse()
         x = sparse.hstack([x, np.ones((len(rows), 1))], "csr")
         z, (df, widening) = _with_first_class(x @ known.coefficients), _row_corrections(results, x)

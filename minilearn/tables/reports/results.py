@@ -20,6 +20,7 @@ from minilearn.tables.reading.labels import Contrasts
 from minilearn.tables.terms.encoding import Encoding
 
 WIDTH, MAX_ROWS, MAX_NAME = 100, 200, 60  # of a printed table; names are in characters
+CELLS: dict[str, Any] = {"float_format": "{:.4g}".format, "na_rep": ""}
 # While a whole summary is too wide to print, these groups of columns are left out in turn.
 OPTIONAL = [["z", "ci_low", "ci_high"], ["model_coef"], ["std_err"], ["coef"]]
 NOTE_PARTS = re.compile(r"""(?:'[^']*'(?!\w)|"[^"]*"|[^;])+""")  # between unquoted semicolons
@@ -99,25 +100,23 @@ class Summary(pd.DataFrame):
     def __repr__(self) -> str:
         table, notes = self._with_footnotes()
         table = table.rename(index=_shortened)
-        options: dict[str, Any] = {"float_format": "{:.4g}".format, "na_rep": ""}
         omitted: list[Any] = []
         if {"odds_ratio", *chain(*OPTIONAL)} <= set(table.columns):
             for group in [table.columns[table.isna().all()], *OPTIONAL]:
-                shown = table.drop(columns=omitted).to_string(**options)
-                omitted += list(group) if max(map(len, shown.splitlines())) > WIDTH else []
+                omitted += list(group) if _is_too_wide(table.drop(columns=omitted)) else []
         if omitted:
             table = table.drop(columns=omitted)
             notes.append(f"Columns that are not printed: {', '.join(dict.fromkeys(omitted))}.")
-        body = table.to_string(line_width=WIDTH, **options).splitlines()
+        body = table.to_string(line_width=WIDTH if _is_too_wide(table) else None, **CELLS)
         heading = self.attrs.get("heading", "").splitlines()
         above, below = ([fill(line, WIDTH) for line in lines] for lines in (heading, notes))
-        return "\n".join([*above, *map(str.rstrip, body), *below])
+        return "\n".join([*above, *map(str.rstrip, body.splitlines()), *below])
 
     def _repr_html_(self) -> str:
         table, notes = self._with_footnotes()
         heading = self.attrs.get("heading", "").splitlines()
         above, below = ("<br>".join(map(escape, lines)) for lines in (heading, notes))
-        body = table.to_html(float_format="{:.4g}".format, na_rep="", border=0)
+        body = table.to_html(border=0, **CELLS)
         # These two classes keep a notebook from typesetting the text between dollar signs.
         return (
             f'<div class="tex2jax_ignore mathjax_ignore"><p>{above}</p>{body}<p>{below}</p></div>'
@@ -149,6 +148,10 @@ class Summary(pd.DataFrame):
             if isinstance(formatters := options.get("formatters"), dict):
                 options["formatters"] = {_as_latex(name): f for name, f in formatters.items()}
         return table.to_latex(buf, **{"na_rep": "", "escape": False} | options)
+
+
+def _is_too_wide(table: pd.DataFrame) -> bool:
+    return max(map(len, table.to_string(**CELLS).splitlines())) > WIDTH
 
 
 def _shortened(name: Any) -> Any:

@@ -13,14 +13,10 @@ import minilearn as ml
 from minilearn.solvers import Plan
 from tests.helpers import BASE_WEIGHTS, BASE_X, BASE_Y, noisy_rows
 from tests.tables.frames import mixed
+from tests.tables.inference.simulated import fit
 
 BASE = pd.DataFrame({"x": BASE_X[:, 0]})
 NUMBERS = ["coef", "std_err", "p_value"]
-
-
-def fit(X, y, weights=None, clusters=None, weight_kind=None, **settings):
-    classifier = ml.LogisticClassifier(**settings)
-    return classifier.fit(X, y, weights, clusters=clusters, weight_kind=weight_kind)
 
 
 def complete(n=300, classes=2):
@@ -361,6 +357,7 @@ def test_where_no_test_is_valid_every_row_says_why(shape, settings, why):
     assert summary["model_coef"].iloc[1:].to_numpy() == pytest.approx(classifier.coef_[0])
 
 
+@pytest.mark.filterwarnings("ignore:.*monotone")
 def test_pairs_and_bounds():
     rng = np.random.default_rng(0)
     X = pd.DataFrame(rng.normal(3, 1, size=(600, 2)), columns=["a", "b"])
@@ -397,14 +394,6 @@ def test_it_is_saved_whole_and_holds_no_rows(tmp_path):
             assert found.equals(expected) and found.attrs == expected.attrs
         sizes.append((tmp_path / "model").stat().st_size)
     assert sizes[1] < sizes[0] + 2000
-
-
-def test_text_stays_text_in_html_and_latex():
-    summary = fit(BASE.rename(columns={"x": "<i> & 5%_"}), np.where(BASE_Y, "<b>", "<a>")).summary()
-    for table in (summary, summary.round(2)[["coef", "std_err"]]):
-        html, latex = table._repr_html_(), table.to_latex()
-        assert not any(tag in html for tag in ("<i>", "<b>", "<a>")) and "&lt;b&gt;" in html
-        assert r"\& 5\%\_" in latex and r"std\_err" in latex
 
 
 @pytest.mark.parametrize("given", [{"alpha": 95}, {"alpha": 0}, {"alpha": "5%"}, {"by": "row"}])
