@@ -24,17 +24,16 @@ from scipy.optimize import brentq
 
 from minilearn.engine import Array, Batch, Rows, in_pieces, matrix
 from minilearn.tables.fitting.aliasing import GRAM_TOL
-from minilearn.tables.fitting.logistic import link, logits, probabilities, residuals
+from minilearn.tables.fitting.logistic import log_probabilities, logits, probabilities, residuals
 from minilearn.tables.fitting.priors.evidence import WEAKEST
 from minilearn.tables.inference.complete_rows import row_counts
+from minilearn.tables.reading.levels import MANY_LEVELS
 from minilearn.tables.terms.category import LEVEL_SCALE
 
 # Levels with d degrees of freedom bias the other effects by a fraction of about d / rows. That is a
 # tenth of a strong effect's standard error once d is this multiple of the square root of the rows.
 BIASING_DF = 0.2
-# Levels are matched sets if the z of the correlation within them is below these limits: for the
-# labels themselves, and for their residuals, which have lost some of that correlation to the fit.
-MATCHED_Z = -3, -2
+MATCHED_Z = -3  # a correlation within levels that is this far below 0 shows matched sets
 NODE, NODE_WEIGHT = 3**0.5, 1 / 6  # of the two outer points in the Gauss-Hermite rule of three
 DEVIATION_TOL, MAX_ROUNDS = 2e-3, 20  # the relative change at which the deviations have converged
 
@@ -98,21 +97,25 @@ def with_level_means(effects: list[LevelMeans], batch: Batch) -> Batch:
 
 
 def are_matched_sets(
-    rows: Rows, weight_kind: str, span: slice, fractions: Array, coefficients: Array
+    rows: Rows, weight_kind: str, span: slice, counts: Array, coefficients: Array
 ) -> bool:
     """Whether the design fixed each level's number of cases, as in a matched case-control study.
 
-    The labels within a level are then negatively correlated, which no random effect can describe.
-    The score test of homogeneity shows it. `coefficients` must leave out all random effects.
+    Either all levels have the same number, or the score test of homogeneity finds a negative
+    correlation within levels, in the labels and in their residuals alike. No random effect can
+    describe that. `counts` are by level and class, and `coefficients` have no random effects.
     """
-    if not span.stop - span.start > BIASING_DF * rows.total**0.5:
+    counts = counts[counts.any(axis=1)]
+    if len(counts) <= max(MANY_LEVELS, BIASING_DF * rows.total**0.5):
         return False
+    if (counts == counts[0]).all(axis=0).any():
+        return True
     base_rates = np.zeros_like(coefficients)
-    base_rates[-1] = np.log(fractions / fractions[0])[-coefficients.shape[1] :]
-    for model, limit in zip((base_rates, coefficients), MATCHED_Z):
+    base_rates[-1] = np.log(counts.sum(axis=0) / counts[:, 0].sum())[-coefficients.shape[1] :]
+    for model in (base_rates, coefficients):
         by_level, squares = rows.sum(partial(_residual_sums, weight_kind, span, model))
         score, variance = np.split(np.sum(by_level**2, axis=0) - squares, 2)
-        if not np.any(score < limit * np.sqrt(2 * variance)):
+        if not np.any(score < MATCHED_Z * np.sqrt(2 * variance)):
             return False
     return True
 
@@ -159,9 +162,13 @@ class VariationalTerm:
         self.precisions: Array = ridge.reshape(self.shape) * total
         curvatures = rows.sum(partial(_curvatures, start, self.directions)) * total / rows.total
         posterior = curvatures + self.precisions[:-1, :1]
-        self.first_deviations = np.where(posterior > 0, posterior, 1) ** -0.5
-        df = curvatures * self.first_deviations**2
+        deviations = np.where(posterior > 0, posterior, 1) ** -0.5
+        df = curvatures * deviations**2
         self.spans = [span for span in spans if df[span].sum() > BIASING_DF * total**0.5]
+        # By column, random effect and direction. Each solution starts from the previous one.
+        self.deviations = np.zeros((len(deviations), len(self.spans), len(self.directions)))
+        for i, span in enumerate(self.spans):
+            self.deviations[span, i] = deviations[span]
         self._latest: Solution | None = None
 
     def at(self, vector: Array) -> Solution:
@@ -171,10 +178,7 @@ class VariationalTerm:
 
     def _solve(self, vector: Array) -> Solution:
         """Update the levels' deviations and their priors' precisions in turn."""
-        rows, coefficients = self.rows, vector.reshape(self.shape)
-        updated = np.zeros((len(coefficients) - 1, len(self.spans), len(self.directions)))
-        for i, span in enumerate(self.spans):
-            updated[span, i] = self.first_deviations[span]
+        rows, coefficients, updated = self.rows, vector.reshape(self.shape), self.deviations
         precisions, cells = self.precisions.copy(), updated[0].size + coefficients.shape[1]
         for _ in range(MAX_ROUNDS):
             deviations, updated = updated, np.zeros_like(updated)
@@ -190,6 +194,7 @@ class VariationalTerm:
                 damping = 1 + NODE * current * curvatures * target**2 / 2
                 updated[span, i] = current * (target / current) ** (1 / damping)
             if np.allclose(updated, deviations, DEVIATION_TOL, 0):
+                self.deviations = updated
                 break
         ratios = (precisions[:-1, :1, None] * deviations**2)[deviations > 0]
         added = (precisions - self.precisions).ravel() / self.total
@@ -234,13 +239,13 @@ def _added_loss(
     x, weights = matrix(block.x), NODE_WEIGHT * block.weights[:, None]
     z = logits(block.x, coefficients)
     distances = NODE * x.times(deviations.reshape(len(deviations), -1))
-    middle, p = _log_normaliser(z), link(z)
+    middle, p = _log_normaliser(z)
     added, by_logit, by_distance = np.zeros_like(middle), np.zeros_like(z), np.empty_like(distances)
     for i, distance in enumerate(distances.T):
         direction = directions[i % len(directions)]
-        above, below = z + distance[:, None] * direction, z - distance[:, None] * direction
-        p_above, p_below = link(above), link(below)
-        added += _log_normaliser(above) + _log_normaliser(below) - 2 * middle
+        move = np.outer(direction, distance).T
+        (above, p_above), (below, p_below) = _log_normaliser(z + move), _log_normaliser(z - move)
+        added += above + below - 2 * middle
         by_logit += p_above + p_below - 2 * p
         by_distance[:, i] = (p_above - p_below) @ direction
     by_logit *= weights
@@ -249,6 +254,7 @@ def _added_loss(
     return float(weights[:, 0] @ added), gradient, slopes
 
 
-def _log_normaliser(z: Array) -> Array:
-    """The loss without the label's part, which is linear in z and so keeps its expectation."""
-    return np.logaddexp(0, z[:, 0]) if z.shape[1] == 1 else np.logaddexp.reduce(z, axis=1)
+def _log_normaliser(z: Array) -> tuple[Array, Array]:
+    """The loss without the label's part, which is linear in z, and the gradient of that."""
+    log_p = log_probabilities(z)
+    return (z[:, -1] - log_p[:, -1]), np.exp(log_p[:, -z.shape[1] :])

@@ -102,7 +102,7 @@ def fit_unshrunk(fit: Fit, markers: Array, counts: RowCounts) -> Unshrunk:
 
     aliased, references = _levels_without_rows(fit, is_plain, counts)
     is_plain[list(aliased)] = False
-    random = _random_effects(fit, rows, np.flatnonzero(is_plain), fractions)
+    random = _random_effects(fit, rows, np.flatnonzero(is_plain), counts)
     if added := sum(effect.means.shape[1] for effect in random):
         rows = rows.map(partial(with_level_means, random)).prepared()
     is_plain = np.pad(is_plain, (0, added), constant_values=True)
@@ -193,7 +193,7 @@ def _levels_without_rows(
     return aliased, references
 
 
-def _random_effects(fit: Fit, rows: Rows, plain: Array, fractions: Array) -> list[LevelMeans]:
+def _random_effects(fit: Fit, rows: Rows, plain: Array, counts: RowCounts) -> list[LevelMeans]:
     """Each random effect with its means of the `plain` columns. Matched sets have no estimate."""
     encoding, fixed_part = fit.encoding, fit.coefficients.copy()
     spans = {column: encoding.spans[term] for column, term in encoding.categories.items()}
@@ -201,7 +201,7 @@ def _random_effects(fit: Fit, rows: Rows, plain: Array, fractions: Array) -> lis
     for span in spans.values():
         fixed_part[span] = 0
     for column, span in spans.items():
-        if are_matched_sets(rows, fit.weight_kind, span, fractions, fixed_part):
+        if are_matched_sets(rows, fit.weight_kind, span, counts.column_sums[span], fixed_part):
             raise NoEstimate(
                 f"the levels of {encoding.names[column]!r} are matched sets, whose numbers of "
                 "cases were fixed, so they need conditional logistic regression"
