@@ -4,13 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from minilearn.callbacks import (
+    Callback,
     EarlyStopping,
     Logger,
     ParameterHistory,
     ProgressBar,
+    ReduceLROnPlateau,
+    Run,
 )
 from minilearn.engine.checks import NotFiniteError
+from minilearn.engine.forward import training_mode
+from minilearn.engine.jit import jit
 from minilearn.gradcheck.logistic import logistic_gradients
+from minilearn.history import History
 from minilearn.layers import (
     Dropout,
     Embedding,
@@ -31,23 +37,22 @@ from minilearn.losses import (
     MSELoss,
     ZeroOneLoss,
 )
-from minilearn.module import Module
-from minilearn.nn.gradient import value_and_gradient
-from minilearn.nn.parameter import Parameter
-from minilearn.objective import Objective
-from minilearn.optim.adam import Adam, AdamW
-from minilearn.optim.base import Optimizer
-from minilearn.optim.first_order import clip_gradient
-from minilearn.optim.perturbation import RandomPerturbation
-from minilearn.optim.sgd import SGD
+from minilearn.module import Module, Parameter
+from minilearn.objective import Objective, value_and_gradient
+from minilearn.optimizers import (
+    SGD,
+    Adam,
+    AdamW,
+    GradientOptimizer,
+    Optimizer,
+    RandomPerturbation,
+    clip_gradient,
+)
+from minilearn.saving.checkpoint import Checkpoint
 from minilearn.saving.container import FileFormatError
 from minilearn.saving.models import READERS, load, save
-from minilearn.solvers.lbfgs import LBFGS
-from minilearn.solvers.newton import Newton
+from minilearn.solvers import LBFGS, Newton
 from minilearn.trainer import Trainer
-from minilearn.training.checkpoint import Checkpoint
-from minilearn.training.history import History
-from minilearn.training.run import Callback, Run
 
 if TYPE_CHECKING:
     from minilearn import plots
@@ -70,6 +75,7 @@ __all__ = [
     "EarlyStopping",
     "Embedding",
     "FileFormatError",
+    "GradientOptimizer",
     "History",
     "LayerNorm",
     "Linear",
@@ -87,6 +93,7 @@ __all__ = [
     "ProgressBar",
     "RandomPerturbation",
     "ReLU",
+    "ReduceLROnPlateau",
     "Run",
     "Sequential",
     "Sigmoid",
@@ -99,10 +106,12 @@ __all__ = [
     "assert_gradients",
     "check_gradients",
     "clip_gradient",
+    "jit",
     "load",
     "logistic_gradients",
     "plots",
     "save",
+    "training_mode",
     "value_and_gradient",
 ]
 

@@ -1,25 +1,143 @@
-"""Callbacks that watch a fit, record it or end it."""
+"""`Callback`, the `Run` that a callback is given, and the built-in callbacks."""
 
 from __future__ import annotations
 
 import math
+import re
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from minilearn.engine.checks import Array, check_amount, check_count
-from minilearn.metrics import LESS_IS_BETTER, NAMES
-from minilearn.training.history import describe, not_logged
-from minilearn.training.run import Callback, Run
+from minilearn.engine.budgets import SAMPLE_ROWS
+from minilearn.engine.checks import Array, as_call, check_amount, check_count, check_fraction
+from minilearn.history import describe, not_logged
+from minilearn.metrics import LESS_IS_BETTER, NAMES, measure
+from minilearn.objective import Objective
+from minilearn.optimizers import GradientOptimizer
+
+
+class Callback:
+    """Subclass this and define any of the four hooks. Each is given the `Run`.
+
+    >>> class HalveRate(Callback):
+    ...     def on_epoch_end(self, run):
+    ...         run.optimizer.lr /= 2
+    >>> from minilearn import SGD, Linear, MSELoss, Trainer
+    >>> trainer = Trainer(Linear(1), MSELoss(), SGD(0.2), [HalveRate()])
+    >>> history = trainer.fit([0], [8], epochs=2)
+    >>> trainer.optimizer
+    SGD(lr=0.05)
+    """
+
+    shows_progress = False  # if any callback does, the trainer adds no progress bar
+    runs_last = False  # it is called after all callbacks without this mark
+
+    def __init_subclass__(cls) -> None:
+        for name in vars(cls):
+            if re.fullmatch(r"on_\w+_(begin|start|end)", name) and not hasattr(Callback, name):
+                raise TypeError(
+                    f"{cls.__name__}.{name} would never be called. The hooks are on_fit_start, "
+                    "on_step_end (after each batch), on_epoch_end and on_fit_end. Rename it."
+                )
+
+    def on_fit_start(self, run: Run) -> None:
+        """Before the first step."""
+
+    def on_step_end(self, run: Run) -> None:
+        """After each step of the optimizer."""
+
+    def on_epoch_end(self, run: Run) -> None:
+        """After the epoch's row has joined the history."""
+
+    def on_fit_end(self, run: Run) -> None:
+        """At the end, also if an exception ended the fit."""
+
+    def get_state(self) -> dict[str, Any]:
+        """What a checkpoint keeps: numbers, text, arrays, generators, lists and dicts."""
+        return {}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Take back what `get_state` gave. It is called after `on_fit_start`."""
+
+    def __repr__(self) -> str:
+        return as_call(self)
+
+
+class Run:
+    """One fit, as callbacks see it.
+
+    It has the `model`, `optimizer`, `objective` and `history`. `epoch` counts from 1, `step` is the
+    number of steps so far, `loss` is what the latest step returned, and `lr` is its learning rate.
+
+    >>> class StopBelow(Callback):
+    ...     def on_step_end(self, run):
+    ...         if run.loss < 5:
+    ...             run.stop("good enough")
+    >>> from minilearn import SGD, Linear, MSELoss, Trainer
+    >>> Trainer(Linear(1), MSELoss(), SGD(0.25), [StopBelow()]).fit([0], [8])
+    History(3 epochs, stop_reason='good enough', loss=1)
+    """
+
+    def __init__(
+        self,
+        trainer: Any,
+        callbacks: Sequence[Callback],
+        objective: Objective,
+        validation: Objective | None,
+        epochs: int,
+        batch_size: int | None,
+        tol: float | None,
+        setup: Mapping[str, Any] | None,
+    ) -> None:
+        self.trainer, self.objective, self.validation = trainer, objective, validation
+        self.model, self.optimizer, self.history = trainer.model, trainer.optimizer, trainer.history
+        self.callbacks = callbacks
+        self.epochs = check_count("epochs", epochs, least=0)
+        self.batch_size = None if batch_size is None else check_count("batch_size", batch_size)
+        self.tol = None if tol is None else check_amount("tol", tol)
+        self.epoch = self.first_epoch = len(self.history)
+        self.last_epoch, self.step = self.epoch + epochs, self.history.steps
+        self.loss = self.first_loss = math.nan
+        self.setup = dict(setup or {})  # what else a checkpoint must match to resume this run
+
+    @property
+    def lr(self) -> float | None:
+        """The learning rate at the latest step, or None for an optimizer that has none."""
+        if not isinstance(optimizer := self.optimizer, GradientOptimizer):
+            return getattr(optimizer, "lr", None)
+        steps, _ = optimizer.state.of(self.objective.layout.parameters)
+        return optimizer.rate(max(steps.read() - 1, 0))
+
+    def stop(self, reason: str = "stopped") -> None:
+        """End the fit after this step. The epoch is still measured and logged."""
+        self.history.stop_reason = self.history.stop_reason or reason
+
+    def measure(self, on_sample: bool = False) -> dict[str, float]:
+        """The loss and the metrics of the model as it is now. A sample spares large data a pass."""
+        row = {}
+        for prefix, objective in (("", self.objective), ("val_", self.validation)):
+            if objective is not None:
+                if on_sample and objective.rows.shape[0] > SAMPLE_ROWS:
+                    objective = objective.replace(rows=objective.rows.pilot)
+                for name, value in measure(objective, self.trainer.metrics).items():
+                    row[prefix + name] = value
+        return row
+
+    def __repr__(self) -> str:
+        return f"Run(epoch {self.epoch} of {self.last_epoch}, {self.objective!r})"
 
 
 class _Best:
     """The best value so far of one logged name."""
 
     def __init__(self, monitor: str | None, mode: str | None) -> None:
+        if not isinstance(monitor, str | None):
+            raise TypeError(
+                f"monitor is a name, such as 'val_loss'. Did you mean patience={monitor}?"
+            )
         if mode not in (None, "min", "max"):
             raise ValueError(f"mode must be 'min' or 'max', not {mode!r}.")
         self.monitor, self.mode = monitor, mode
@@ -64,8 +182,6 @@ class EarlyStopping(Callback):
         min_delta: float = 0.0,
         mode: str | None = None,
     ) -> None:
-        if not isinstance(monitor, str | None):
-            raise TypeError(f"monitor is a name. Did you mean EarlyStopping(patience={monitor!r})?")
         self.patience = check_count("patience", patience, least=0)
         self.min_delta = check_amount("min_delta", min_delta)
         self.monitor, self.mode, self._watch = monitor, mode, _Best(monitor, mode)
@@ -75,7 +191,7 @@ class EarlyStopping(Callback):
     def on_fit_start(self, run: Run) -> None:
         self._watch.best, self._gained, self._waited = math.inf, 0.0, 0
         self.best_epoch, self.best_parameters = None, {}
-        if run.history:  # a later fit has to beat what the earlier one left
+        if run.history:  # a second fit has to beat the parameters that the first one left
             self._consider(run, {**run.history[-1], **run.measure()})
 
     def on_epoch_end(self, run: Run) -> None:
@@ -105,6 +221,59 @@ class EarlyStopping(Callback):
     def set_state(self, state: dict[str, Any]) -> None:
         self._watch.best, self._gained, self._waited = state["progress"]
         self.best_epoch, self.best_parameters = state["best"]
+
+
+class ReduceLROnPlateau(Callback):
+    """Multiply the learning rate by `factor` after more than `patience` epochs without a new best.
+
+    It works on top of a schedule, and leaves the optimizer's own `lr` as it is. `monitor` and
+    `mode` are as for `EarlyStopping`.
+
+    >>> from minilearn import SGD, Linear, MSELoss, Trainer
+    >>> plateau = ReduceLROnPlateau(factor=0.5, patience=0)
+    >>> history = Trainer(Linear(1), MSELoss(), SGD(1), [plateau]).fit([0], [8], epochs=3)
+    >>> history["loss"]
+    array([64., 64.,  0.])
+    """
+
+    def __init__(
+        self,
+        monitor: str | None = None,
+        factor: float = 0.1,
+        patience: int = 10,
+        mode: str | None = None,
+    ) -> None:
+        self.factor = check_fraction("factor", factor, usual=0.1)
+        self.patience = check_count("patience", patience, least=0)
+        self.monitor, self.mode, self._watch = monitor, mode, _Best(monitor, mode)
+        self._waited, self._reduction = 0, 1.0
+
+    def on_fit_start(self, run: Run) -> None:
+        if not isinstance(run.optimizer, GradientOptimizer):
+            raise TypeError(
+                f"ReduceLROnPlateau cannot lower the learning rate of {run.optimizer!r}. Use SGD, "
+                "Adam or a subclass of GradientOptimizer."
+            )
+        if not run.history:
+            self._watch.best, self._waited, self._reduction = math.inf, 0, 1.0
+        self._optimizer = run.optimizer
+        self._optimizer.lr_factor = self._reduction
+
+    def on_epoch_end(self, run: Run) -> None:
+        self._waited = 0 if self._watch.gain(run.history[-1]) > 0 else self._waited + 1
+        if self._waited > self.patience:
+            self._waited, self._reduction = 0, self._reduction * self.factor
+            self._optimizer.lr_factor = self._reduction
+
+    def on_fit_end(self, run: Run) -> None:
+        del self._optimizer.lr_factor  # so that the optimizer starts afresh in another trainer
+
+    def get_state(self) -> dict[str, Any]:
+        return {"best": self._watch.best, "waited": self._waited, "reduction": self._reduction}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._watch.best, self._waited = state["best"], state["waited"]
+        self._optimizer.lr_factor = self._reduction = state["reduction"]
 
 
 class Logger(Callback):

@@ -1,22 +1,23 @@
-"""The built-in layers."""
+"""The built-in layers. Each `forward` is the layer's formula, and is what runs in training."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any
 
 import autograd.numpy as anp
 import numpy as np
-from autograd.tracer import getval
 
+from minilearn import refusals
 from minilearn.engine.checks import Array, Seed, check_amount, check_count, check_fraction
-from minilearn.engine.forward import Output, apply_link, current
+from minilearn.engine.forward import current
 from minilearn.engine.frames import to_pandas
 from minilearn.engine.inputs import column_names
+from minilearn.engine.links import apply_link
 from minilearn.engine.matrix import is_sparse
 from minilearn.engine.primitives import (
     affine,
-    dropout_mask,
+    dropout,
     look_up,
     matmul,
     relu,
@@ -25,23 +26,7 @@ from minilearn.engine.primitives import (
     tanh,
 )
 from minilearn.engine.sources import column_moments
-from minilearn.module import Module
-from minilearn.nn.parameter import Parameter
-
-ONE_OUTPUT = 0.25  # the share of the usual range in which such a layer's weights start
-
-
-def check_width(layer: Module, x: Any) -> None:
-    if (shape := getval(x).shape)[-1:] != (layer.input_width,):
-        raise ValueError(
-            f"{layer!r} takes {layer.input_width} columns, but its input has shape {shape}. "
-            "Give it the columns that it was made for, or make it with the input's width."
-        )
-
-
-def check_dense(layer: Module, x: Any) -> None:
-    if is_sparse(x):
-        raise ValueError(f"{layer!r} cannot take sparse data. Pass X.toarray().")
+from minilearn.module import Module, Parameter
 
 
 class Linear(Module):
@@ -54,35 +39,26 @@ class Linear(Module):
     (5, 2)
     """
 
-    static_graph = is_affine = True
+    static_graph = True
 
     def __init__(
         self, in_features: int, out_features: int = 1, bias: bool = True, rng: Seed = None
     ) -> None:
         rows = check_count("in_features", in_features, least=0)
         shape = rows, check_count("out_features", out_features)
-        limit = (ONE_OUTPUT if out_features == 1 else 1) / max(rows, 1) ** 0.5
+        limit = (0.25 if out_features == 1 else 1) / max(rows, 1) ** 0.5
         self.weight = Parameter(np.random.default_rng(rng).uniform(-limit, limit, shape))
         self.bias = Parameter(np.zeros(out_features)) if bias else None
 
     def forward(self, x: Any) -> Any:
-        check_width(self, x)
+        refusals.check_width(self, x)
         if self.bias is None:
-            return matmul(x, self.weight.value)
-        return affine(x, self.weight.value, self.bias.value)
+            return matmul(x, self.weight.value)  # x @ weight
+        return affine(x, self.weight.value, self.bias.value)  # x @ weight + bias
 
     @property
     def input_width(self) -> int:
-        return self.weight.shape[0]
-
-    @classmethod
-    def from_saved(cls, parts: dict[str, Any]) -> Self:
-        layer = cls(0, bias=False)
-        layer.weight, layer.bias = parts["weight"], parts.get("bias")
-        _, outputs = layer.weight.shape
-        if layer.bias and layer.bias.shape != (outputs,):
-            raise ValueError("a bias does not fit its weight")
-        return layer
+        return len(self.weight.stored)
 
     def __repr__(self) -> str:
         bias = ", bias=False" if self.bias is None else ""
@@ -90,7 +66,7 @@ class Linear(Module):
 
 
 class Sigmoid(Module):
-    """1 / (1 + exp(-x)): the probability of label 1. At a model's end, losses score its input.
+    """p = 1 / (1 + exp(-z)), which turns the logit z into the probability of label 1.
 
     >>> Sigmoid()([[0.0]])
     array([[0.5]])
@@ -98,15 +74,12 @@ class Sigmoid(Module):
 
     static_graph = True
 
-    def forward(self, x: Any) -> Any:
-        return apply_link(sigmoid, x)
-
-    def logits(self, x: Any) -> Output:
-        return Output(x, sigmoid)
+    def forward(self, z: Any) -> Any:
+        return apply_link(sigmoid, z)  # sigmoid(z), from which a loss can find z again
 
 
 class Softmax(Module):
-    """exp(x) / sum(exp(x)) along each row: one probability for each class.
+    """p = exp(z) / sum(exp(z)) along each row, which gives one probability for each class.
 
     >>> Softmax()([[1.0, 1.0]])
     array([[0.5, 0.5]])
@@ -114,11 +87,50 @@ class Softmax(Module):
 
     static_graph = True
 
-    def forward(self, x: Any) -> Any:
-        return apply_link(softmax, x)
+    def forward(self, z: Any) -> Any:
+        return apply_link(softmax, z)  # softmax(z), from which a loss can find z again
 
-    def logits(self, x: Any) -> Output:
-        return Output(x, softmax)
+
+class Sequential(Module):
+    """Layers applied in turn. They are named `0`, `1`, ..., and `model[0]` is the first.
+
+    >>> list(Sequential(Linear(8, 1), Sigmoid()).parameters())
+    ['0.weight', '0.bias']
+    """
+
+    static_graph = True
+
+    def __init__(self, *layers: Module) -> None:
+        refusals.check_layers(layers)
+        self.layers = layers
+
+    def forward(self, x: Any) -> Any:
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+    def children(self) -> Iterator[tuple[str, Any]]:
+        yield from ((str(i), layer) for i, layer in enumerate(self.layers))
+        yield from (child for child in super().children() if child[0] != "layers")
+
+    @property
+    def columns(self) -> list[Any] | None:
+        """The column names are kept by the first layer, because that layer reads the columns."""
+        return self.layers[0].columns
+
+    @columns.setter
+    def columns(self, names: list[Any] | None) -> None:
+        self.layers[0].columns = names
+
+    @property
+    def input_width(self) -> int | None:
+        return self.layers[0].input_width
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return Sequential(*self.layers[index]) if isinstance(index, slice) else self.layers[index]
+
+    def __len__(self) -> int:
+        return len(self.layers)
 
 
 class Tanh(Module):
@@ -167,23 +179,18 @@ class Standardize(Module):
         self.scale: Array = np.where(moments.std > 0, moments.std, 1)
 
     def forward(self, x: Any) -> Any:
-        check_width(self, x)
-        if not is_sparse(x):
-            return (x - self.mean) / self.scale
-        if self.mean.any():
-            raise ValueError(
-                "This Standardize centres its input, which would make sparse data dense. "
-                "Make it from the sparse training data, or pass X.toarray()."
-            )
-        return x.multiply(1 / self.scale).tocsr()
+        refusals.check_width(self, x)
+        mean, scale = self.mean, self.scale
+        if getattr(x, "dtype", None) == np.float32:
+            mean, scale = mean.astype(x.dtype), scale.astype(x.dtype)
+        if is_sparse(x):
+            refusals.check_uncentred(mean)
+            return x.multiply(1 / scale).tocsr()
+        return (x - mean) / scale
 
     @property
     def input_width(self) -> int:
         return len(self.mean)
-
-    @classmethod
-    def from_saved(cls, parts: dict[str, Any]) -> Self:
-        return cls(np.zeros((1, len(parts["mean"]))))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self.mean)} columns)"
@@ -207,30 +214,22 @@ class LayerNorm(Module):
         self.eps = check_amount("eps", eps)
 
     def forward(self, x: Any) -> Any:
-        check_dense(self, x)
-        check_width(self, x)
-        centred = x - anp.mean(x, axis=-1, keepdims=True)
-        variance = anp.mean(centred**2, axis=-1, keepdims=True)
+        refusals.check_dense(self, x)
+        refusals.check_width(self, x)
+        centred = x - anp.sum(x, axis=-1, keepdims=True) / self.input_width
+        variance = anp.sum(centred * centred, axis=-1, keepdims=True) / self.input_width
         return centred / anp.sqrt(variance + self.eps) * self.weight.value + self.bias.value
 
     @property
     def input_width(self) -> int:
         return self.weight.shape[0]
 
-    @classmethod
-    def from_saved(cls, parts: dict[str, Any]) -> Self:
-        layer = cls(parts["weight"].array.size, parts["eps"])
-        if not parts["weight"].shape == parts["bias"].shape == layer.bias.shape:
-            raise ValueError("a bias does not fit its weight")
-        layer.weight, layer.bias = parts["weight"], parts["bias"]
-        return layer
-
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.input_width}, eps={self.eps})"
 
 
 class Embedding(Module):
-    """`weight[x]`: for each whole number from 0 to `count - 1`, its own `size` trainable numbers.
+    """`weight[x]`: `size` trainable numbers for each whole number from 0 to `count - 1`.
 
     An input of shape `(n, k)` gives `(n, k, size)`. The weights start standard normal.
 
@@ -245,22 +244,15 @@ class Embedding(Module):
         self.weight = Parameter(np.random.default_rng(rng).standard_normal(shape))
 
     def forward(self, x: Any) -> Any:
-        check_dense(self, x)
+        refusals.check_dense(self, x)
         return look_up(self.weight.value, x)
-
-    @classmethod
-    def from_saved(cls, parts: dict[str, Any]) -> Self:
-        count, size = parts["weight"].shape
-        layer = cls(count, size)
-        layer.weight = parts["weight"]
-        return layer
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}{self.weight.shape}"
 
 
 class Dropout(Module):
-    """In training, each entry is 0 with probability `p`, and else `x / (1 - p)`. Outside it, `x`.
+    """In training, each entry is 0 with probability `p`, and else `x / (1 - p)`. Otherwise, `x`.
 
     >>> Dropout(0.5, rng=0)([[1.0, 2.0]])
     array([[1., 2.]])
@@ -273,76 +265,13 @@ class Dropout(Module):
         self.p, self.rng = check_fraction("p", p, usual=0.1), np.random.default_rng(rng)
 
     def forward(self, x: Any) -> Any:
-        if not (self.training and self.is_random and (running := current.get())):
-            return x
-        if not is_sparse(x):
-            return x * dropout_mask(self.p, x.shape, *running.next_seed(self))
-        x = x.copy()
-        x.data *= dropout_mask(self.p, x.data.shape, *running.next_seed(self))
+        if self.training and self.is_random and (running := current.get()):
+            return dropout(x, self.p, seed=running.next_seed(self))
         return x
 
     @property
     def is_random(self) -> bool:  # type: ignore[override]
         return self.p != 0
 
-    @classmethod
-    def from_saved(cls, parts: dict[str, Any]) -> Self:
-        return cls(parts["p"], parts["rng"])
-
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.p})"
-
-
-class Sequential(Module):
-    """Layers applied in turn. They are named `0`, `1`, ..., and `model[0]` is the first.
-
-    >>> list(Sequential(Linear(8, 1), Sigmoid()).parameters())
-    ['0.weight', '0.bias']
-    """
-
-    static_graph = True
-
-    def __init__(self, *layers: Module) -> None:
-        if not layers or not all(isinstance(layer, Module) for layer in layers):
-            raise TypeError(
-                f"Sequential takes one or more modules, not {layers!r}. "
-                "Write it as Sequential(Linear(8, 1), Sigmoid())."
-            )
-        self.layers = layers
-
-    def forward(self, x: Any) -> Any:
-        for layer in self.layers:
-            x = layer(x)
-        return x
-
-    def logits(self, x: Any) -> Output:
-        for layer in self.layers[:-1]:
-            x = layer(x)
-        return self.layers[-1].logits(x)
-
-    def children(self) -> Iterator[tuple[str, Any]]:
-        yield from ((str(i), layer) for i, layer in enumerate(self.layers))
-        yield from (child for child in super().children() if child[0] != "layers")
-
-    @property
-    def columns(self) -> list[Any] | None:
-        """Those of the first layer, which is the one that reads them."""
-        return self.layers[0].columns
-
-    @columns.setter
-    def columns(self, names: list[Any] | None) -> None:
-        self.layers[0].columns = names
-
-    @property
-    def input_width(self) -> int | None:
-        return self.layers[0].input_width
-
-    @classmethod
-    def from_saved(cls, parts: dict[str, Any]) -> Self:
-        return cls(*(parts[str(i)] for i in range(len(parts))))
-
-    def __getitem__(self, index: int | slice) -> Any:
-        return Sequential(*self.layers[index]) if isinstance(index, slice) else self.layers[index]
-
-    def __len__(self) -> int:
-        return len(self.layers)

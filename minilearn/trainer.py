@@ -1,8 +1,8 @@
-"""`Trainer`: a model, a loss and an optimizer, to be fitted to data."""
+"""`Trainer`: the loop that repeats an optimizer's step, measures, and calls the callbacks."""
 
 from __future__ import annotations
 
-import warnings
+import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from os import PathLike
@@ -10,31 +10,24 @@ from typing import Any
 
 import numpy as np
 
-from minilearn.callbacks import ProgressBar
-from minilearn.engine.checks import Array, NotFiniteError, Seed, check_instance
-from minilearn.engine.forward import Output
-from minilearn.losses import Loss, as_columns, predicted_classes
-from minilearn.metrics import Metric, Scores, check_metrics, named_metrics
-from minilearn.module import Module, apply_to_data
-from minilearn.nn.cache import cached
-from minilearn.nn.replay import replayed
+from minilearn import acceleration, refusals
+from minilearn.callbacks import Callback, ProgressBar, Run
+from minilearn.engine.calling import map_rows
+from minilearn.engine.checks import NotFiniteError, Seed, check_instance
+from minilearn.history import History
+from minilearn.losses import Loss
+from minilearn.metrics import Metric, check_metrics, measure, named_metrics, predictions
+from minilearn.module import Module
 from minilearn.objective import Objective
-from minilearn.optim.base import Optimizer
-from minilearn.training.checkpoint import Resumption
-from minilearn.training.history import History
-from minilearn.training.run import REMEDY, Callback, Run
-
-ROSE = 10  # times the first loss: a fit that ends above that has gone wrong
-WARNINGS = {
-    "separable": "The loss has no minimum, as when the classes are separable, wholly or in part: "
-    "the weights would grow without end. Pass l2 > 0 for a fit that has one.",
-    "stalled": "No step lowers the loss any more, but this could not be confirmed as a minimum. "
-    "The model may have kinks, or columns that are nearly copies of one another: try l2 > 0.",
-}
+from minilearn.optimizers import Optimizer
+from minilearn.saving.checkpoint import Resumption
 
 
 class Trainer:
     """Trains `model` on `loss` with any optimizer. `rng` shuffles the batches.
+
+    A callback is an object with any of the methods `on_fit_start`, `on_step_end`, `on_epoch_end`
+    and `on_fit_end`. Each is given the `Run`, which holds the state of the fit.
 
     >>> from minilearn import SGD, BCELoss, Linear, Sequential, Sigmoid
     >>> model = Sequential(Linear(1, rng=0), Sigmoid())
@@ -81,40 +74,16 @@ class Trainer:
 
         In place of `X` and `y`, `X` may be a stream: anything that yields batches of `(x, y)` or
         `(x, y, weights)` afresh each time it is iterated. `validation` is `(X, y)`,
-        `(X, y, sample_weight)` or a stream; `val_loss` has no penalty in it.
+        `(X, y, sample_weight)` or a stream, and its loss has no penalty in it.
         `tol` ends the fit once the loss has stayed within it for `optimizer.patience` epochs.
         """
-        validation = _as_arguments(validation)
-        check_instance("model", self.model, Module, "Sequential(Linear(8, 1), Sigmoid())")
-        columns, before = self.model.columns, len(self.history)
-        try:
-            objective = Objective(self.model, self.loss, X, y, sample_weight, l2, l1, penalty)
+        validation = refusals.validation_arguments(validation)
+        objective = Objective(self.model, self.loss, X, y, sample_weight, l2, l1, penalty)
+        with refusals.columns_kept_if_trained(objective, self.history):
             held_out = Objective(self.model, self.loss, *validation) if validation else None
             run = self.run(objective, held_out, epochs, batch_size, tol, resume)
-        except Exception:
-            if len(self.history) == before:
-                self.model.columns = columns
-            raise
-        if self.history.stop_reason in WARNINGS:
-            warnings.warn(WARNINGS[self.history.stop_reason], stacklevel=2)
-        elif run.epoch > before:
-            last = self.history[(self.history.restored_epoch or 0) - 1]["loss"]
-            if last > ROSE * max(abs(run.first_loss), 1):
-                warnings.warn(f"The loss rose to {last:.3g}. {REMEDY}", stacklevel=2)
+        refusals.warn_of_bad_ending(run)
         return self.history
-
-    def predict(self, X: Any) -> Any:
-        """Each row's class, of shape `(n,)`; `model(X)` gives the probabilities or scores.
-
-        With several labels a row, it is 0 or 1 for each. For a regression, it is the values.
-        """
-        return apply_to_data(partial(_predictions, self.model, self.loss), self.model, X)
-
-    def evaluate(self, X: Any, y: Any = None, sample_weight: Any = None) -> dict[str, float]:
-        """The loss, with no penalty, and the metrics, on these rows or on a stream of batches."""
-        objective = Objective(self.model, self.loss, X, y, sample_weight)
-        scores = Scores(objective)
-        return {"loss": objective.value()} | {name: scores(m) for name, m in self.metrics.items()}
 
     def run(
         self,
@@ -128,26 +97,78 @@ class Trainer:
     ) -> Run:
         """`fit`, given objectives. A checkpoint resumes only a run with the same `setup`."""
         check_metrics(self.metrics.values(), objective)
-        if objective.is_penalised and objective.penalty.l1 is not None:
-            self._warn_unless_proximal()
-        has_progress = any(callback.shows_progress for callback in self.callbacks)
-        callbacks = self.callbacks if has_progress else [ProgressBar(), *self.callbacks]
-        objective, validation = cached(replayed(objective)), validation and replayed(validation)
-        run = Run(self, callbacks, objective, validation, epochs, batch_size, tol)
-        run.setup.update(setup or {})
-        try:
-            run.train(None if resume is None else Resumption(resume, run).restore)
-        finally:
-            self.optimizer.release()
+        refusals.warn_unless_proximal(self.optimizer, objective)
+        callbacks = sorted(self.callbacks, key=lambda callback: callback.runs_last)
+        if not any(callback.shows_progress for callback in callbacks):
+            callbacks.insert(0, ProgressBar())
+        # These stand-ins give the same results in less time. Without them, all works as it reads.
+        objective, validation, step = acceleration.of(self, objective, validation, training_step)
+        run = Run(self, callbacks, objective, validation, epochs, batch_size, tol, setup)
+        self._train(run, step, None if resume is None else Resumption(resume, run))
         return run
 
-    def _warn_unless_proximal(self) -> None:
-        if not self.optimizer.is_proximal:
-            warnings.warn(
-                f"{type(self.optimizer).__name__} lowers the loss with its l1 penalty, but leaves "
-                "no weight at exactly 0. For zeros, use Newton, LBFGS, SGD or Adam.",
-                stacklevel=4,
-            )
+    def _train(self, run: Run, step: Callable[..., float], checkpoint: Resumption | None) -> None:
+        history, started = self.history, []
+        history.stop_reason = history.restored_epoch = self.optimizer.stop_reason = None
+        try:
+            if not history and not checkpoint:
+                history.initial = {"epoch": 0, **run.measure(on_sample=True)}
+            for callback in run.callbacks:
+                callback.on_fit_start(run)
+                started.append(callback)
+            if checkpoint:
+                checkpoint.restore(run)
+            while run.epoch < run.last_epoch and not history.stop_reason:
+                run.epoch += 1
+                self._train_epoch(run, step)
+                for callback in run.callbacks:
+                    callback.on_epoch_end(run)
+            run.stop("epochs")
+        except BaseException as error:
+            history.stop_reason = "error" if isinstance(error, Exception) else "interrupted"
+            raise
+        finally:
+            self.optimizer.release()
+            for callback in started:
+                callback.on_fit_end(run)
+
+    def _train_epoch(self, run: Run, step: Callable[..., float]) -> None:
+        optimizer, history = self.optimizer, self.history
+        layout, last_finite = run.objective.layout, run.objective.vector()
+        try:
+            for batch in run.objective.batches(run.batch_size, self.rng):
+                run.loss = step(optimizer, batch)  # training_step, below
+                run.step += 1
+                if math.isnan(run.first_loss):
+                    run.first_loss = run.loss or 0.0
+                for callback in run.callbacks:
+                    callback.on_step_end(run)
+                if optimizer.stop_reason:
+                    run.stop(optimizer.stop_reason)
+                if history.stop_reason:
+                    break
+            row = {"epoch": run.epoch, **run.measure()}  # the loss and the metrics on all rows
+            refusals.check_not_diverged(run, row["loss"])
+        except NotFiniteError as error:
+            layout.write(last_finite)
+            raise refusals.divergence(run, error) from error
+        history.rows.append(row)
+        history.steps = run.step
+        if run.tol is not None and run.epoch - run.first_epoch > optimizer.patience:
+            losses = [row["loss"] for row in history.rows[-optimizer.patience - 1 :]]
+            if max(losses) - min(losses) <= run.tol:
+                run.stop("converged")
+
+    def predict(self, X: Any) -> Any:
+        """Each row's class, of shape `(n,)`. `model(X)` gives the probabilities or scores.
+
+        With several labels in a row, it gives 0 or 1 for each. For a regression, the values.
+        """
+        return map_rows(partial(predictions, self.loss), self.model, X)
+
+    def evaluate(self, X: Any, y: Any = None, sample_weight: Any = None) -> dict[str, float]:
+        """The loss, with no penalty, and the metrics, on these rows or on a stream of batches."""
+        return measure(Objective(self.model, self.loss, X, y, sample_weight), self.metrics)
 
     def __repr__(self) -> str:
         parts = [type(self.model).__name__, repr(self.loss), repr(self.optimizer)]
@@ -156,30 +177,6 @@ class Trainer:
         return f"{type(self).__name__}({', '.join(parts)})"
 
 
-def _as_arguments(validation: Any) -> tuple[Any, ...]:
-    """`Objective`'s arguments for validation: a stream alone, or X, y and perhaps weights."""
-    if validation is None:
-        return ()
-    if isinstance(validation, tuple | list):
-        is_batch = (
-            isinstance(b, tuple | list) and b and hasattr(b[0], "shape") for b in validation
-        )
-        if validation and all(is_batch):
-            return (validation,)
-        if len(validation) in (2, 3):
-            return tuple(validation)
-    elif isinstance(validation, Iterable) and not hasattr(validation, "shape"):
-        return (validation,)
-    raise TypeError(
-        "validation must be (X_val, y_val), those and sample weights, or a stream of such batches."
-    )
-
-
-def _predictions(model: Module, loss: Loss, x: Any) -> Array:
-    values, link = model.logits(x)
-    values = as_columns(values, x.shape[0])
-    if np.isnan(values).any():
-        raise NotFiniteError("The model gives NaN for some rows. Look at model(X) to find them.")
-    if link or loss.takes != "values":
-        values = predicted_classes(Output(values, link), loss)
-    return values[:, 0] if values.shape[1] == 1 else values
+def training_step(optimizer: Optimizer, batch: Objective) -> float:
+    """One update of the model, on one batch of rows."""
+    return optimizer.step(batch.in_training())

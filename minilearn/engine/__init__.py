@@ -10,6 +10,7 @@ from minilearn.engine.encoded import Deferred, Encoded
 from minilearn.engine.frames import to_pandas
 from minilearn.engine.matrix import Matrix, is_sparse, matrix
 from minilearn.engine.moments import Moments
+from minilearn.engine.penalty import Penalty
 from minilearn.engine.rows import Batch, InMemory, Rows, in_pieces
 from minilearn.engine.sources import map_parts, rows_of
 from minilearn.engine.threads import map_and_add, single_threaded_blas
@@ -29,6 +30,8 @@ __all__ = [  # noqa: RUF022
     "Encoded",
     "Deferred",
     "Moments",
+    # Regularisation and bounds on a vector of parameters.
+    "Penalty",
     # Threads, the sizes at which work is split, and stable functions such as `primitives.sigmoid`.
     "map_and_add",
     "single_threaded_blas",

@@ -1,17 +1,18 @@
-"""Reverse-mode differentiation by autograd. Only this and a replay use its internals.
+"""Reverse-mode differentiation by autograd. Only this file uses its internals.
 
 `autograd.grad` numbers its traces with one unlocked global, which threads corrupt, and its cost
-grows with the square of the number of arrays. So we start the trace ourselves, at fixed levels
-below any that autograd hands out. All that happens inside it is autograd's.
+grows with the square of the number of arrays. So we start the trace ourselves. All that happens
+inside it is autograd's.
 """
 
 from __future__ import annotations
 
+import itertools
 import re
 import sys
 import uuid
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import partial, wraps
 from importlib import import_module
 from types import FunctionType
 from typing import Any
@@ -20,13 +21,17 @@ import autograd.numpy as anp
 import numpy as np
 from autograd.core import JVPNode, VJPNode, backward_pass, primitive_vjps
 from autograd.extend import primitive
-from autograd.tracer import box_types, isbox, new_box, notrace_primitives
+from autograd.tracer import box_types, getval, isbox, new_box, notrace_primitives
 
 from minilearn.engine import pickling
 from minilearn.engine.checks import Array
+from minilearn.engine.tracing import as_float, map_leaves, named
 
 Function = Callable[[list[Any]], Any]  # of a list of arrays
-OUTERMOST, OUTER, INNER = -0.875, -0.75, -0.5  # a recording, a Hessian, a gradient
+
+# A trace inside another needs a higher level, and autograd's own levels count from 0. So ours rise
+# from -1, by a tiny amount for each trace that is started.
+_traces = itertools.count(1)
 HINTS = (
     (
         "ArrayBox.*item assignment|converted to a scalar index",
@@ -41,30 +46,70 @@ HINTS = (
 )
 
 
-def value_and_grad(function: Function, arrays: Sequence[Any]) -> tuple[Any, list[Any]]:
-    """`function(arrays)`, which is one number, and its gradient for each array."""
-    value, backward = vjp(function, arrays)
-    return value, backward(1.0)
+def value_and_grad(
+    function: Function, arrays: Sequence[Any], has_aux: bool = False
+) -> tuple[Any, list[Any]]:
+    """`function(arrays)`, which is one number, and its gradient for each array.
+
+    With `has_aux`, the function returns that number and anything else, and both are returned.
+    """
+    result, level, backward = _trace(function, arrays)
+    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+        raise TypeError("With has_aux=True, the function must return a pair: (loss, extra).")
+    value = _one_number(result[0] if has_aux else result)
+    # A mean is differentiated as it is by hand: sum over the rows first, and divide last.
+    is_traced = isbox(value) and value._trace == level
+    count = getattr(value._node.vjp, "divisor", 1.0) if is_traced else 1.0
+    gradients = [gradient / count for gradient in backward(value, count)]
+    value = _unboxed(level, value)
+    value = value if isbox(value) or value.__class__ is float else as_float(value)
+    named(value, "loss")
+    return (value, map_leaves(partial(_unboxed, level), result[1])) if has_aux else value, gradients
 
 
-def vjp(
-    function: Function, arrays: Sequence[Any], level: float = INNER
-) -> tuple[Any, Callable[[Any], list[Any]]]:
+def vjp(function: Function, arrays: Sequence[Any]) -> tuple[Any, Callable[[Any], list[Any]]]:
     """`function(arrays)`, and a map from `cotangent` to the gradients of `sum(cotangent * it)`."""
+    result, level, backward = _trace(function, arrays)
+    return _unboxed(level, result), partial(backward, result)
+
+
+def _trace(function: Function, arrays: Sequence[Any]) -> tuple[Any, float, Callable[..., Any]]:
+    """Call the function on boxes. Return its result, their level, and the backward pass."""
+    level = next(_traces) * 2.0**-50 - 1
     found: dict[int, Any] = {}
     try:
         result = function([new_box(a, level, _leaf(found, i)) for i, a in enumerate(arrays)])
     except (TypeError, ValueError, AttributeError) as error:
         _add_hint(error)
         raise
-    traced = isbox(result) and result._trace == level
 
-    def backward(cotangent: Any) -> list[Any]:
-        if traced:
-            backward_pass(cotangent, result._node)
-        return [found.pop(i) if i in found else np.zeros(a.shape) for i, a in enumerate(arrays)]
+    def backward(end: Any, cotangent: Any) -> list[Any]:
+        if isbox(end) and end._trace > level:
+            raise TypeError(
+                "value_and_gradient cannot be called inside autograd.grad. Take the outer "
+                "gradient with value_and_gradient too."
+            )
+        if isbox(end) and end._trace == level:
+            backward_pass(cotangent, end._node)
+        return [found.pop(i) if i in found else anp.zeros_like(a) for i, a in enumerate(arrays)]
 
-    return result._value if traced else result, backward
+    return result, level, backward
+
+
+def _unboxed(level: float, value: Any) -> Any:
+    return value._value if isbox(value) and value._trace == level else value
+
+
+def _one_number(value: Any) -> Any:
+    if isinstance(plain := getval(value), float):
+        return value
+    if isinstance(plain, tuple | list | dict) or plain is None or np.size(plain) != 1:
+        found = f"shape {plain.shape}" if hasattr(plain, "shape") else f"a {type(plain).__name__}"
+        raise ValueError(
+            f"The function returned {found}, but a gradient is that of one number. Return the "
+            "mean or the sum, with autograd.numpy. To return (loss, extra), pass has_aux=True."
+        )
+    return anp.reshape(value, ()) if np.ndim(plain) else value
 
 
 def hvp(function: Function, arrays: Sequence[Array]) -> Callable[[Array], list[Array]]:
@@ -74,7 +119,7 @@ def hvp(function: Function, arrays: Sequence[Array]) -> Callable[[Array], list[A
         pieces = value_and_grad(function, boxes)[1]
         return anp.concatenate([anp.ravel(p) for p in pieces]) if len(pieces) > 1 else pieces[0]
 
-    result, backward = vjp(gradient, arrays, OUTER)
+    result, backward = vjp(gradient, arrays)
     return lambda v: backward(v.reshape(np.shape(result)))
 
 
@@ -120,7 +165,7 @@ def constant(function: Callable[..., Any]) -> Any:
 
 
 def _leaf(gradients: dict[int, Any], index: int) -> VJPNode:
-    """A leaf of the graph, which files the gradient that reaches it."""
+    """A leaf of the graph, which keeps the gradient that reaches it in `gradients[index]`."""
 
     def keep(gradient: Any) -> tuple[()]:
         gradients[index] = gradient
@@ -152,7 +197,7 @@ def why_untraceable(function: Function, arrays: list[Array], most: float) -> str
     root = _CountingNode()
     root.most = most
     try:
-        result = function([new_box(array, INNER, root) for array in arrays])
+        result = function([new_box(array, next(_traces) * 2.0**-50 - 1, root) for array in arrays])
     except Exception as error:  # code that was not written for autograd fails in every way
         return f"{type(error).__name__}: {error}"
     return "" if isbox(result) else "its result is not connected to its input"
@@ -163,7 +208,7 @@ _PROCESS = uuid.uuid4()
 _unpickled: dict[Any, Any] = {}  # autograd never forgets a primitive, so each is made only once
 
 
-def _reduce_primitive(item: Any) -> Any:
+def reduce_primitive(item: Any) -> Any:
     if not isinstance(item, FunctionType) or item not in primitive_vjps:
         return None
     for name, module in list(sys.modules.items()):
@@ -193,4 +238,4 @@ def _fill_primitive(made: Any, state: tuple[Any, Any]) -> None:
     made.fun, primitive_vjps[made] = state
 
 
-pickling.REDUCERS.append(_reduce_primitive)
+pickling.REDUCERS.append(reduce_primitive)

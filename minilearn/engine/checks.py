@@ -27,12 +27,12 @@ class UndefinedGradientError(NotFiniteError):
 
 
 def is_finite(array: Array) -> bool:
-    """The sum of squares is the quickest test, but it can overflow."""
+    """The sum of squares is the quickest test. It can overflow, so a failure is checked again."""
     return math.isfinite(np.vdot(array, array)) or bool(np.isfinite(array).all())
 
 
 def as_call(item: Any) -> str:
-    """`Kind(name=value, ...)`, of the constructor's arguments that it has and that were given."""
+    """`Kind(name=value, ...)`, with each argument of the constructor that is not at its default."""
     arguments = inspect.signature(type(item).__init__).parameters.values()
     given = ((a.name, getattr(item, a.name, a.default), a.default) for a in list(arguments)[1:])
     shown = [
@@ -56,9 +56,11 @@ def check_count(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
-def check_amount(name: str, value: Any) -> float:
+def check_amount(name: str, value: Any, most: float = math.inf) -> float:
     if not isinstance(value, (float, Real)) or not 0 <= float(value) < math.inf:
         raise ValueError(f"{name} must be a finite number of at least 0, not {value!r}.")
+    if float(value) > most:
+        raise ValueError(f"{name} must be at most {most}, not {value!r}.")
     return float(value)
 
 
@@ -81,23 +83,20 @@ def is_built_in(item: Any) -> bool:
     return type(item).__module__.startswith("minilearn.") and "forward" not in vars(item)
 
 
-def forget_declarations(cls: Any, base: type, names: Iterable[str]) -> None:
-    """What a parent class declared of its `forward` does not hold for another `forward`.
+def has_static_graph(item: Any) -> bool:
+    """Whether the item's own class declares that it may be compiled.
 
-    `static_graph` speaks of all that a class computes, so it is never inherited.
+    A subclass may add a Python branch or a random draw, so it inherits no such declaration.
     """
-    for name in ("static_graph", *names):
-        parent = next(parent for parent in cls.__mro__ if name in vars(parent))
-        is_void = name == "static_graph" or getattr(parent, "forward", None) is not cls.forward
-        if parent is not cls and is_void:
-            setattr(cls, name, vars(base)[name])
+    is_patched = vars(item).keys() & {"forward", "update", "step", "apply"}
+    return bool(vars(type(item)).get("static_graph")) and not is_patched
 
 
 def restore_attribute(owner: Any, name: str, value: Any) -> None:
-    """`setattr`, but a random generator is set in place: others may share it."""
-    own: Any = getattr(getattr(owner, name, None), "bit_generator", None)
+    """`setattr`, but a random generator is set in place, because other objects may share it."""
+    old: Any = getattr(getattr(owner, name, None), "bit_generator", None)
     new: Any = getattr(value, "bit_generator", None)
-    if own is not None and isinstance(new, type(own)):
-        own.state = new.state
+    if old is not None and isinstance(new, type(old)):
+        old.state = new.state
     else:
         setattr(owner, name, value)

@@ -109,7 +109,7 @@ class OnDask(Rows):
     def pilot(self) -> InMemory:
         return self._subset(self._pilot_batch)
 
-    def batches(self, size: int | None, rng: np.random.Generator) -> Iterable[Rows]:
+    def batches(self, size: int | None, rng: np.random.Generator, dtype: Any) -> Iterable[Rows]:
         if size is not None and size < self.count:
             raise ValueError(
                 "Minibatches do not work on Dask data, where each step costs a round of tasks. "

@@ -53,7 +53,7 @@ class Encoded(Matrix):
     def _with_rows(self, numbers: Array, basis: Any) -> Encoded:
         return Encoded(numbers, basis, self.transform, self.exclusive, self.tensors)
 
-    def block(self, rows: slice) -> Encoded:
+    def block(self, rows: slice, dtype: Any = float) -> Encoded:
         return self._with_rows(Dense(self.numbers).block(rows), Sparse(self.basis).block(rows))
 
     def take(self, rows: slice | Array) -> Encoded:
@@ -185,7 +185,7 @@ class Deferred(Encoded):
     def cells(self) -> int:
         return self._cells
 
-    def block(self, rows: slice) -> Encoded:
+    def block(self, rows: slice, dtype: Any = float) -> Encoded:
         return self.build(rows)
 
     def take(self, rows: slice | Array) -> Encoded:

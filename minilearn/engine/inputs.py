@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from minilearn.engine.budgets import SERIAL_WORK
 from minilearn.engine.checks import Array, listing
 from minilearn.engine.frames import to_pandas
 from minilearn.engine.matrix import Matrix, is_sparse, matrix
@@ -47,6 +49,8 @@ def find_columns(found: Sequence[Any], wanted: Sequence[Any]) -> list[int]:
 
 def as_numbers(values: Any, name: str) -> Array:
     """An array of real numbers or booleans, not copied if it already is one."""
+    if values.__class__ is np.ndarray and values.dtype.kind in "biuf":
+        return values
     values = to_pandas(values)
     remedy, columns = "Pass an array of numbers.", column_names(values)
     if name in ("X", "y"):
@@ -93,13 +97,15 @@ def as_matrix(X: Any, columns: Sequence[Any] | None = None) -> Any:
 
 def check_finite(x: Any, name: str, first_row: int = 0, columns: Any = None) -> None:
     """Name the first NaN or infinite cell."""
+    if type(x) is np.ndarray and x.size <= SERIAL_WORK and math.isfinite(np.vdot(x, x)):
+        return
     if not (found := matrix(x).first_not_finite()):
         return
     (row, *place), value = found
     where = f"row {first_row + row}"
     if place:
         where += f", column {listing([columns[place[0]]] if columns else place)}"
-    hint = " TableEncoder fills the gaps of dense data." if name == "X" and np.isnan(value) else ""
+    hint = " TableEncoder imputes missing values." if name == "X" and np.isnan(value) else ""
     raise ValueError(
         f"{name} has {'NaN' if np.isnan(value) else value} in {where} (counting from 0). "
         f"Correct that cell or drop the row.{hint}"

@@ -35,7 +35,7 @@ MAX_OFFSET = 10  # a column is centred if its median is more median deviations t
 
 
 def is_sparse(x: Any) -> bool:
-    return type(x) is not np.ndarray and hasattr(type(x), "tocsr")
+    return type(x) is not np.ndarray and hasattr(x.__class__, "tocsr")
 
 
 def scipy_sparse() -> Any:
@@ -65,8 +65,8 @@ class Matrix:
         """The count of stored numbers."""
         raise NotImplementedError
 
-    def block(self, rows: slice) -> Any:
-        """Consecutive rows in float64. Other types are converted a block at a time, never whole."""
+    def block(self, rows: slice, dtype: Any = float) -> Any:
+        """Consecutive rows as `dtype`. Other types are converted a block at a time, never whole."""
         raise NotImplementedError
 
     def take(self, rows: slice | Array) -> Any:
@@ -144,8 +144,8 @@ class Dense(Matrix):
     def cells(self) -> int:
         return self.x.size
 
-    def block(self, rows: slice) -> Array:
-        part = self.x[rows].astype(np.float64, copy=False, subok=False)
+    def block(self, rows: slice, dtype: Any = float) -> Array:
+        part = self.x[rows].astype(dtype, copy=False, subok=False)
         part.flags.writeable = False  # it may be a view of the user's data
         return part
 
@@ -225,13 +225,13 @@ class Sparse(Matrix):
     def cells(self) -> int:
         return self.x.nnz
 
-    def block(self, rows: slice) -> Any:
+    def block(self, rows: slice, dtype: Any = float) -> Any:
         x = self.x  # SciPy copies a slice, and a plain view too. It does not copy `as_strided`.
         if rows.start > 0 or rows.stop < x.shape[0]:
             starts = x.indptr[rows.start : rows.stop + 1]
             cells = (as_strided(a[starts[0] : starts[-1]]) for a in (x.data, x.indices))
             x = type(x)((*cells, starts - starts[0]), shape=(len(starts) - 1, x.shape[1]))
-        return x.astype(np.float64, copy=False)
+        return x.astype(dtype, copy=False)
 
     def stack(self, parts: Sequence[Any]) -> Any:
         return scipy_sparse().vstack(parts, format="csr")

@@ -1,84 +1,105 @@
-"""The operations that autograd traces as one step each, because its cost is per step.
+"""The operations that autograd traces as one step each, with the derivative rule of each.
 
-Every derivative rule is made of traceable operations, so it can be differentiated again. Whatever
-looks at the values in an array does so inside a primitive, so a step can be recorded and replayed.
+autograd's cost is for each step, whatever the size of the arrays, so a whole formula is made one
+primitive. Every rule is made of traceable operations, so it can be differentiated again.
 """
 
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from typing import Any
 
+import autograd.numpy as anp
 import numpy as np
-from autograd.extend import defvjp
+import scipy
+from autograd.extend import defvjp, defvjp_argnums
+from autograd.tracer import getval, isbox
 
 from minilearn.engine.autodiff import constant, fused
-from minilearn.engine.checks import Array, listing
-from minilearn.engine.matrix import matrix
+from minilearn.engine.checks import Array, NotFiniteError, is_finite, listing
+from minilearn.engine.matrix import is_sparse, matrix
+from minilearn.engine.tracing import named, opaque
+
+# Up to this many numbers, the formula with the fewest calls of NumPy is the quickest. Beyond it,
+# the quickest is the one whose functions are vectorised.
+FEW_NUMBERS = 128
+MINIBATCH_ROWS = 1024  # a longer array is a block of large data, which `Matrix` multiplies
+NORM_GUARD = 1e-6  # PyTorch adds this to the norm when it clips, so we do, to get its numbers
+
+
+def as_dtype(value: Any, dtype: Any) -> Any:
+    """`value` as an array of this type. It is not copied if it already is one."""
+    if isbox(value) or (value.__class__ is np.ndarray and value.dtype == dtype):
+        return value
+    return _as_array(value, dtype)
+
+
+_as_array, copy_as = opaque(np.asarray), opaque(np.array)
+
+
+# Linear layers
+
+
+@opaque
+def times(x: Any, b: Array) -> Array:
+    return matrix(x).times(b)
+
+
+@opaque
+def transposed_times(x: Any, b: Array) -> Array:
+    return matrix(x).transposed_times(b)
+
+
+def _is_minibatch(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and x.ndim == 2 and len(x) <= MINIBATCH_ROWS
 
 
 @fused
-def matmul(a: Any, b: Array) -> Array:
-    """`a @ b`, where `a` may be sparse."""
-    return matrix(a).times(b)
+def matmul(x: Any, b: Array) -> Array:
+    """`x @ b`, where `x` may be sparse."""
+    return x @ b if _is_minibatch(x) and len(b) > 1 else times(x, b)
 
 
 @fused
-def _transposed_matmul(a: Any, b: Array) -> Array:
-    """`a.T @ b`, summed over any leading axes."""
-    return matrix(a).transposed_times(b)
+def _transposed_matmul(x: Any, b: Array) -> Array:
+    """`x.T @ b`, summed over any leading axes."""
+    return x.T @ b if _is_minibatch(x) else transposed_times(x, b)
 
 
 @fused
 def affine(x: Any, weight: Array, bias: Array) -> Array:
     """`x @ weight + bias`."""
-    z = matrix(x).times(weight)
-    z += bias
-    return z
+    return named(matmul.fun(x, weight) + bias, "z")
 
 
 @fused
 def _column_sums(g: Array) -> Array:
     """The sum over all axes but the last."""
-    return np.add.reduce(g, 0 if g.ndim == 2 else tuple(range(g.ndim - 1)))
+    return g.sum(axis=0 if g.ndim == 2 else tuple(range(g.ndim - 1)))
 
 
 _PRODUCT_RULES = (
-    lambda ans, a, b, *_: lambda g: matmul(g, b.T),
-    lambda ans, a, b, *_: lambda g: _transposed_matmul(a, g),
+    lambda z, x, weight, *_: lambda dz: matmul(dz, weight.T),
+    lambda z, x, weight, *_: lambda dz: _transposed_matmul(x, dz),
 )
 defvjp(matmul, *_PRODUCT_RULES)
 defvjp(affine, *_PRODUCT_RULES, lambda *_: _column_sums)
 defvjp(_column_sums, lambda ans, g: lambda h: h + np.zeros(g.shape))
 defvjp(
     _transposed_matmul,
-    lambda ans, a, b: lambda g: matmul(b, g.T),
-    lambda ans, a, b: lambda g: matmul(a, g),
+    lambda ans, x, b: lambda g: matmul(b, g.T),
+    lambda ans, x, b: lambda g: matmul(x, g),
 )
 
 
 @fused
-def weighted_sum(losses: Array, weights: Array) -> float:
-    """`sum(weights * losses)`. Several losses in a row share its weight. No weight, no part."""
-    shares = _shares(weights, losses.shape)
-    total = np.vdot(shares, losses)
-    return total if math.isfinite(total) else np.vdot(shares, np.where(shares > 0, losses, 0))
-
-
-@constant
-def _shares(weights: Array, shape: tuple[int, ...]) -> Array:
-    if shape[1:] in ((), (1,)):
-        return weights.reshape(shape)
-    return np.broadcast_to(weights[:, None] / shape[1], shape)
-
-
-defvjp(weighted_sum, lambda ans, losses, weights: lambda g: g * _shares(weights, losses.shape))
-
-
-@fused
+@opaque
 def look_up(table: Array, ids: Any) -> Array:
     """`table[ids]`."""
     ids = np.asarray(ids)
+    if ids.dtype == np.float32 and len(table) > 2**24:
+        raise ValueError("float32 cannot tell over 2**24 items apart. Keep this model in float64.")
     if (wrong := ids[(ids < 0) | (ids >= len(table)) | (ids != np.floor(ids))]).size:
         raise ValueError(
             f"This Embedding takes the whole numbers 0 to {len(table) - 1}, but its input holds "
@@ -88,9 +109,12 @@ def look_up(table: Array, ids: Any) -> Array:
 
 
 @fused
+@opaque
 def _sums_by_id(g: Array, ids: Any, shape: tuple[int, ...]) -> Array:
-    sums = np.zeros(shape)
-    np.add.at(sums, np.asarray(ids, int), g)
+    """`np.add.at` is several times quicker on single numbers than on rows."""
+    cells = np.asarray(ids, int)[..., None] * shape[1] + np.arange(shape[1])
+    sums = np.zeros(shape, g.dtype)
+    np.add.at(sums.ravel(), cells.ravel(), g.ravel())
     return sums
 
 
@@ -98,39 +122,30 @@ defvjp(look_up, lambda ans, table, ids: lambda g: _sums_by_id(g, ids, table.shap
 defvjp(_sums_by_id, lambda ans, g, ids, shape: lambda h: look_up(h, ids))
 
 
-@constant
-def dropout_mask(p: float, shape: tuple[int, ...], *seed: Any) -> Array:
-    """0 with probability `p`, and otherwise `1 / (1 - p)`."""
-    return (np.random.default_rng([int(part) for part in seed]).random(shape) >= p) / (1 - p)
-
-
-@constant
-def _exp_abs(z: Array) -> Array:
-    """exp(-|z|). The sigmoid and all its derivatives share it."""
-    return np.exp(-np.abs(z))
+# Activations
 
 
 @fused
+@opaque
 def sigmoid(z: Array) -> Array:
-    """1 / (1 + exp(-z)), arranged so that neither tail overflows or loses digits."""
-    return np.exp(np.minimum(z, 0)) / (1 + _exp_abs.fun(z))
-
-
-@fused
-def _sigmoid_derivative(z: Array, e: Array) -> Array:
-    """p (1 - p), right in both tails. `e` is exp(-|z|)."""
-    return e / (1 + e) ** 2
+    """1 / (1 + exp(-z))."""
+    if getattr(z, "size", 1) <= FEW_NUMBERS:
+        return scipy.special.expit(z)
+    with np.errstate(over="ignore"):  # exp(-z) may be infinite, which gives the right 0
+        return 1 / (1 + np.exp(-z))
 
 
 @constant
+@opaque
 def _exp_shifted(z: Array) -> Array:
-    """exp(z - max(z)). The softmax and the cross-entropy share it."""
+    """exp(z - max(z)), in column order, in which NumPy sums over a few classes much faster."""
+    z = np.asfortranarray(z)
     return np.exp(z - z.max(axis=-1, keepdims=True))
 
 
 @fused
-def _softmax(z: Array, e: Array) -> Array:
-    return e / e.sum(axis=-1, keepdims=True)
+def _softmax(z: Array, exp_shifted: Array) -> Array:
+    return exp_shifted / exp_shifted.sum(axis=-1, keepdims=True)
 
 
 def softmax(z: Any) -> Any:
@@ -144,62 +159,85 @@ def tanh(z: Array) -> Array:
 
 @fused
 def relu(z: Array) -> Array:
-    return np.maximum(z, 0)
+    return np.maximum(z, 0.0)
 
 
-defvjp(sigmoid, lambda p, z: lambda g: g * _sigmoid_derivative(z, _exp_abs(z)))
-defvjp(_sigmoid_derivative, lambda ans, z, e: lambda g: -g * ans * tanh(z / 2))
-defvjp(_softmax, lambda p, z, e: lambda g: p * (g - (g * p).sum(axis=-1, keepdims=True)))
+# sigmoid(-z) is 1 - p, and keeps its digits where p rounds to 1.
+defvjp(sigmoid, lambda p, z: lambda g: g * (p * sigmoid(-z)))
+defvjp(_softmax, lambda p, z, _: lambda g: p * (g - (g * p).sum(axis=-1, keepdims=True)))
 defvjp(tanh, lambda t, z: lambda g: g * (1 - t * t))
-defvjp(relu, lambda r, z: lambda g: g * (z > 0))
+defvjp(relu, lambda r, z: lambda g: g * (z > 0.0))
 
 
-def binary_cross_entropy(z: Any, y: Array) -> Any:
-    """-y log(p) - (1 - y) log(1 - p) at p = sigmoid(z), without forming p."""
-    return _log_loss(z, y, _exp_abs(z))
+def dropout(x: Any, p: float, seed: tuple[Any, ...]) -> Any:
+    """Each entry is 0 with probability `p`, and otherwise `x / (1 - p)`."""
+    if is_sparse(x):
+        return _sparse_dropout(x, p, *seed)
+    return x * dropout_mask(p, x.shape, np.result_type(getval(x), 0.5), *seed)
+
+
+@opaque
+def dropout_mask(p: float, shape: tuple[int, ...], dtype: Any, *seed: Any) -> Array:
+    is_kept = np.random.default_rng([int(part) for part in seed]).random(shape) >= p
+    return np.divide(is_kept, 1 - p, dtype=dtype)
+
+
+@opaque
+def _sparse_dropout(x: Any, p: float, *seed: Any) -> Any:
+    x = x.copy()
+    x.data *= dropout_mask(p, x.data.shape, x.dtype, *seed)
+    return x
+
+
+# Losses
 
 
 @fused
-def _log_loss(z: Array, y: Array, e: Array) -> Array:
-    return np.maximum(z, 0) - z * y + np.log1p(e)
+@opaque
+def log_loss(z: Array, y: Array) -> Array:
+    """-y log(p) - (1 - y) log(1 - p) at p = sigmoid(z), with all its digits in both tails."""
+    yz = y * z
+    if z.size <= FEW_NUMBERS:
+        return np.logaddexp(-yz, z - yz)
+    return np.maximum(z, 0) - yz + np.log1p(np.exp(-np.abs(z)))
 
 
-@fused
-def _times_residual(g: Array, z: Array, y: Array, e: Array) -> Array:
-    """g (sigmoid(z) - y), which keeps its digits where the two nearly cancel."""
-    return ((~np.signbit(z) - y) - np.copysign(e / (1 + e), z)) * g
-
-
-defvjp(_log_loss, lambda ans, z, y, e: lambda g: _times_residual(g, z, y, e))
-defvjp(
-    _times_residual,
-    lambda ans, g, z, y, e: lambda h: _times_residual(h, z, y, e),
-    lambda ans, g, z, y, e: lambda h: _sigmoid_derivative(z, e) * g * h,
-)
+defvjp(log_loss, lambda ans, z, y: lambda g: g * (sigmoid(z) - y))
 
 
 def cross_entropy(z: Any, y: Array) -> Any:
-    """-sum(y log(p)) for each row at p = softmax(z), without forming p. Rows of y sum to 1."""
+    """-sum(y log(p)) for each row at p = softmax(z). Each row of y must sum to 1."""
     return _cross_entropy(z, y, _exp_shifted(z))
 
 
 @fused
-def _cross_entropy(z: Array, y: Array, e: Array) -> Array:
-    return np.log(e.sum(axis=1)) - (y * (z - z.max(axis=1, keepdims=True))).sum(axis=1)
+@opaque
+def _cross_entropy(z: Array, y: Array, exp_shifted: Array) -> Array:
+    z = np.asfortranarray(z)
+    shifted = z - z.max(axis=1, keepdims=True)
+    return np.log(exp_shifted.sum(axis=1)) - np.einsum("ij,ij->i", y, shifted)
 
 
 defvjp(_cross_entropy, lambda ans, z, y, e: lambda g: g[:, None] * (_softmax(z, e) - y))
 
 
+def xlogy(y: Array, p: Any) -> Any:
+    """`y * log(p)`, which is 0 where y is 0."""
+    with np.errstate(divide="ignore"):
+        return y * anp.log(p + (y == 0))
+
+
 @constant
-def one_hot(y: Array, width: int) -> Array:
+@opaque
+def one_hot(y: Array, width: int, dtype: Any = float) -> Array:
     """Class numbers as rows of probabilities. Such rows are passed through."""
-    return y if y.shape[1] == width else (np.arange(width)[:, None] == y.T).astype(float).T
+    return y if y.shape[1] == width else (np.arange(width)[:, None] == y.T).astype(dtype).T
 
 
 @fused
+@opaque
 def zero_one(z: Array, y: Array) -> Array:
-    """1 for each row whose scores predict another class than its own. NaN if any score is."""
+    """1 for each row whose scores predict another class than its label. NaN if any score is."""
     if z.shape[1] == 1:
         wrong = (z > 0) != y
     else:
@@ -215,3 +253,52 @@ def _no_gradient(*_: Any) -> Any:
 
 
 defvjp(zero_one, _no_gradient)
+
+
+# Sums and means
+
+
+@lru_cache(maxsize=8)
+def ones(count: int, dtype: Any = float) -> Array:
+    """The weights of rows that all weigh the same."""
+    (array := np.ones(count, dtype)).setflags(write=False)
+    return array
+
+
+@fused
+@opaque
+def weighted_sum(losses: Array, weights: Array) -> float:
+    """`sum(weights * losses)`. A row of no weight adds nothing, even if its loss is NaN."""
+    total = weights.dot(losses).item()
+    return (
+        total if math.isfinite(total) else weights.dot(np.where(weights, losses.ravel(), 0)).item()
+    )
+
+
+defvjp(weighted_sum, lambda ans, losses, weights: lambda g: g * weights.reshape(losses.shape))
+
+
+@fused
+def mean_of(total: float, count: float) -> float:
+    """`total / count`."""
+    return total / count
+
+
+def _mean_rule(argnums: Any, ans: Any, args: Any, kwargs: Any) -> Any:
+    def backward(g: Any) -> tuple[Any]:
+        return (g / args[1],)
+
+    backward.divisor = args[1]  # type: ignore[attr-defined]  # for `value_and_grad`
+    return backward
+
+
+defvjp_argnums(mean_of, _mean_rule)
+
+
+@opaque
+def clipping_factor(max_norm: float, names: tuple[str, ...], *arrays: Array) -> float:
+    """What scales the arrays down to a joint norm of `max_norm`, or 1 if they are within it."""
+    if bad := [name for name, array in zip(names, arrays) if not is_finite(array)]:
+        raise NotFiniteError(f"The gradient of {listing(bad)} holds NaN or infinity.")
+    norm = math.hypot(*(scipy.linalg.norm(a.ravel(), check_finite=False) for a in arrays))
+    return min(max_norm / (norm + NORM_GUARD), 1.0) if norm else 1.0

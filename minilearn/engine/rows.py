@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -24,10 +24,12 @@ from minilearn.engine.budgets import (
     SERIAL_WORK,
     THREADED_WORK,
 )
-from minilearn.engine.checks import Array
+from minilearn.engine.checks import Array, is_finite
 from minilearn.engine.inputs import check_total
 from minilearn.engine.matrix import matrix
+from minilearn.engine.primitives import ones, weighted_sum
 from minilearn.engine.threads import map_and_add
+from minilearn.engine.tracing import as_float, recording
 
 # 2³² divided by the golden ratio. Modulo 2³², its multiples spread evenly and never repeat.
 FIBONACCI_HASH = np.uint32(2_654_435_769)
@@ -61,14 +63,14 @@ class Batch(NamedTuple):
         )
         return Batch(matrix(self.x).take(rows), y, weights, 0, groups)
 
-    def block(self, rows: slice) -> Batch:
-        """Consecutive rows as a computation gets them: in float64, and with a weight for each."""
+    def block(self, rows: slice, dtype: Any = float) -> Batch:
+        """Consecutive rows as a computation gets them: as `dtype`, and with a weight for each."""
         x, y, weights, first_row, groups = self
-        x = matrix(x).block(rows)
+        x = matrix(x).block(rows, dtype)
         return Batch(
             x,
-            None if y is None else y[rows].astype(float, copy=False),
-            _ones(x.shape[0]) if weights is None else weights[rows],
+            None if y is None else y[rows].astype(dtype, copy=False),
+            ones(x.shape[0], dtype) if weights is None else weights[rows].astype(dtype, copy=False),
             first_row + rows.start,
             None if groups is None else groups[rows],
         )
@@ -135,20 +137,41 @@ class Rows:
         """These rows with their `shape`, `total` and `head` measured."""
         raise NotImplementedError
 
-    def batches(self, size: int | None, rng: np.random.Generator) -> Iterable[Rows]:
+    def batches(self, size: int | None, rng: np.random.Generator, dtype: Any) -> Iterable[Rows]:
         """The minibatches of one epoch, or `[self]` if one step takes all the rows."""
         raise NotImplementedError
 
-    def sum(self, function: BatchFunction) -> Any:
+    def sum(self, function: BatchFunction, dtype: Any = float) -> Any:
         """The sum of `function(block)` over all blocks of all parts, added in order."""
-        result = self.reduce(partial(sum_blocks, function, self.check, self.widest, self.work))
+        on_block = partial(_on_block, function, self.check, dtype)
+        result = self.reduce(partial(_sum_blocks, on_block, self.widest, self.work))
         self.check = None
         return result
+
+    def mean(self, function: BatchFunction, values: list[Array], class_weights: Any) -> Any:
+        """The weighted mean of a loss, or of a loss and its gradient, in the type of `values`."""
+        dtype = values[0].dtype if values else float
+        summed = self.sum(function, dtype)
+        if type(summed) is not tuple:
+            return summed / self.divisor(class_weights)
+        if not recording.get() and not all(map(is_finite, summed[1].values())):
+            summed = self.sum(partial(_on_weighted_rows, function), dtype)  # 0 times NaN is NaN
+        divisor = self.divisor(class_weights)
+        return summed[0] / divisor, {name: array / divisor for name, array in summed[1].items()}
+
+    def divisor(self, class_weights: Callable[[Array], Array | None]) -> float:
+        """`total`, times the mean of `class_weights(y)` if that is not None."""
+        if class_weights(self.head.y) is None:
+            return self.total
+        weighed, plain = self.sum(partial(_weights_of_classes, class_weights))
+        return self.total * (weighed + (weighed == 0)) / (plain + (plain == 0))
 
     def gather(self, function: BatchFunction) -> Any:
         """As `sum`, for lists that grow with the rows. Data outside memory is sampled first."""
         self.verify()
-        sum_part = partial(sum_blocks, function, None, self.widest, self.work)
+        sum_part = partial(
+            _sum_blocks, partial(_on_block, function, None, float), self.widest, self.work
+        )
         return self.reduce(partial(_on_sample, sum_part, GATHERED_ROWS / self.shape[0]))
 
     def sample(self, size: int, probability: BatchFunction | None = None) -> InMemory:
@@ -193,6 +216,13 @@ class Rows:
                 self.verify()  # raises too, and names the first bad row of the whole data
         return block
 
+    def _minibatch(self, batch: Batch, total: float, dtype: Any) -> Rows:
+        """The rows of one step: as one block, unless that would take too much memory."""
+        count = batch.x.shape[0]
+        if max(matrix(batch.x).cells, count * self.widest) > MAX_BLOCK_CELLS:
+            return self._subset(batch, total)
+        return Block(batch._replace(first_row=0).block(slice(0, count), dtype), total)
+
     def _subset(self, batch: Batch, total: float | None = None) -> InMemory:
         """Some of these rows, prepared. By default, `total` counts each at the mean weight of all.
 
@@ -210,8 +240,6 @@ class Rows:
 class InMemory(Rows):
     """One part: an array, a sparse matrix, a memory map or a frame. It is not copied."""
 
-    is_block = False  # whether `batch` is already a checked block, and too small for threads
-
     def __init__(self, batch: Batch) -> None:
         self.batch, self.example = batch, batch.x
 
@@ -227,63 +255,66 @@ class InMemory(Rows):
         self.head = self.batch.head()
         return self
 
-    @np.errstate(all="ignore")
-    def sum(self, function: BatchFunction) -> Any:
-        return function(self.batch) if self.is_block else super().sum(function)
-
     def gather(self, function: BatchFunction) -> Any:
         return self.sum(function)
 
     def sample(self, size: int, probability: BatchFunction | None = None) -> InMemory:
         return super().sample(size, probability) if probability or size < self.shape[0] else self
 
-    def batches(self, size: int | None, rng: np.random.Generator) -> Iterable[Rows]:
+    def batches(self, size: int | None, rng: np.random.Generator, dtype: Any) -> Iterable[Rows]:
         count = self.shape[0]
         if size is None or size >= count:
             return [self]
         self.verify()
         order, row_cells = rng.permutation(count), max(1, matrix(self.batch.x).cells // count)
-        if size * max(row_cells, self.work) <= SERIAL_WORK:
-            return self._small_batches(order, size, size * (SERIAL_WORK // (size * row_cells)))
-        return (self._subset(self.batch.take(order[rows])) for rows in _slices(count, size))
+        if size * max(row_cells, self.widest) <= SERIAL_WORK:
+            return self._small_batches(order, size, SERIAL_WORK // (size * row_cells), dtype)
+        batches = (self.batch.take(order[rows]) for rows in _slices(count, size))
+        return (self._minibatch(b, self.total * len(b.y) / count, dtype) for b in batches)
 
-    def _small_batches(self, order: Array, size: int, block_size: int) -> Iterator[Rows]:
+    def _small_batches(self, order: Array, size: int, at_once: int, dtype: Any) -> Iterator[Rows]:
         """Copy the rows of many minibatches at once, so that each minibatch is only a slice."""
-        for shuffled in _slices(len(order), block_size):
-            chosen = order[shuffled]
-            x, y, weights, _, groups = self.batch.take(chosen).block(slice(0, len(chosen)))
-            for start in range(0, len(chosen), size):
-                rows = slice(start, start + size)
-                group = None if groups is None else groups[rows]
-                minibatch = self._subset(Batch(x[rows], y[rows], weights[rows], 0, group))
-                minibatch.is_block = True
-                yield minibatch
+        for shuffled in _slices(len(order), size * at_once):
+            count = len(chosen := order[shuffled])
+            x, y, weights, *_ = self.batch.take(chosen).block(slice(0, count), dtype)
+            for rows in _slices(count, size):
+                total = self.total * (rows.stop - rows.start) / len(order)
+                yield Block(Batch(x[rows], y[rows], weights[rows]), total)
 
 
-def sum_blocks(
-    function: BatchFunction, check: BatchFunction | None, widest: int, work: int, batch: Batch
-) -> Any:
-    """`Rows.sum` for one part. The other arguments are the attributes of `Rows`."""
+class Block(InMemory):
+    """A minibatch that is already checked and converted. It is not split, so BLAS uses threads."""
+
+    def __init__(self, batch: Batch, total: float) -> None:
+        self.batch = self.head = batch
+        self.shape, self.total = batch.x.shape, total
+
+    @np.errstate(all="ignore")
+    def sum(self, function: BatchFunction, dtype: Any = float) -> Any:
+        return function(self.batch)
+
+
+def _sum_blocks(on_block: Callable[..., Any], widest: int, work: int, batch: Batch) -> Any:
+    """`Rows.sum` for one part. `widest` and `work` are the attributes of `Rows`."""
     x, count = matrix(batch.x), batch.x.shape[0]
     work = max(x.cells, count * work)
     if work <= SERIAL_WORK:
-        return _on_block(function, check, batch, slice(0, count))
-    on_block = partial(_on_block, function, check, batch)
-    return map_and_add(on_block, x.blocks(widest), threaded=work > THREADED_WORK)
+        return on_block(batch, slice(0, count))
+    return map_and_add(partial(on_block, batch), x.blocks(widest), threaded=work > THREADED_WORK)
 
 
 def in_pieces(function: BatchFunction, cells: int, block: Batch) -> Any:
     """`function(block)` as a sum over smaller pieces, for one that needs `cells` cells per row."""
     pieces = _slices(len(block.y), max(MIN_PIECE_ROWS, BLOCK_CELLS // cells))
-    on_piece = partial(_on_block, function, None, block)
+    on_piece = partial(_on_block, function, None, float, block)
     return map_and_add(on_piece, pieces) if len(pieces) > 1 else function(block)
 
 
 @np.errstate(all="ignore")  # callers check their results, and give a better message than NumPy
 def _on_block(
-    function: BatchFunction, check: BatchFunction | None, batch: Batch, rows: slice
+    function: BatchFunction, check: BatchFunction | None, dtype: Any, batch: Batch, rows: slice
 ) -> Any:
-    block = batch.block(rows)
+    block = batch.block(rows, dtype)
     if check:
         check(block)
     return function(block)
@@ -313,11 +344,12 @@ def _slices(count: int, size: int) -> list[slice]:
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
-@lru_cache(maxsize=2)
-def _ones(count: int) -> Array:
-    ones = np.ones(count)
-    ones.flags.writeable = False
-    return ones
+def _on_weighted_rows(function: BatchFunction, block: Batch) -> Any:
+    return function(block.take(np.flatnonzero(block.weights)))
+
+
+def _weights_of_classes(class_weights: Any, block: Batch) -> tuple[float, float]:
+    return weighted_sum(class_weights(block.y), block.weights), as_float(block.weights.sum())
 
 
 def _nothing(block: Batch) -> None:

@@ -7,13 +7,11 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-import numpy as np
-
 from minilearn.engine import inputs
 from minilearn.engine.frames import to_pandas
 from minilearn.engine.matrix import matrix
 from minilearn.engine.moments import Moments
-from minilearn.engine.rows import Batch, InMemory, Rows, sum_blocks
+from minilearn.engine.rows import Batch, InMemory, Rows
 
 
 def _dask() -> Any:
@@ -71,20 +69,6 @@ def as_input(X: Any, columns: list[Any] | None, width: int | None) -> Any:
     return x
 
 
-def as_block(x: Any, columns: list[Any] | None, rows: slice | None = None) -> Any:
-    """These rows, or all, as finite numbers in float64."""
-    block = matrix(x).block(rows or slice(0, x.shape[0])) if x.ndim else x.astype(float)
-    inputs.check_finite(block, "X", rows.start if rows else 0, columns)
-    return block
-
-
-def map_blocks(function: Callable[[Any], Any], x: Any, columns: list[Any] | None) -> Any:
-    """A function's rows for those of `x`, which it gets a block at a time."""
-    blocks = matrix(x).blocks() if x.ndim > 1 else [None]
-    outputs = [function(as_block(x, columns, rows)) for rows in blocks]
-    return outputs[0] if len(outputs) == 1 else np.concatenate(outputs)
-
-
 def column_moments(X: Any) -> Moments:
     """Of data in any form that holds finite numbers."""
     moments = rows_of(X).reduce(_moments)
@@ -97,7 +81,7 @@ def _moments(batch: Batch) -> Moments:
     if x.ndim > 2:
         raise ValueError(f"X has shape {x.shape}. Reshape it to (rows, columns) first.")
     of_block = partial(_block_moments, inputs.column_names(batch.x))
-    return sum_blocks(of_block, None, 1, 1, batch._replace(x=x[:, None] if x.ndim == 1 else x))
+    return InMemory(batch._replace(x=x[:, None] if x.ndim == 1 else x)).sum(of_block)
 
 
 def _block_moments(columns: list[Any] | None, block: Batch) -> Moments:

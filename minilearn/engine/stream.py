@@ -74,10 +74,10 @@ class Stream(Rows):
         self.shape = self.reduce(lambda batch: batch.x.shape[0]), *self.shape[1:]
         self._mean_weight = self.total / self.shape[0]
 
-    def batches(self, size: int | None, rng: np.random.Generator) -> Iterable[Rows]:
+    def batches(self, size: int | None, rng: np.random.Generator, dtype: Any) -> Iterable[Rows]:
         if size is not None:
             raise ValueError("A stream brings its own batches. Leave out batch_size.")
-        return (self._subset(batch, self._mean_weight * len(batch.y)) for batch in self._parts())
+        return (self._minibatch(b, self._mean_weight * len(b.y), dtype) for b in self._parts())
 
 
 def _checked(check: BatchFunction, batch: Batch) -> Batch:

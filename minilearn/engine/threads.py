@@ -95,7 +95,7 @@ def equal_slices(rows: int, count: int) -> list[slice]:
 def add_up(results: Iterable[Any]) -> Any:
     """The sum of the results, in order.
 
-    Tuples are added entry by entry, lists are joined, and None counts as nothing.
+    Tuples and dicts are added entry by entry, lists are joined, and None counts as nothing.
     """
     return reduce(_add, results, None)
 
@@ -105,6 +105,8 @@ def _add(total: Any, result: Any) -> Any:
         return total
     if type(result) is tuple:
         return tuple(map(_add, total or [None] * len(result), result))
+    if type(result) is dict:
+        return {key: _add(total and total[key], item) for key, item in result.items()}
     if type(result) is list:  # extending a list of our own keeps the time linear
         total = total or []
         total.extend(result)

@@ -15,13 +15,12 @@ from autograd.tracer import getval, isbox
 
 from minilearn.engine.checks import Array, is_built_in
 from minilearn.engine.forward import EVALUATION, ForwardPass
+from minilearn.engine.layout import layout_of
 from minilearn.gradcheck.compare import AUTOGRAD, REFERENCE, FunctionUnderTest, flatten, shrunk
 from minilearn.gradcheck.logistic import logistic_gradients
 from minilearn.layers import Linear, Sequential
 from minilearn.module import Module
-from minilearn.nn import tree
-from minilearn.nn.gradient import fixed_training_mode
-from minilearn.objective import Objective, evaluate, mean_loss
+from minilearn.objective import Objective
 from minilearn.solvers import hessian_product
 
 SAME_VALUE = 1e-12  # the relative difference within which a loss is the textbook's
@@ -43,12 +42,12 @@ def _trainable(model: Module) -> dict[str, Array]:
 def of_arrays(function: Callable[[Any], Any], model: Module, takes_data: bool = True) -> Any:
     """A function of a model as a function of its trainable arrays, with fixed `Dropout` masks."""
     parameters = model.named_parameters()
-    mode = fixed_training_mode(tree.modules(model).values())
+    layout = layout_of(model)
 
     def call(arrays: dict[str, Any]) -> Any:
         values = {parameters[name]: array for name, array in arrays.items()}
-        with ForwardPass(model, values, mode) as running:
-            running.takes_data = takes_data
+        with ForwardPass(layout, values, layout.fixed_training_mode()) as running:
+            running.is_inside_forward = not takes_data
             return function(model)
 
     return call
@@ -56,8 +55,8 @@ def of_arrays(function: Callable[[Any], Any], model: Module, takes_data: bool = 
 
 def _repeatable(objective: Objective) -> Objective:
     """The objective, traced afresh in each call and with fixed `Dropout` masks."""
-    mode = EVALUATION if objective.is_noisy else fixed_training_mode(objective.layout.modules)
-    return objective.replace(evaluate=evaluate, mean_loss=mean_loss, mode=mode)
+    mode = EVALUATION if objective.is_noisy else objective.layout.fixed_training_mode()
+    return objective.replace(memo=None, compiled=None, mode=mode)
 
 
 def of_objective(objective: Objective, needs_reference: bool) -> FunctionUnderTest:
@@ -105,7 +104,7 @@ def _add_logistic_reference(objective: Objective, tested: FunctionUnderTest) -> 
         total = objective.rows.total
         return value / total, flatten(named[name] for name in _trainable(layer)) / total
 
-    unpenalised = objective.replace(l2=0.0, l1=0.0, penalty_function=None)
+    unpenalised = objective.replace(l2=0.0, l1=0.0, extra_penalty=None)
     for v in tested.point, shrunk(tested.point):
         if not math.isclose(textbook(v)[0], unpenalised.value_at(v), rel_tol=SAME_VALUE):
             return
@@ -128,7 +127,7 @@ def _logistic_sums(front: Any, block: Any, weight: Array, bias: Any = None) -> t
 def _modules(model: Module) -> dict[str, Module]:
     """The model and the modules in it. A tied module appears once, under its first name."""
     first: dict[int, tuple[str, Module]] = {}
-    for name, module in tree.modules(model).items():
+    for name, module in layout_of(model).modules.items():
         first.setdefault(id(module), (name, module))
     return dict(first.values())
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,12 +10,14 @@ from matplotlib.ticker import MaxNLocator
 
 from minilearn.callbacks import ParameterHistory
 from minilearn.engine import inputs
-from minilearn.engine.forward import Output
+from minilearn.engine.links import Output, output_of
 from minilearn.engine.matrix import matrix
-from minilearn.losses import Loss, as_columns, as_scores, class_numbers
-from minilearn.module import Module, apply_to_data
+from minilearn.history import History
+from minilearn.losses import Loss
+from minilearn.metrics import as_scores, class_numbers
+from minilearn.module import Module
 from minilearn.plots.canvas import legend, panels, text
-from minilearn.training.history import History
+from minilearn.refusals import as_columns
 
 MOST_NAMED_PATHS = 20
 
@@ -108,7 +109,7 @@ def plot_decision_boundary(
     margin = 0.1 * np.where(np.ptp(x, axis=0) > 0, np.ptp(x, axis=0), 1)
     across, up = np.meshgrid(*np.linspace(x.min(0) - margin, x.max(0) + margin, 300).T)
     grid = np.column_stack([across.ravel(), up.ravel()])
-    p = apply_to_data(partial(_class_scores, model, loss), model, grid)
+    p = _class_scores(model, loss, grid)
     (ax,) = panels(ax, 1, size=(5, 4))
     for k in range(p.shape[1]):
         lead = (p[:, k] - np.delete(p, k, axis=1).max(axis=1)).reshape(across.shape)
@@ -126,7 +127,7 @@ def plot_decision_boundary(
 
 def _class_scores(model: Module, loss: Loss | None, x: Any) -> Any:
     """A column for each class. The largest in a row is the prediction."""
-    values, link = model.logits(x)
+    values, link = output_of(model(x))
     if (values := as_columns(values, len(x))).shape[1] > 1:
         return values
     return np.hstack([0 * values, as_scores(Output(values, link), loss)])

@@ -38,7 +38,8 @@ def save(model: Any, path: PathLike) -> None:
 def load(path: PathLike, into: Module | None = None) -> Any:
     """The saved module or classifier; from a checkpoint, its model.
 
-    A module of your own is loaded `into` one that you have made, which is then returned.
+    A module of your own is loaded `into` one that you have made, which is then returned. It takes
+    the saved parameters and learned buffers, and keeps its settings, such as what is frozen.
     """
     kind, content = container.read(path)
     if into is not None and (kind in READERS or not isinstance(into, Module)):
@@ -60,5 +61,5 @@ def load(path: PathLike, into: Module | None = None) -> Any:
         lines = "".join(f"\n  {line}" for line in found)
         raise ValueError(f"The file does not fit this model. Make it as the saved one was:{lines}")
     with container.damage_reported(path):
-        modules.fill(into, saved)
+        modules.fill(into, saved, with_settings=False)
     return into

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from minilearn import layers
 from minilearn.engine.checks import listing, restore_attribute
-from minilearn.module import Module
-from minilearn.nn import tree
-from minilearn.nn.parameter import Parameter
+from minilearn.engine.layout import layout_of
+from minilearn.module import Module, Parameter
 
-BUILT_IN: dict[str, type[Module]] = {
-    name: kind
-    for name, kind in vars(layers).items()
-    if isinstance(kind, type) and kind.__module__ == layers.__name__
-}
-MOST_DEPTH = 100
+# For each built-in layer, the arguments that make a small one. It then gets the file's parameters.
+ARGUMENTS: dict[str, Callable[[dict[str, Any]], Any]] = {
+    "Sequential": lambda parts: [parts[str(i)] for i in range(len(parts))],
+    "Linear": lambda parts: (1, 1, "bias" in parts),
+    "Embedding": lambda parts: (1, 1),
+    "LayerNorm": lambda parts: (1, parts["eps"]),
+    "Standardize": lambda parts: [np.zeros((1, len(parts["mean"])))],
+    "Dropout": lambda parts: (parts["p"], parts["rng"]),
+} | dict.fromkeys(["Sigmoid", "Softmax", "Tanh", "ReLU"], lambda parts: ())
+BUILT_IN: dict[str, type[Module]] = {name: getattr(layers, name) for name in ARGUMENTS}
+# These buffers are settings that the user chose. All others were learned from data.
+SETTINGS = {layers.Dropout: ("p", "rng"), layers.LayerNorm: ("eps",)}
+MAX_DEPTH = 100
 
 
 def _below(path: str, name: Any) -> str:
@@ -25,9 +32,10 @@ def _below(path: str, name: Any) -> str:
 
 
 def describe(model: Module) -> dict[str, Any]:
-    modules, named = tree.modules(model), model.named_parameters()
-    if any(path.count(".") >= MOST_DEPTH for path in modules):
-        raise ValueError(f"Modules nested over {MOST_DEPTH} deep cannot be saved. Flatten them.")
+    layout = layout_of(model)
+    modules, named = layout.modules, layout.parameters
+    if any(path.count(".") >= MAX_DEPTH for path in modules):
+        raise ValueError(f"Modules nested over {MAX_DEPTH} deep cannot be saved. Flatten them.")
     first = {parameter: name for name, parameter in named.items()}
     return {
         "layers": {
@@ -36,7 +44,9 @@ def describe(model: Module) -> dict[str, Any]:
         },
         "parameters": {name: p.value for name, p in named.items()},
         "ties": {
-            n: first[p] for n, p in tree.walk(model) if isinstance(p, Parameter) and first[p] != n
+            n: first[p]
+            for n, p in layout.parts.items()
+            if isinstance(p, Parameter) and first[p] != n
         },
         "frozen": [name for name, p in named.items() if p.frozen],
         "penalties": {name: p.penalty for name, p in named.items() if p.penalty is not None},
@@ -55,18 +65,31 @@ def own_layers(saved: dict[str, Any]) -> list[str]:
 def build(saved: dict[str, Any]) -> Any:
     """The model, if all of its layers are built in."""
     parameters = {name: Parameter(value) for name, value in saved["parameters"].items()}
+    for name, value in saved["parameters"].items():
+        if value.dtype == np.float32:
+            parameters[name].store(value)
     parameters |= {alias: parameters[name] for alias, name in saved["ties"].items()}
     parts: dict[str, dict[str, Any]] = {path: {} for path in saved["layers"]}
     for name, part in (saved["buffers"] | parameters).items():
-        path, _, own_name = name.rpartition(".")
-        parts[path][own_name] = part
+        path, _, attribute = name.rpartition(".")
+        parts[path][attribute] = part
     for name in sorted(filter(None, parts), key=len, reverse=True):  # children before parents
-        if name.count(".") >= MOST_DEPTH:
+        if name.count(".") >= MAX_DEPTH:
             raise ValueError("its layers are nested too deeply")
-        path, _, own_name = name.rpartition(".")
-        parts[path][own_name] = BUILT_IN[saved["layers"][name]].from_saved(parts[name])
-    fill(model := BUILT_IN[saved["layers"][""]].from_saved(parts[""]), saved)
+        path, _, attribute = name.rpartition(".")
+        parts[path][attribute] = _layer(saved["layers"][name], parts[name])
+    fill(model := _layer(saved["layers"][""], parts[""]), saved, with_settings=True)
     return model
+
+
+def _layer(kind: str, parts: dict[str, Any]) -> Module:
+    layer = BUILT_IN[kind](*ARGUMENTS[kind](parts))
+    for name, parameter in layer.named_parameters().items() if kind != "Sequential" else ():
+        shape = parts[name].shape
+        if len(shape) != len(parameter.shape) or shape[-1] != parts["weight"].shape[-1]:
+            raise ValueError("a bias does not fit its weight")
+        setattr(layer, name, parts[name])
+    return layer
 
 
 def _outline(saved: dict[str, Any]) -> dict[str, str]:
@@ -89,17 +112,22 @@ def differences(model: Module, saved: dict[str, Any]) -> list[str]:
     ]
 
 
-def fill(model: Module, saved: dict[str, Any]) -> None:
-    """Give the model the saved numbers and settings, or raise and leave it as it is."""
+def fill(model: Module, saved: dict[str, Any], with_settings: bool) -> None:
+    """Give the model the saved parameters and buffers, or raise and leave it as it is.
+
+    The settings are which parameters are frozen, their penalties, and the buffers in `SETTINGS`.
+    """
     if found := differences(model, saved):
         raise ValueError(f"its parts do not fit together: {listing(found, 3)}")
     frozen = set(saved["frozen"])
     penalties, columns = dict(saved["penalties"]), dict(saved["columns"])
     model.set_parameters(saved["parameters"])
-    for name, parameter in model.named_parameters().items():
+    for name, parameter in model.named_parameters().items() if with_settings else ():
         parameter.frozen, parameter.penalty = name in frozen, penalties.get(name)
-    for path, module in tree.modules(model).items():
+    for path, module in layout_of(model).modules.items():
         if module.columns != columns.get(path):
             module.columns = columns.get(path)
+        kept = [names for kind, names in SETTINGS.items() if isinstance(module, kind)]
         for name in module.buffers:
-            restore_attribute(module, name, saved["buffers"][_below(path, name)])
+            if with_settings or not any(name in names for names in kept):
+                restore_attribute(module, name, saved["buffers"][_below(path, name)])

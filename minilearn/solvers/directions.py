@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from minilearn.engine import Array
-from minilearn.nn.penalty import Penalty
+from minilearn.engine.penalty import Penalty
 from minilearn.solvers.hessian import Hessian, conjugate_gradients
 from minilearn.solvers.line_search import Point
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from minilearn.engine.autodiff import hvp
 from minilearn.engine.checks import Array
+from minilearn.engine.penalty import Penalty
 from minilearn.engine.rows import Batch
-from minilearn.nn.penalty import Penalty
 from minilearn.objective import Objective
 from minilearn.solvers.factors import Cholesky, unit_scales
 from minilearn.solvers.plan import Plan
@@ -152,7 +152,7 @@ def _product_by_autograd(
 ) -> Array:
     layout = block_loss.layout
     times = hvp(partial(block_loss.of_parameters, block), layout.split(vector))
-    return np.column_stack([layout.join(times(direction)) for direction in directions.T])
+    return np.column_stack([layout.flat(times(direction)) for direction in directions.T])
 
 
 def conjugate_gradients(

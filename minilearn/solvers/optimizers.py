@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from minilearn import refusals
 from minilearn.engine.checks import check_amount, check_count
 from minilearn.objective import Objective
-from minilearn.optim.base import Optimizer
+from minilearn.optimizers import Optimizer
 from minilearn.solvers.line_search import Point
 from minilearn.solvers.plan import Plan
 from minilearn.solvers.solver import MEMORY, Solver, numerical_settings
@@ -29,7 +30,7 @@ class SecondOrder(Optimizer):
         self._solver: Solver | None = None  # it refers to the rows, so it is never saved
 
     def step(self, objective: Objective) -> float:
-        self._check(objective)
+        self._check(objective := objective.in_training())
         with numerical_settings(objective.layout.size):
             solver = self._solver_for(with_penalty(objective, objective.penalty))
             solver.iterate()
@@ -44,7 +45,9 @@ class SecondOrder(Optimizer):
         """One that goes on from the last step if the vector and its value are the same as then."""
         solver, self._solver = self._solver, None  # a step that fails leaves it half changed
         vector, last, point = objective.vector(), self.progress.get("last"), None
-        if last and np.array_equal(last[0], vector) and objective.penalty.allows(vector):
+        is_same = last and np.array_equal(last[0].astype(objective.layout.dtype), vector)
+        if last and is_same and objective.penalty.allows(last[0]):
+            vector = last[0]  # with the digits that a float32 model cannot hold
             point = Point(vector, *objective.slope_at(vector))
             point = point if point.value == last[-1] else None
         if solver and point:
@@ -59,14 +62,14 @@ class SecondOrder(Optimizer):
         return solver
 
     def _check(self, objective: Objective) -> None:
-        objective.check_trainable()
+        refusals.check_trainable(objective.layout.trainable)
         cause = f"{type(self).__name__} compares the loss from step to step, so it needs"
         if objective.is_batch:
             raise ValueError(
                 f"{cause} all rows each time. Pass X and y with no batch_size, or use SGD or Adam "
                 "for minibatches and streams."
             )
-        if objective.is_noisy or objective.mode.seeds:
+        if objective.is_noisy or objective.layout.random_layers:
             raise ValueError(
                 f"{cause} the same loss each time, but this model is random in training, as with "
                 "Dropout. Use SGD or Adam, or take the random layer out and pass l2."

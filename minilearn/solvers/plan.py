@@ -22,7 +22,7 @@ from minilearn.engine.budgets import (
 from minilearn.engine.checks import Array
 from minilearn.engine.matrix import matrix
 from minilearn.engine.rows import Batch, Rows
-from minilearn.losses import class_numbers
+from minilearn.metrics import class_numbers
 from minilearn.objective import Objective
 from minilearn.solvers.structure import Structure, structure_of
 

@@ -12,9 +12,9 @@ from minilearn.engine.budgets import MAX_BLOCK_CELLS
 from minilearn.engine.checks import Array
 from minilearn.engine.grams import dense_forms, pair_numbers
 from minilearn.engine.matrix import is_sparse, matrix, scipy_sparse
+from minilearn.engine.penalty import Penalty
 from minilearn.engine.primitives import softmax
 from minilearn.engine.rows import Batch
-from minilearn.nn.penalty import Penalty
 from minilearn.objective import Objective
 from minilearn.solvers.factors import DAMPING, Schur, block_whitener, unit_scales
 from minilearn.solvers.hessian import GeneralHessian, Hessian

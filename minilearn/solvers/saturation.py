@@ -15,10 +15,10 @@ from autograd.tracer import getval
 
 from minilearn.engine.autodiff import value_and_grad
 from minilearn.engine.checks import Array
-from minilearn.engine.forward import Output
+from minilearn.engine.links import Output
+from minilearn.engine.penalty import Penalty
 from minilearn.engine.primitives import softmax
 from minilearn.engine.rows import Batch
-from minilearn.nn.penalty import Penalty
 from minilearn.objective import Objective
 from minilearn.solvers.plan import Plan
 from minilearn.solvers.posterior import hessian_at

@@ -15,15 +15,18 @@ from autograd.tracer import isbox
 
 from minilearn.engine.autodiff import vjp
 from minilearn.engine.checks import Array
-from minilearn.engine.forward import Link, Output
+from minilearn.engine.forward import EVALUATION, Call, Mode
+from minilearn.engine.layout import Layout
+from minilearn.engine.links import Link, Output, output_of
 from minilearn.engine.matrix import matrix, scipy_sparse
 from minilearn.engine.moments import Moments
+from minilearn.engine.penalty import Penalty
 from minilearn.engine.primitives import weighted_sum
 from minilearn.engine.rows import Batch
-from minilearn.losses import as_columns
-from minilearn.nn.layout import Layout
-from minilearn.nn.penalty import Penalty
-from minilearn.objective import BatchLoss, Objective
+from minilearn.layers import Linear
+from minilearn.losses import Loss, row_losses
+from minilearn.objective import Objective
+from minilearn.refusals import as_columns
 
 
 class InputLayer(NamedTuple):
@@ -49,40 +52,39 @@ class Structure(NamedTuple):
 
 
 def structure_of(objective: Objective) -> Structure:
-    layout = objective.layout
-    if "structure" not in layout.facts:
-        with np.errstate(all="ignore"):
-            arrays = layout.split(layout.read())
-            vjp(lambda boxes: _watch(layout, objective.rows.head, boxes), arrays)
-    return layout.facts["structure"]
+    layout, found = objective.layout, []
+    with np.errstate(all="ignore"):
+        vjp(lambda boxes: found.append(_watch(layout, objective.rows.head, boxes)), layout.values())
+    return found[0]
 
 
-def is_linear(objective: Objective) -> bool:
-    """Whether the Hessian is `X^T diag(h) X` plus a diagonal."""
-    return structure_of(objective).is_linear and not objective.penalty_function
-
-
-def _watch(layout: Layout, head: Batch, boxes: list[Any]) -> None:
-    with layout.forward_pass(boxes) as running:
-        z, link = layout.model.logits(head.x)
-    places = dict(zip(layout.parameters, layout.split(np.arange(layout.size))))
+def _watch(layout: Layout, head: Batch, boxes: list[Any]) -> Structure:
+    calls, (z, link) = _calls(layout, boxes, head)
+    places = dict(zip(layout.trainable.values(), layout.split(np.arange(layout.size))))
     layers, is_whole = [], False
-    for i, (layer, x, output) in enumerate(running.calls):
-        is_fixed = layer.is_affine and not isbox(x) and x.shape[:-1] == (len(head.y),)
+    for i, (layer, x, output) in enumerate(calls):
+        is_affine = getattr(layer.forward, "__func__", None) is Linear.forward
+        is_fixed = is_affine and not isbox(x) and x.shape[:-1] == (len(head.y),)
         if is_fixed and layer.weight in places:
             weight, bias = places.pop(layer.weight), places.pop(layer.bias, None)
             layers.append(InputLayer(i, weight, bias, matrix(x).offsets()))
             is_whole = output is z and not places and len(layers) == 1
-    layout.facts["structure"] = Structure(layers, is_whole, link)
+    return Structure(layers, is_whole, link)
+
+
+def _calls(layout: Layout, arrays: list[Any], block: Batch) -> tuple[list[Call], Output]:
+    """Each call of a module in one forward pass, and the model's output."""
+    with layout.forward_pass(arrays) as running:
+        running.calls = calls = []
+        return calls, output_of(layout.model(block.x))
 
 
 def layer_inputs(
     layout: Layout, layers: list[InputLayer], vector: Array, block: Batch
 ) -> tuple[list[Any], Output]:
     """What each of these layers is given for some rows, and the model's output."""
-    with layout.forward_pass(layout.split(vector)) as running:
-        output = layout.model.logits(block.x)
-    return [running.calls[layer.call].input for layer in layers], output
+    calls, output = _calls(layout, layout.split(vector), block)
+    return [calls[layer.call].input for layer in layers], output
 
 
 class Centring(NamedTuple):
@@ -148,20 +150,24 @@ def _input_moments(
 class BlockLoss(NamedTuple):
     """An objective's loss on one block of rows. It holds no rows, so it can be sent to them."""
 
-    batch_loss: BatchLoss
+    layout: Layout
+    mode: Mode
     row_losses: Callable[[Output, Array], Any]  # of the model's output and the labels
 
     @staticmethod
     def of(objective: Objective) -> BlockLoss:
-        return BlockLoss(objective.batch_loss, objective.loss.per_sample)
+        loss, rows = objective.loss, objective.rows
+        scale = rows.total / rows.divisor(loss.class_weights)  # 1 without class weights
+        losses = partial(_row_losses, loss, scale)
+        return BlockLoss(objective.layout, objective.mode or EVALUATION, losses)
 
-    @property
-    def layout(self) -> Layout:
-        return self.batch_loss.layout
+    def _output(self, block: Batch, arrays: list[Any]) -> Output:
+        with self.layout.forward_pass(arrays, self.mode, block.first_row):
+            return output_of(self.layout.model(block.x))
 
     def output(self, block: Batch, vector: Array) -> Output:
         """The model's scores at `vector`, of shape (rows, outputs), and their link."""
-        scores, link = self.batch_loss.output(block, self.layout.split(vector))
+        scores, link = self._output(block, self.layout.split(vector))
         return Output(as_columns(scores, len(block.y)), link)
 
     def of_scores(self, block: Batch, link: Link | None, arrays: list[Any]) -> Any:
@@ -171,9 +177,14 @@ class BlockLoss(NamedTuple):
 
     def of_parameters(self, block: Batch, arrays: list[Any]) -> Any:
         """The same sum, as a function of the parameters' arrays."""
-        scores, link = self.batch_loss.output(block, arrays)
+        scores, link = self._output(block, arrays)
         return self.of_scores(block, link, [scores])
 
 
+def _row_losses(loss: Loss, scale: float, output: Output, y: Array) -> Any:
+    losses = row_losses(loss, output.linked(), y)
+    return losses if scale == 1 else scale * losses
+
+
 def with_penalty(objective: Objective, penalty: Penalty) -> Objective:
-    return objective.replace(own_penalty=penalty)
+    return objective.replace(extra_penalty=penalty)

@@ -28,7 +28,7 @@ from minilearn.engine import (
 from minilearn.layers import Sequential
 from minilearn.metrics import Scores
 from minilearn.objective import Objective
-from minilearn.optim.base import Optimizer
+from minilearn.optimizers import Optimizer
 from minilearn.solvers import Newton
 from minilearn.tables import saved
 from minilearn.tables.encoder import TableEncoder, TakesTables
@@ -45,13 +45,12 @@ from minilearn.tables.reading.levels import UNSEEN
 from minilearn.tables.reading.table import clean_name
 from minilearn.tables.reading.training_rows import TrainingRows, checked_batch, training_rows
 from minilearn.tables.reports import effects, explanation, margins, query, summary
-from minilearn.tables.reports.evaluation import Evaluation, ScoresAtThreshold, training_metrics
+from minilearn.tables.reports.evaluation import Evaluation, training_metrics
 from minilearn.tables.reports.results import Results
 from minilearn.tables.reports.threshold import cheapest_threshold, check_threshold
 from minilearn.tables.terms.effects import spreads
 from minilearn.tables.terms.encoding import Encoding
 from minilearn.trainer import Trainer
-from minilearn.training.history import History
 
 
 class LogisticClassifier(ClassifierMixin, TakesTables):
@@ -352,9 +351,7 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         model = linear_model(self.coefficients_ if positive else -self.coefficients_)
         labels = labels if positive else labels.swapped()
         objective = held_out_objective(model, self.encoding_, labels, X, y, sample_weight)
-        return (
-            Scores(objective) if len(self.classes_) > 2 else ScoresAtThreshold(objective, threshold)
-        )
+        return Scores(objective) if len(self.classes_) > 2 else Scores(objective, threshold)
 
     def choose_threshold(
         self,

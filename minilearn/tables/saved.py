@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from minilearn.history import History
 from minilearn.tables.inference.inference import Inference
 from minilearn.tables.reading.labels import Labels
 from minilearn.tables.terms.encoding import Encoding
-from minilearn.training.history import History
 
 SETTINGS = (
     *("l2", "curves", "categorical", "epochs", "batch_size", "tol", "min_count", "max_levels"),

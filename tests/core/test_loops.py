@@ -316,7 +316,7 @@ class Spent:
 
 @pytest.mark.parametrize("make", [lambda: iter(BATCHES), lambda: (b for b in BATCHES), Spent, list])
 def test_a_spent_iterator_is_never_an_empty_epoch(make):
-    with pytest.raises((TypeError, ValueError), match="afresh"):
+    with pytest.raises((TypeError, ValueError), match="again each time"):
         ml.Trainer(logistic(3), ml.BCELoss(), ml.SGD(0.1)).fit(make(), epochs=2)
 
 
@@ -400,55 +400,6 @@ def test_early_stopping_knows_which_way_is_better(name, best):
     trainer = ml.Trainer(ml.Linear(3, 1, rng=0), ml.MSELoss(), ml.SGD(0.05), [stopper], [name])
     history = trainer.fit(X, X[:, 0], epochs=5)
     assert stopper.best_epoch == best(history[name]) + 1 == 5
-
-
-# Gradient checks
-
-
-class Guarded(ml.Loss):
-    def forward(self, p, y):
-        return -y * anp.log(p + 1e-8) - (1 - y) * anp.log(1 - p + 1e-8)
-
-
-def guarded_check(seed, factor=1.0, **options):
-    X, y = noisy_rows(50, 3, seed)
-    model = logistic(3)
-    model.set_parameters({"0.weight": np.random.default_rng(seed).normal(size=(3, 1))})
-
-    def textbook(p):
-        return {n: factor * g for n, g in zip(p, ml.logistic_gradients(X, y, *p.values()))}
-
-    return ml.check_gradients(ml.Objective(model, Guarded(), X, y), textbook, **options)
-
-
-def test_a_guarded_logarithm_passes_and_the_report_says_what_it_saw():
-    reports = [guarded_check(seed) for seed in range(20)]
-    assert all(report.passed for report in reports)
-    assert all("relative error" in words(report) for report in reports)
-    assert any("guard" in words(report) for report in reports)
-
-
-def test_rtol_sets_what_passes():
-    assert not guarded_check(0, 1.001).passed
-    assert guarded_check(0, 1.001, rtol=1e-2).passed
-    assert not all(guarded_check(seed, rtol=1e-12).passed for seed in range(5))
-
-
-def test_a_function_of_a_model_is_checked():
-    def function(m):
-        return anp.mean(m(X) ** 2)
-
-    def reference(p):
-        return {"weight": 2 * X.T @ (X @ p["weight"] + p["bias"]) / len(X)}
-
-    model = ml.Linear(3, 1, rng=0).freeze("bias")
-    assert ml.check_gradients(function, at=model).passed
-    assert ml.check_gradients(function, reference, at=model).passed
-    assert not ml.check_gradients(function, lambda p: {"weight": p["weight"]}, at=model).passed
-
-
-def test_a_model_with_dropout_is_checked():
-    ml.assert_gradients(ml.Objective(with_dropout(ml.Dropout(0.5)), ml.BCELoss(), X, y))
 
 
 # Mistakes name their cause and remedy

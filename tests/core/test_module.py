@@ -160,5 +160,5 @@ def test_slips_in_forward_name_the_fix_and_spare_the_data(forward, hint):
 def test_tab_completion_shows_no_machinery():
     assert {name for name in dir(ml.Linear(2)) if not name.startswith("_")} == {
         *("weight", "bias", "forward", "training", "columns"),
-        *("parameters", "named_parameters", "set_parameters", "freeze", "unfreeze"),
+        *("parameters", "named_parameters", "set_parameters", "freeze", "unfreeze", "astype"),
     }

@@ -11,8 +11,7 @@ import scipy.special
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import minilearn as ml
-from minilearn.solvers.curvature import curvature_at
-from minilearn.solvers.curvature.base import hessian_product
+from minilearn.solvers import Plan, Posterior, hessian_product
 from tests.helpers import (
     BASE_WEIGHTS,
     BASE_X,
@@ -102,7 +101,7 @@ def test_the_cheap_hessian_is_autograds(bias, classes, kind):
 
     vector = objective.vector()
     expected = autograd.hessian(plain)(vector)
-    curvature = curvature_at(objective, vector)
+    curvature = Posterior(objective, vector, Plan.of(objective))
     slope = objective.slope_at(vector)[1]
     assert expected @ curvature.solve(slope) == pytest.approx(slope)
     assert hessian_product(objective, vector, np.eye(len(vector))) == pytest.approx(expected)

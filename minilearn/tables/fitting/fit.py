@@ -10,7 +10,9 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from minilearn.engine import Array, Rows, listing
+from minilearn.history import History
 from minilearn.objective import Objective
+from minilearn.refusals import WARNINGS
 from minilearn.solvers import Posterior, separating_direction
 from minilearn.tables.fitting import aliasing
 from minilearn.tables.fitting.fitted import Fit
@@ -26,8 +28,6 @@ from minilearn.tables.reading.labels import Contrasts
 from minilearn.tables.reading.training_rows import TrainingRows
 from minilearn.tables.terms.encoding import Encoding
 from minilearn.tables.terms.survey import Survey
-from minilearn.trainer import WARNINGS
-from minilearn.training.history import History
 
 # A fit that ends this much log-likelihood short of its optimum is one standard error away.
 MAX_SHORTFALL = 0.5

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from minilearn.engine import Array
+from minilearn.history import History
 from minilearn.objective import Objective
 from minilearn.tables.fitting.priors.prior import Priors
 from minilearn.tables.reading.labels import Contrasts, Labels
 from minilearn.tables.terms.encoding import Encoding
-from minilearn.training.history import History
 
 
 @dataclass

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from minilearn.acceleration import memoized
 from minilearn.engine.budgets import BLOCK_CELLS
 from minilearn.engine.checks import Array
 from minilearn.engine.matrix import matrix
@@ -14,7 +15,6 @@ from minilearn.engine.rows import Batch, Rows
 from minilearn.engine.sources import rows_of
 from minilearn.layers import Linear, Sequential, Sigmoid, Softmax
 from minilearn.losses import BCELoss, CrossEntropyLoss
-from minilearn.nn.cache import cached
 from minilearn.objective import Objective
 from minilearn.tables.reading.counts import UNSEEN
 from minilearn.tables.reading.labels import Labels
@@ -47,7 +47,7 @@ def training_objective(
     """At the base rates, without a penalty. A small design matrix is quickest as a dense one."""
     is_small = bool(encoding.terms) and count * encoding.size <= BLOCK_CELLS
     rows = cells.map(partial(_encoded, encoding, labels, has_gaps, is_small)).prepared()
-    return cached(objective_of(linear_model(base_rates(encoding.size, labels)), rows))
+    return memoized(objective_of(linear_model(base_rates(encoding.size, labels)), rows))
 
 
 def held_out_objective(

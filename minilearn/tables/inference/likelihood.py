@@ -61,7 +61,10 @@ class Likelihood:
 
     def separating_direction(self, posterior: Posterior) -> Array | None:
         """The direction in which the estimate would diverge without Firth's penalty, if any."""
-        objective, vector = self.objective.replace(own_penalty=posterior.penalty), posterior.vector
+        objective, vector = (
+            self.objective.replace(extra_penalty=posterior.penalty),
+            posterior.vector,
+        )
         step = -posterior.solve(objective.slope_at(vector)[1])
         if largest_move(self.plan.sampled(objective), vector, step) < FINITE_STEP:
             return None
@@ -85,7 +88,7 @@ class Sum:
 
 
 def _with_penalty(objective: Objective, **changes: Any) -> Objective:
-    return objective.replace(own_penalty=replace(objective.penalty, **changes))
+    return objective.replace(extra_penalty=replace(objective.penalty, **changes))
 
 
 def _constrained_step(constraints: Array, point: Point, solve: Any) -> Array:

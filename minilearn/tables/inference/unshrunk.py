@@ -11,8 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from minilearn.engine import Array, Batch, NotFiniteError, Rows, budgets, matrix
-from minilearn.nn.penalty import Penalty
+from minilearn.engine import Array, Batch, NotFiniteError, Penalty, Rows, budgets, matrix
 from minilearn.objective import Objective
 from minilearn.solvers import Minimum, Plan, Posterior
 from minilearn.tables.fitting.aliasing import (
@@ -121,7 +120,7 @@ def fit_unshrunk(fit: Fit, markers: Array, counts: RowCounts) -> Unshrunk:
         vector = coefficients.ravel()
         bounds = np.where(is_free, -np.inf, vector), np.where(is_free, np.inf, vector)
         objective = objective_of(linear_model(coefficients), rows)
-        objective = objective.replace(own_penalty=Penalty(ridge, bounds=bounds))
+        objective = objective.replace(extra_penalty=Penalty(ridge, bounds=bounds))
         likelihood = _likelihood(fit, objective, units, random, fractions)
         if not (hessian := likelihood.posterior(vector)).is_formed:
             raise NoEstimate(NOT_COMPUTED)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,7 @@ import pandas as pd
 from sklearn import metrics
 
 from minilearn.engine.checks import Array
-from minilearn.engine.forward import Output
-from minilearn.engine.rows import Batch
 from minilearn.metrics import Metric, Scores, named_metrics
-from minilearn.objective import Objective
 from minilearn.tables.reading.labels import Labels
 from minilearn.tables.reports.threshold import EVEN
 
@@ -24,23 +21,6 @@ _OF_DECISIONS = {
     "recall": partial(metrics.recall_score, zero_division=0),
     "f1": partial(metrics.f1_score, zero_division=0),
 }
-
-
-class ScoresAtThreshold(Scores):
-    """Of a model of two classes, which predicts class 1 where its probability is above that."""
-
-    def __init__(self, objective: Objective, threshold: float) -> None:
-        super().__init__(objective)
-        self.threshold = threshold
-
-    @cached_property
-    def confusion(self) -> Array:
-        return self.objective.sum_outputs(partial(_confusion, self.threshold))
-
-
-def _confusion(threshold: float, output: Output, block: Batch) -> Array:
-    cells = 2 * block.y[:, 0].astype(int) + (output.linked()[:, 0] > threshold)
-    return np.bincount(cells, block.weights, 4).reshape(2, 2)
 
 
 def training_metrics(asked: Any, positive: int, threshold: float) -> dict[str, Metric]:

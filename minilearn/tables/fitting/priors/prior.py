@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from minilearn.engine import Array
-from minilearn.nn.penalty import Penalty
+from minilearn.engine import Array, Penalty
 from minilearn.objective import Objective
 from minilearn.solvers import VISIBLE_MOVE
 from minilearn.tables.terms.base import INDICATOR_SCALE
@@ -100,4 +99,4 @@ class Priors:
         return Penalty(self.per_entry(self.precisions) / self.total, l1, bounds)
 
     def applied_to(self, objective: Objective) -> Objective:
-        return objective.replace(own_penalty=self.penalty())
+        return objective.replace(extra_penalty=self.penalty())

@@ -21,8 +21,10 @@ class History:
 
     def __init__(self) -> None:
         self.rows: list[dict[str, Any]] = []
+        self.initial: dict[str, Any] | None = None  # as a row, for the model before training
+        self.steps = 0  # how many steps of the optimizer these epochs took
         self.stop_reason: str | None = None
-        self.restored_epoch: int | None = None  # the earlier one whose parameters the model has
+        self.restored_epoch: int | None = None  # an earlier epoch whose parameters were restored
 
     @property
     def names(self) -> list[str]:

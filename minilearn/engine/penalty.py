@@ -1,10 +1,10 @@
-"""The Penalty interface: regularisation and bounds, as a function of the parameter vector."""
+"""`Penalty`: regularisation and bounds, as a function of the flat vector of parameters."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,7 +12,8 @@ from autograd.tracer import getval
 
 from minilearn.engine.autodiff import hvp, value_and_grad
 from minilearn.engine.checks import Array
-from minilearn.nn.layout import Layout, penalty_factors
+from minilearn.engine.layout import Layout
+from minilearn.engine.tracing import as_float, opaque
 
 
 class Differentiable(Protocol):
@@ -36,6 +37,7 @@ class Penalty:
     l1: Array | None = None
     bounds: tuple[Array, Array] | None = None
     function: Differentiable | None = None
+    constant: Callable[[], float] | None = None  # a part of the value that has no gradient
 
     @cached_property
     def movable(self) -> Array:
@@ -50,30 +52,33 @@ class Penalty:
 
     @property
     def is_held(self) -> Array:
-        """The entries that it keeps from growing for ever."""
+        """The entries that the penalty keeps from growing without limit."""
         return (self.diagonal > 0) | ~self.movable | (self.l1 is not None and self.l1 > 0)
 
     def value(self, vector: Array) -> float:
-        value = (self.diagonal * vector * vector).sum() / 2  # BLAS's sum varies by threads
+        value = (self.diagonal * vector * vector).sum() / 2  # np.dot would vary with the threads
         if self.l1 is not None:
             value += (self.l1 * np.abs(vector)).sum()
-        return float(value + self.function.value(vector) if self.function else value)
+        if self.function:
+            value += self.function.value(vector)
+        return as_float(value + self.constant() if self.constant else value)
 
     def add_gradient(self, vector: Array, gradient: Array) -> Array:
-        """The loss's gradient plus the penalty's. At a kink or a bound, the least subgradient."""
+        """Add the penalty's gradient. At a kink or a bound, give the smallest subgradient."""
         gradient = gradient + self.diagonal * vector
         if self.function:
-            gradient += self.function.gradient(vector)
+            gradient = gradient + self.function.gradient(vector)
         if self.l1 is not None:
             at_kink = -gradient.clip(-self.l1, self.l1)
-            gradient += np.where(vector, self.l1 * np.sign(vector), at_kink)
+            gradient = gradient + np.where(vector, self.l1 * np.sign(vector), at_kink)
         if self.bounds is not None:
             lower, upper = self.bounds
-            gradient[np.where(gradient > 0, vector <= lower, vector >= upper)] = 0
+            is_blocked = np.where(gradient > 0, vector <= lower, vector >= upper)
+            gradient = np.where(is_blocked, 0, gradient)
         return gradient
 
     def product(self, vector: Array, directions: Array) -> Array:
-        """Its Hessian times each column of `directions`."""
+        """The penalty's Hessian times each column of `directions`."""
         product = self.diagonal[:, None] * directions
         return product + self.function.product(vector, directions) if self.function else product
 
@@ -87,7 +92,7 @@ class Penalty:
         """Which entries are at a kink or a bound, and so can move one way at most."""
         found = np.zeros(len(vector), bool) if self.l1 is None else (vector == 0) & (self.l1 > 0)
         if self.bounds is not None:
-            found |= (vector <= self.bounds[0]) | (vector >= self.bounds[1])
+            found = found | (vector <= self.bounds[0]) | (vector >= self.bounds[1])
         return found
 
     def project(self, start: Array, end: Array) -> Array:
@@ -97,7 +102,7 @@ class Penalty:
         return self.clipped(end)
 
     def proximal_step(self, start: Array, gradient: Array, end: Array) -> Array:
-        """The same, where an entry leaves its kink only downhill, whatever its momentum."""
+        """As `project`, but an entry leaves a kink only downhill, whatever its momentum."""
         stays = self.is_at_edge(start) & (gradient * (end - start) >= 0)
         return self.project(start, np.where(stays, start, end))
 
@@ -110,7 +115,7 @@ class PenaltyFunction:
 
     def _of_arrays(self, arrays: list[Any]) -> Any:
         with self.layout.forward_pass(arrays):
-            value = self.function({name: p.value for name, p in self.layout.all.items()})
+            value = self.function({name: p.value for name, p in self.layout.parameters.items()})
         if np.ndim(getval(value)) or value is None:
             raise ValueError(
                 f"penalty returned {getval(value)!r}. It must return one number, such as the "
@@ -119,30 +124,52 @@ class PenaltyFunction:
         return value
 
     def value(self, vector: Array) -> float:
-        return float(self._of_arrays(self.layout.split(vector)))
+        return as_float(self._of_arrays(self.layout.split(vector)))
 
     def gradient(self, vector: Array) -> Array:
-        return self.layout.join(value_and_grad(self._of_arrays, self.layout.split(vector))[1])
+        gradients = value_and_grad(self._of_arrays, self.layout.split(vector))[1]
+        return self.layout.flat(self.layout.by_name(gradients).values())
 
     def product(self, vector: Array, directions: Array) -> Array:
         times = hvp(self._of_arrays, self.layout.split(vector))
-        return np.column_stack([self.layout.join(times(column)) for column in directions.T])
+        return np.column_stack([self.layout.flat(times(column)) for column in directions.T])
 
 
 def penalty_for(layout: Layout, l2: float, l1: float, function: Any) -> Penalty:
-    """That of `Objective`'s arguments."""
-    if layout.facts.get("penalty", [None])[0] != (key := (l2, l1, function)):
-        factors, own = layout.penalty_factors, function and PenaltyFunction(layout, function)
-        layout.facts["penalty"] = (
-            key,
-            Penalty(l2 * factors, l1 * factors if l1 else None, None, own),
+    """The `Penalty` for an objective's arguments. The layout keeps the latest one.
+
+    In place of a function, a solver or a classifier may give the whole `Penalty`.
+    """
+    if isinstance(function, Penalty):
+        return function
+    if layout.penalty[0] != (arguments := (l2, l1, function)):
+        trainable = layout.trainable.items()
+        factors = layout.flat(np.full(p.shape, _factor(name, p), float) for name, p in trainable)
+        frozen = [(_factor(name, p), p) for name, p in layout.parameters.items() if p.frozen]
+        penalty = Penalty(
+            diagonal=l2 * factors,
+            l1=l1 * factors if l1 else None,
+            function=function and PenaltyFunction(layout, function),
+            constant=partial(_frozen_part, frozen, l2, l1) if frozen and (l2 or l1) else None,
         )
-    return layout.facts["penalty"][1]
+        layout.penalty = arguments, penalty
+    return layout.penalty[1]
 
 
-def frozen_penalty(layout: Layout, l2: float, l1: float) -> float:
-    """The frozen weights' part: a constant, with which freezing changes no value."""
-    if len(layout.all) == len(layout.trainable):
-        return 0.0
-    frozen = [(penalty_factors(name, p), p.array) for name, p in layout.all.items() if p.frozen]
-    return sum(float(np.sum(f * (l2 / 2 * a * a + l1 * np.abs(a)))) for f, a in frozen)
+def _factor(name: str, parameter: Any) -> Any:
+    """What multiplies `l2` and `l1` for this parameter."""
+    return float(not name.endswith("bias")) if parameter.penalty is None else parameter.penalty
+
+
+def _frozen_part(frozen: list[tuple[Any, Any]], l2: float, l1: float) -> float:
+    """The penalty of the frozen parameters. With it, freezing leaves the objective as it was."""
+    return sum(_sum_of_penalties(p.read(), factor, l2, l1) for factor, p in frozen)
+
+
+@opaque
+def _sum_of_penalties(array: Array, factor: Any, l2: float, l1: float) -> float:
+    """By `einsum`, which makes no copy of a large array."""
+    factor, axes = np.broadcast_to(factor, array.shape), list(range(array.ndim))
+    squares = np.einsum(factor, axes, array, axes, array, axes, [])
+    sizes = np.einsum(factor, axes, np.abs(array), axes, []) if l1 else 0
+    return float(l2 / 2 * squares + l1 * sizes)

@@ -1,0 +1,87 @@
+"""What an optimizer remembers. It belongs to the parameters, so a new model starts afresh."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from minilearn.engine.checks import restore_attribute
+from minilearn.engine.forward import Variable
+
+
+class ModelState:
+    """A dict for each parameter, and one number for the whole model, such as its count of steps.
+
+    Both live as long as the parameters do. A checkpoint has the number in each parameter's dict,
+    under `key`.
+    """
+
+    __slots__ = ("by_parameter", "first", "key", "latest", "waiting")  # so that `jit` ignores them
+
+    def __init__(self, key: str, first: float, waiting: Any = None) -> None:
+        self.key, self.first = key, first
+        self.by_parameter: WeakKeyDictionary[Any, tuple[Variable, Variable]] = WeakKeyDictionary()
+        self.latest: dict[str, tuple[Variable, Variable]] = {}  # the latest model's, by name
+        self.waiting: dict[str, dict[str, Any]] = waiting or {}  # restored, for the next model
+
+    def is_new(self, parameters: Mapping[str, Any]) -> bool:
+        return not self.waiting and not any(p in self.by_parameter for p in parameters.values())
+
+    def of(self, parameters: Mapping[str, Any]) -> tuple[Variable, dict[str, Variable]]:
+        """The variable for the model's number, and that for each parameter's dict by name."""
+        found = {name: self.by_parameter.get(p) for name, p in parameters.items()}
+        if not all(found.values()):
+            saved = [state[self.key] for state in self.waiting.values()]
+            known = next(filter(None, found.values()), None)
+            number = known[0] if known else Variable(max(saved, default=self.first))
+            number.label = self.key
+            for name in [name for name, entry in found.items() if not entry]:
+                state = self.waiting.get(name, {})
+                state = {key.removeprefix("."): v for key, v in state.items() if key != self.key}
+                found[name] = self.by_parameter[parameters[name]] = number, Variable(state)
+                self.by_parameter[parameters[name]][1].label = f"{name} state"
+            self.waiting = {}
+        self.latest = found  # type: ignore[assignment]
+        numbers = [number for number, _ in self.latest.values()] or [Variable(self.first)]
+        return numbers[0], {name: state for name, (_, state) in self.latest.items()}
+
+    def to_saved(self) -> dict[str, Any]:
+        """A parameter's own entry under `key` is written with a dot before it."""
+        return self.waiting or {
+            name: {"." * (key == self.key) + key: value for key, value in state.stored.items()}
+            | {self.key: number.stored}
+            for name, (number, state) in self.latest.items()
+        }
+
+    def restored(self, saved: dict[str, Any]) -> ModelState:
+        return ModelState(self.key, self.first, {k: v for k, v in saved.items() if self.key in v})
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.key, self.first, dict(self.by_parameter), self.latest, self.waiting
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.key, self.first, by_parameter, self.latest, self.waiting = state
+        self.by_parameter = WeakKeyDictionary(by_parameter)
+
+
+def saved_attributes(owner: Any, names: Any) -> dict[str, Any]:
+    """These attributes as a checkpoint keeps them. Functions are left out."""
+    values = {name: value for name in names if not callable(value := getattr(owner, name))}
+    return {name: v.to_saved() if isinstance(v, ModelState) else v for name, v in values.items()}
+
+
+def restore_attributes(owner: Any, saved: Mapping[str, Any]) -> None:
+    for name, value in saved.items():
+        old = vars(owner).get(name)
+        restore_attribute(
+            owner, name, old.restored(value) if isinstance(old, ModelState) else value
+        )
+
+
+def settings_of(owner: Any) -> dict[str, Any]:
+    """The arguments of its constructor that an object keeps as plain numbers, flags or text."""
+    names = inspect.signature(type(owner).__init__).parameters
+    plain = int | float | str | None
+    return {k: v for k, v in vars(owner).items() if k in names and isinstance(v, plain)}

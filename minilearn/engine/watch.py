@@ -1,0 +1,178 @@
+"""Noticing that an object has changed, so that what was derived from it is made again."""
+
+from __future__ import annotations
+
+import dis
+import operator
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import lru_cache, partial
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any
+
+import numpy as np
+
+from minilearn.engine.budgets import BLOCK_CELLS
+
+# The functions and classes of these packages are taken never to change.
+LIBRARIES = {"minilearn", "numpy", "scipy", "autograd", "pandas", *sys.stdlib_module_names}
+LIBRARIES.discard("__main__")
+IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, range, np.generic, np.dtype)
+# Comparing more objects, or more cells of arrays, in each call would cost more than jit saves.
+MAX_OBJECTS, MAX_CELLS = 10_000, BLOCK_CELLS
+
+
+class Watch:
+    """Copies of some containers, references and arrays, to compare with them later."""
+
+    def __init__(self) -> None:
+        self._containers: list[Any] = []
+        self._copies: list[Any] = []
+        self._getters: list[Callable[[], Any]] = []
+        self._references: list[Any] = []
+        self._arrays: list[tuple[Any, Any]] = []
+
+    def is_unchanged(self) -> bool:
+        """Each step asks this. Comparing lists is quick, because it skips identical items."""
+        try:
+            return (
+                self._containers == self._copies
+                and all(map(operator.is_, map(operator.call, self._getters), self._references))
+                and (not self._arrays or all(_cells(a) == cells for a, cells in self._arrays))
+            )
+        except Exception:  # an array was compared with its replacement, or a name was deleted
+            return False
+
+    def add_container(self, container: Any) -> Iterable[Any]:
+        """Watch a list, deque, set or mapping, and return the values in it."""
+        self._containers.append(container)
+        self._copies.append(copy := container.copy())
+        if isinstance(copy, set):
+            return copy
+        items = list(copy.items() if isinstance(copy, dict) else enumerate(copy))
+        for key, value in items:
+            if not _equal_means_same(value):  # an equal list in its place would go unwatched
+                self.add_reference(partial(operator.getitem, container, key))
+        return [value for _, value in items]
+
+    def add_reference(self, getter: Callable[[], Any]) -> Any:
+        """Watch which object `getter` returns, and return that object."""
+        self._references.append(value := getter())
+        self._getters.append(getter)
+        return value
+
+    def add_array(self, array: Any) -> None:
+        self._arrays.append((array, _cells(array)))
+
+
+def _cells(array: Any) -> Any:
+    return np.asarray(array).tobytes(), array.shape, list(getattr(array, "columns", ()))
+
+
+def _equal_means_same(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_equal_means_same, value))
+    return isinstance(value, IMMUTABLE) or type(value).__eq__ is object.__eq__
+
+
+class Reachable(Watch):
+    """Watches all that some objects lead to: attributes, items, classes, closures and globals.
+
+    Slots of a library's class are left out. That is where a `Variable` keeps its value.
+    """
+
+    def __init__(self, roots: Iterable[Any], ignored: tuple[type, ...] = ()) -> None:
+        super().__init__()
+        self.arrays: list[Any] = []
+        self.generators: list[Any] = []
+        self.roots = list(roots)  # kept alive, so that no other object can take their ids
+        seen: dict[int, Any] = {}
+        waiting = self.roots.copy()
+        while waiting and len(seen) + len(waiting) <= MAX_OBJECTS:
+            item = waiting.pop()
+            if id(item) not in seen and not isinstance(item, IMMUTABLE + ignored):
+                seen[id(item)] = item
+                waiting += self._visit(item)
+        cells = sum(np.prod(array.shape) for array in self.arrays)
+        self.is_complete = not waiting and cells <= MAX_CELLS
+        for array in self.arrays if self.is_complete else ():
+            self.add_array(array)
+
+    def _visit(self, item: Any) -> Iterable[Any]:
+        """Watch one object, and return the objects that it refers to."""
+        if isinstance(item, type):
+            if _is_library(item.__module__):
+                return ()
+            return [*self.add_container(vars(item)), *item.__bases__]
+        if isinstance(item, FunctionType):
+            return self._visit_function(item)
+        if isinstance(item, ModuleType):
+            return ()  # its attributes are watched where a function names them
+        if isinstance(item, np.random.Generator | np.random.RandomState | random.Random):
+            self.generators.append(item)
+            return ()
+        if hasattr(type(item), "__array__") and hasattr(type(item), "__len__"):
+            self.arrays.append(item)
+            return ()
+        if isinstance(item, MethodType | BuiltinMethodType):
+            return item.__self__, getattr(item, "__func__", None)
+        if isinstance(item, partial):
+            return item.func, item.args, item.keywords
+        if isinstance(item, property | staticmethod | classmethod):
+            return [item.fget if isinstance(item, property) else item.__func__]
+        found = [type(item), *(item if isinstance(item, tuple | frozenset) else ())]
+        if isinstance(item, list | dict | set | deque):
+            found += self.add_container(item)
+        if hasattr(item, "__dict__"):
+            found += self.add_container(vars(item))
+        for kind in type(item).__mro__:
+            for name, slot in () if _is_library(kind.__module__) else vars(kind).items():
+                if isinstance(slot, MemberDescriptorType):
+                    found.append(self.add_reference(partial(getattr, item, name, None)))
+        return found
+
+    def _visit_function(self, function: FunctionType) -> Iterable[Any]:
+        cells = [partial(_contents, cell) for cell in function.__closure__ or ()]
+        if _is_library(function.__globals__.get("__name__", "")):  # it may wrap a user's function
+            return [cell() for cell in cells]
+        global_names, names = _names_in(function.__code__)
+        variables = [partial(function.__globals__.get, name) for name in global_names]
+        found = [*map(self.add_reference, cells + variables)]
+        for value in found:  # this also visits what it appends: package.config.weight
+            if isinstance(value, ModuleType) and not _is_library(value.__name__):
+                inside = [self.add_reference(partial(vars(value).get, name)) for name in names]
+                found += [item for item in inside if not any(item is old for old in found)]
+        attributes = self.add_container(vars(function)) if vars(function) else ()
+        return [*found, *attributes, function.__defaults__, function.__kwdefaults__]
+
+
+def _contents(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # the variable has no value yet
+        return None
+
+
+def _is_library(module: Any) -> bool:
+    return str(module).partition(".")[0] in LIBRARIES
+
+
+@lru_cache(maxsize=1024)
+def _names_in(code: CodeType) -> tuple[set[str], set[str]]:
+    """The global variables that the code and the functions inside it use, and all their names."""
+    instructions = dis.get_instructions(code)
+    global_names = {i.argval for i in instructions if i.opname in ("LOAD_GLOBAL", "STORE_GLOBAL")}
+    names = set(code.co_names)
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            global_names, names = map(set.union, (global_names, names), _names_in(inner))
+    return global_names, names

@@ -1,1 +1,0 @@
-"""Modules, layers, losses and the autograd primitives under them."""

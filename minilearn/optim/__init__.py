@@ -1,1 +1,0 @@
-"""The optimizer protocol, and a file for each family of optimizers."""
