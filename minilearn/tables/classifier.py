@@ -25,6 +25,7 @@ from minilearn.engine import (
     rows_of,
     single_threaded_blas,
 )
+from minilearn.history import History
 from minilearn.layers import Sequential
 from minilearn.metrics import Scores
 from minilearn.objective import Objective

@@ -97,3 +97,42 @@ def test_parameter_history_holds_what_was_kept_and_tried():
     )
     trainer.model.set_parameters(record.tried_parameters[7])
     assert ml.Objective(trainer.model, ml.BCELoss(), X, y).value() == record.tried_losses[7]
+
+
+class Rates(ml.Callback):
+    def __init__(self):
+        self.seen = []
+
+    def on_step_end(self, run):
+        self.seen.append((run.step, run.lr))
+
+
+def test_callbacks_see_the_step_and_its_rate():
+    trainer = fit([rates := Rates()], 2, ml.SGD(lambda t: 1 / (1 + t)), batch_size=15)
+    trainer.fit(X, y, 1, batch_size=15)
+    assert rates.seen == [(step, 1 / step) for step in range(1, 7)]
+    fit([rates := Rates()], 1, ml.Newton(), l2=1)
+    assert rates.seen == [(1, None)]
+
+
+def test_a_plateau_lowers_a_scheduled_rate_and_resumes(tmp_path):
+    def rates(epochs, optimizer=None, **options):
+        class Flat(ml.Callback):
+            def on_epoch_end(self, run):
+                run.history[-1]["flat"] = 1.0
+
+        plateau, record = ml.ReduceLROnPlateau("flat", 0.5, patience=1, mode="min"), Rates()
+        callbacks = [Flat(), plateau, record, ml.Checkpoint(tmp_path / "run")]
+        fit(callbacks, epochs, optimizer or ml.SGD(lambda t: 1 / (1 + t)), **options)
+        return record.seen
+
+    factors = [1, 1, 1, 0.5, 0.5, 0.25, 0.25]  # as under PyTorch's ReduceLROnPlateau
+    expected = [(t + 1, pytest.approx(factor / (1 + t))) for t, factor in enumerate(factors)]
+    assert rates(7, used := ml.SGD(lambda t: 1 / (1 + t))) == expected
+    assert rates(4) + rates(7, resume=tmp_path / "run") == expected
+    assert used.rate(0) == 1
+
+
+def test_a_plateau_needs_a_learning_rate():
+    with pytest.raises(TypeError, match="GradientOptimizer"):
+        fit([ml.ReduceLROnPlateau()], optimizer=ml.Newton())

@@ -131,3 +131,24 @@ def test_convergence_does_not_carry_over_to_another_objective(tmp_path):
     with pytest.raises(ValueError, match="l2: 1.0 in the file, 0.0 here"):
         fit(y, resume=tmp_path / "c")
     assert fit(1 - y, l2=1.0, resume=tmp_path / "c") == pytest.approx(-first)
+
+
+def test_a_checkpoint_of_a_loss_with_other_settings_is_refused(tmp_path):
+    class Focal(ml.BCELoss):
+        def __init__(self, gamma):
+            self.gamma = gamma
+
+        def forward(self, p, y):
+            return (y * (1 - p) + (1 - y) * p) ** self.gamma * super().forward(p, y)
+
+    def fit(gamma, epochs, **options):
+        anneal = Hook(lambda run: setattr(run.objective.loss, "gamma", 2 + run.epoch))
+        callbacks = [anneal, ml.Checkpoint(tmp_path / "run")]
+        return ml.Trainer(logistic(3), Focal(gamma), ml.SGD(0.1), callbacks).fit(
+            X, y, epochs, **options
+        )
+
+    fit(2, 2)
+    with pytest.raises(ValueError, match="loss settings.*'gamma': 2.*'gamma': 0"):
+        fit(0, 4, resume=tmp_path / "run")
+    assert len(fit(2, 4, resume=tmp_path / "run")) == 4

@@ -2,6 +2,7 @@ import autograd.numpy as anp
 import numpy as np
 import pytest
 from sklearn import metrics
+from sklearn.datasets import load_wine
 
 import minilearn as ml
 from minilearn.solvers import hessian_product
@@ -100,3 +101,94 @@ def test_a_softmax_over_one_output_points_to_sigmoid():
     model = ml.Sequential(ml.Linear(1, 1), ml.Softmax())
     with pytest.raises(ValueError, match="always 1.*Sigmoid"):
         ml.Objective(model, ml.BCELoss(), [[0.0], [1.0]], [0, 1]).value()
+
+
+class Brier(ml.Loss):
+    def forward(self, p, y):
+        return anp.sum((p - y) ** 2, axis=1)
+
+
+class Likelihood(ml.CrossEntropyLoss):
+    def forward(self, p, y):
+        return -anp.sum(y * anp.log(p), axis=1)
+
+
+def on_wine(loss, encode=lambda y: y):
+    X, y = load_wine(return_X_y=True)
+    model = ml.Sequential(ml.Standardize(X), ml.Linear(13, 3, rng=0), ml.Softmax())
+    trainer = ml.Trainer(model, loss, ml.SGD(0.5), metrics=["accuracy"])
+    return trainer.fit(X, encode(y), epochs=50)[-1]
+
+
+@pytest.mark.parametrize("kind", [Brier, Likelihood])
+def test_class_numbers_reach_a_loss_in_the_form_that_it_declares(kind):
+    with pytest.raises(ValueError, match="labels = 'one_hot'"):
+        on_wine(kind())
+    row = on_wine(type("Declared", (kind,), {"labels": "one_hot"})())
+    assert row == pytest.approx(on_wine(kind(), lambda y: np.eye(3)[y])) and row["accuracy"] > 0.98
+
+
+@pytest.mark.parametrize("encode", [lambda y: y, lambda y: np.eye(3)[y]])
+def test_a_loss_that_takes_indices(encode):
+    class Picked(ml.Loss):
+        labels = "indices"
+
+        def forward(self, p, y):
+            return -anp.log(p[np.arange(len(y)), y[:, 0]])
+
+    assert on_wine(Picked(), encode) == pytest.approx(on_wine(ml.CrossEntropyLoss()))
+
+
+def test_several_outputs_may_be_scored_against_one_real_target():
+    class Spread(ml.Loss):
+        def forward(self, output, y):
+            return (output - y) ** 2
+
+    assert Spread()([[1.0, 2.0]], [0.5]) == 1.25
+
+
+@pytest.mark.parametrize(
+    "weigh", [lambda y: y / y.mean() + (1 - y), lambda y: y * np.mean(y == 0) + (1 - y)]
+)
+def test_a_loss_that_mixes_rows_is_refused(weigh):
+    class Balanced(ml.BCELoss):
+        def forward(self, p, y):
+            return weigh(y) * super().forward(p, y)
+
+    X, y = noisy_rows(500, 3)
+    with pytest.raises(ValueError, match="mixes rows.*sample_weight"):
+        ml.Objective(logistic(3), Balanced(), X, np.sort(y))
+
+
+@pytest.mark.parametrize("first", [ml.Softmax, ml.Sigmoid])
+def test_two_links_in_a_row_are_refused(first):
+    (X, y), model = noisy_rows(classes=3), ml.Sequential(ml.Linear(3, 3), first(), ml.Softmax())
+    with pytest.raises(ValueError, match="two Sigmoid or Softmax"):
+        ml.Objective(model, ml.CrossEntropyLoss(), X, y)
+    with pytest.raises(ValueError, match="two Sigmoid or Softmax"):
+        ml.value_and_gradient(lambda m: ml.CrossEntropyLoss()(m(X), y), model)
+
+
+@pytest.mark.parametrize("optimizer", [ml.Newton, ml.LBFGS])
+def test_class_weights_are_the_weights_of_their_rows(optimizer):
+    (X, y), weight = noisy_rows(classes=3), np.array([1.0, 20.0, 50.0])
+    fits = []
+    for loss, by_row in (ml.CrossEntropyLoss(weight), None), (ml.CrossEntropyLoss(), weight[y]):
+        model = ml.Sequential(ml.Linear(3, 3, rng=0), ml.Softmax())
+        history = ml.Trainer(model, loss, optimizer()).fit(X, y, sample_weight=by_row, l2=0.01)
+        fits.append((history.stop_reason, history[-1]["loss"], *model(X[0])[0]))
+    assert fits[0] == pytest.approx(fits[1], abs=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: ml.BCELoss(pos_weight=-1), "at least 0"),
+        (lambda: ml.BCELoss(pos_weight=[1, 2])([0.5], [1]), "one for each of the 1 outputs"),
+        (lambda: ml.CrossEntropyLoss([1, 2, 3])([[0.5, 0.5]], [1]), "each of the model's 2"),
+        (lambda: ml.CrossEntropyLoss(label_smoothing=2), "at most 1"),
+    ],
+)
+def test_bad_weights_are_refused(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()

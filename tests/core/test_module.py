@@ -162,3 +162,82 @@ def test_tab_completion_shows_no_machinery():
         *("weight", "bias", "forward", "training", "columns"),
         *("parameters", "named_parameters", "set_parameters", "freeze", "unfreeze", "astype"),
     }
+
+
+class Masked(ml.Module):
+    def __init__(self):
+        self.linear = ml.Linear(2, 2, rng=0)
+
+    def forward(self, x, mask, scale=1.0):
+        h = anp.where(mask, self.linear(x), 0 * x) * scale
+        return {"h": h, "total": anp.sum(h)}
+
+
+def test_a_module_takes_any_arguments_and_returns_anything():
+    model, x, mask = Masked(), np.ones((3, 2)), np.array([True, False])
+    assert model([[1, 1]] * 3, mask, scale=2)["h"] == pytest.approx(2 * model.linear(x) * mask)
+    gradient = ml.value_and_gradient(lambda m: m(x, mask=mask)["total"], model)[1]
+    assert gradient["linear.bias"].tolist() == [3, 0]
+
+
+@pytest.mark.parametrize("given", [{"a": np.ones(2)}, (np.ones((2, 2)), np.ones(5)), None, "text"])
+def test_a_first_argument_that_is_no_table_is_passed_on(given):
+    class Identity(ml.Module):
+        def forward(self, x):
+            return x
+
+    assert Identity()(given) is given
+
+
+@pytest.mark.parametrize("rows", [8000, 10_000, 20_000])
+def test_a_call_gives_what_forward_gives_at_any_size(rows):
+    class Both(ml.Module):
+        def forward(self, x):
+            return x - anp.mean(x, axis=0), x[:, 0]
+
+    X = noisy_rows(rows, 30)[0] + np.arange(rows)[:, None] / rows
+    centred, first = Both()(X)
+    assert np.array_equal(centred, X - X.mean(axis=0)) and np.array_equal(first, X[:, 0])
+
+
+def test_only_training_gives_a_model_its_columns():
+    (X, y), model = noisy_rows(50, 3), logistic(3)
+    frame = pd.DataFrame(X, columns=list("abc"))
+    (trainer := ml.Trainer(model, ml.BCELoss(), ml.SGD(1))).fit(X, y, epochs=5)
+    trainer.evaluate(frame[list("cba")], y)
+    ml.assert_gradients(ml.Objective(model, ml.BCELoss(), frame[list("cba")], y))
+    assert model.columns is None and np.array_equal(model(frame), model(X))
+
+
+def test_validation_rows_are_matched_to_the_training_columns():
+    (X, y), model = noisy_rows(50, 3), logistic(3)
+    frame = pd.DataFrame(X, columns=list("abc"))
+    early = ml.Objective(model, ml.BCELoss(), frame[list("cba")], y)
+    trainer = ml.Trainer(model, ml.BCELoss(), ml.SGD(1))
+    row = trainer.fit(frame, y, epochs=5, validation=(frame[list("cba")], y))[-1]
+    assert row["val_loss"] == pytest.approx(row["loss"])
+    with pytest.raises(ValueError, match="Make the Objective again"):
+        early.value()
+
+
+def test_a_forgotten_keepdims_is_named():
+    class Forgetful(ml.Linear):
+        def forward(self, x):
+            return super().forward(x) + anp.sum(x, axis=1)
+
+    with pytest.raises(ValueError, match="keepdims=True"):
+        ml.Objective(Forgetful(2), ml.MSELoss(), *noisy_rows(50, 2))
+
+
+def test_loading_into_a_model_keeps_its_settings(tmp_path):
+    def make(seed, p):
+        scaler = ml.Standardize(noisy_rows(9, 2, seed)[0])
+        return ml.Sequential(scaler, ml.Dropout(p), ml.Linear(2, 2, rng=seed), *logistic(2, seed))
+
+    ml.save(saved := make(0, 0.5).freeze("3"), tmp_path / "model")
+    model = make(1, 0.1).freeze("2")
+    model[3].weight.penalty = 0
+    ml.load(tmp_path / "model", into=model)
+    assert np.array_equal(model([[1, 2]]), saved([[1, 2]]))
+    assert [p.frozen for p in model.named_parameters().values()] == [True, True, False, False]
+    assert (model[1].p, model[3].weight.penalty) == (0.1, 0)

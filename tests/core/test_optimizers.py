@@ -85,3 +85,68 @@ def test_hill_climbing_compares_within_one_batch():
 def test_bad_settings_are_refused(make):
     with pytest.raises(ValueError, match="lr|momentum"):
         make()
+
+
+class RMSprop(ml.GradientOptimizer):
+    def update(self, value, gradient, state, lr):
+        square = 0.99 * state.get("square", 0.0) + 0.01 * gradient**2
+        state = {"square": square, "step": state.get("step", 0) + 10}
+        return value - lr * gradient / (np.sqrt(square) + 1e-8), state
+
+
+def test_a_gradient_optimizer_of_ones_own_resumes_and_starts_afresh_on_a_new_model(tmp_path):
+    def fit(optimizer, epochs, **options):
+        callbacks = [ml.Checkpoint(tmp_path / "run")]
+        trainer = ml.Trainer(logistic(3), ml.BCELoss(), optimizer, callbacks, rng=0)
+        trainer.fit(*noisy_rows(), epochs, 50, **options)
+        return flat(trainer.model).tolist(), optimizer.get_state()["state"]["0.bias"][".step"]
+
+    def make():
+        return RMSprop(lambda t: 0.1 / (1 + t), max_norm=0.1)
+
+    whole = fit(used := make(), 6)
+    fit(used, 3)
+    assert fit(make(), 6, resume=tmp_path / "run") == whole == fit(used, 6)
+    assert whole[1] == 240
+
+
+def test_an_update_that_returns_no_state_is_named():
+    class Forgetful(ml.GradientOptimizer):
+        def update(self, value, gradient, state, lr):
+            return value - lr * gradient
+
+    with pytest.raises(TypeError, match=r"\(value, state\)"):
+        Forgetful(0.1).apply(logistic(1), {"0.bias": [1.0]})
+
+
+def test_adamw_spares_a_parameter_without_a_penalty():
+    model = logistic(2, weight=1.0, bias=1.0)
+    model[0].weight.penalty = np.array([[0], [1]])
+    ml.AdamW(0.1, weight_decay=1).apply(model, {"0.weight": np.zeros((2, 1)), "0.bias": [0]})
+    assert flat(model) == pytest.approx([1, 0.9, 0.9])
+
+
+def test_a_step_from_a_mixin_is_a_training_step():
+    seen = set()
+
+    class Spy(ml.Linear):
+        def forward(self, x):
+            seen.add(self.training)
+            return super().forward(x)
+
+    class Mixin:
+        def step(self, objective):
+            seen.clear()
+            objective.value_at(objective.vector())
+            loss = objective.slope_at(objective.vector())[0]
+            assert seen == {True}
+            return loss
+
+    optimizer = type("Mixed", (Mixin, ml.Optimizer), {})()
+    assert len(ml.Trainer(Spy(1), ml.MSELoss(), optimizer).fit(BASE_X, BASE_Y, epochs=2)) == 2
+
+
+@pytest.mark.parametrize("kind", [ml.SGD, ml.Adam, RMSprop])
+def test_pytorchs_way_to_make_an_optimizer_is_named(kind):
+    with pytest.raises(TypeError, match="takes no parameters"):
+        kind(logistic(1).parameters(), lr=0.1)

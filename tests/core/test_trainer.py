@@ -126,3 +126,21 @@ def test_reprs_show_what_was_chosen():
     )
     objective = ml.Objective(trainer.model, trainer.loss, [[0, 1]] * 5, [1] * 5, l2=0.5)
     assert repr(objective) == "Objective(Linear of 3 parameters, MSELoss(), 5 rows, l2=0.5)"
+
+
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_roc_auc_ranks_probabilities_that_round_to_one(outputs):
+    model = ml.Sequential(
+        ml.Linear(1, outputs, bias=False), [ml.Sigmoid, ml.Softmax][outputs > 1]()
+    )
+    model.set_parameters({"0.weight": [[1]] if outputs == 1 else [[0, 1, -1]]})
+    loss = ml.BCELoss() if outputs == 1 else ml.CrossEntropyLoss()
+    trainer = ml.Trainer(model, loss, ml.SGD(0), metrics=["roc_auc"])
+    assert trainer.evaluate([38, 39, 40, 41], [0, 0, 1, 1])["roc_auc"] == 1
+
+
+def test_the_history_knows_the_loss_before_training():
+    trainer = ml.Trainer(logistic(1), ml.BCELoss(), ml.SGD(0.1), metrics=["accuracy"])
+    before = trainer.evaluate(BASE_X, BASE_Y)
+    for _ in range(2):
+        assert trainer.fit(BASE_X, BASE_Y, epochs=2).initial == {"epoch": 0, **before}
