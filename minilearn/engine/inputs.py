@@ -15,6 +15,7 @@ from minilearn.engine.budgets import SERIAL_WORK
 from minilearn.engine.checks import Array, listing
 from minilearn.engine.frames import to_pandas
 from minilearn.engine.matrix import Matrix, is_sparse, matrix
+from minilearn.engine.tracing import opaque
 
 
 def is_dask(X: Any) -> bool:
@@ -51,6 +52,8 @@ def as_numbers(values: Any, name: str) -> Array:
     """An array of real numbers or booleans, not copied if it already is one."""
     if values.__class__ is np.ndarray and values.dtype.kind in "biuf":
         return values
+    if isinstance(values, float | np.floating):
+        return opaque(np.asarray)(values)
     values = to_pandas(values)
     remedy, columns = "Pass an array of numbers.", column_names(values)
     if name in ("X", "y"):

@@ -17,7 +17,14 @@ from autograd.tracer import isbox
 from minilearn.engine.compiler import Source, write_source
 from minilearn.engine.forward import current
 from minilearn.engine.matrix import is_sparse
-from minilearn.engine.tracing import IN_PLACE, CompileError, Recording, recording, refuse
+from minilearn.engine.tracing import (
+    IN_PLACE,
+    CompileError,
+    Recording,
+    prepare_autograd,
+    recording,
+    refuse,
+)
 from minilearn.engine.watch import Reachable, Watch
 
 # Compiling takes about as long as COST plain calls. Each call earns one credit, and without enough
@@ -118,10 +125,12 @@ class Programs:
             self.by_key = {}
         try:
             program = _compile(self.function, args, self.ignored)
-        except Exception:
+        except CompileError:
             if not self.is_optional:
                 raise
-            program = _plain(self.function, "")  # if the error is real, the plain call raises it
+            program = _plain(self.function, "")
+        except Exception:
+            return None  # the plain function raises the error, after all that it does before it
         self.by_key[key] = program
         return program
 
@@ -189,6 +198,7 @@ def _constants(source: Source) -> list[bytes]:
 @np.errstate(all="ignore")
 def _record(function: Any, args: tuple[Any, ...]) -> tuple[Source, set[Any]]:
     """Call the function on tracers, which changes no variable. Return its code and variables."""
+    prepare_autograd()
     active = Recording()
     names = [*inspect.signature(function).parameters, *["argument"] * len(args)]
     inputs = [active.input(argument, name) for argument, name in zip(args, names)]

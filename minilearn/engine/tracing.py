@@ -11,11 +11,12 @@ import operator
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from typing import Any, NoReturn
 
 import numpy as np
 from autograd.extend import VSpace
+from autograd.numpy import numpy_vjps, numpy_wrapper
 from autograd.numpy.numpy_boxes import ArrayBox
 from autograd.numpy.numpy_vspaces import ArrayVSpace
 from autograd.tracer import getval, isbox
@@ -34,8 +35,8 @@ USES_VALUE = (
     "anp.where(condition, a, b) for an if, or return the array and look at it outside the function"
 )
 CONVERTS = (
-    "a conversion such as np.array(a) or anp.stack, or a plain array that is indexed by an "
-    "argument. Join arrays with anp.concatenate, and pass the rows X[rows] as an argument"
+    "a conversion such as np.array(a), or a plain array that is indexed by an argument. Write "
+    "anp.array(a), with import autograd.numpy as anp, and pass the rows X[rows] as an argument"
 )
 IN_PLACE = (
     "a change of an array in place. Make a new array: write a = a + b for a += b, and "
@@ -275,6 +276,18 @@ def opaque(function: Callable[..., Any]) -> Callable[..., Any]:
         return record(function, *args) if Tracer in map(type, args) else function(*args)
 
     return recorded
+
+
+@cache
+def prepare_autograd() -> None:
+    """Make opaque the few primitives of autograd that call `np.array`, which no tracer can follow.
+
+    They serve `anp.dot`, `anp.array` and `anp.stack`. For real arrays, nothing changes.
+    """
+    converters = numpy_wrapper._array_from_scalar_or_array, numpy_wrapper.array_from_args
+    for primitive in (numpy_vjps.dot_adjoint_0, numpy_vjps.dot_adjoint_1, *converters):
+        cell = primitive.__closure__[primitive.__code__.co_freevars.index("f_raw")]
+        cell.cell_contents = opaque(cell.cell_contents)
 
 
 def effect(function: Callable[..., Any], example: Any = None) -> Callable[..., Any]:

@@ -22,6 +22,7 @@ from typing import Any
 import numpy as np
 
 from minilearn.engine.budgets import BLOCK_CELLS
+from minilearn.engine.tracing import Tracer
 
 # The functions and classes of these packages are taken never to change.
 LIBRARIES = {"minilearn", "numpy", "scipy", "autograd", "pandas", *sys.stdlib_module_names}
@@ -99,7 +100,7 @@ class Reachable(Watch):
         waiting = self.roots.copy()
         while waiting and len(seen) + len(waiting) <= MAX_OBJECTS:
             item = waiting.pop()
-            if id(item) not in seen and not isinstance(item, IMMUTABLE + ignored):
+            if id(item) not in seen and not isinstance(item, (*IMMUTABLE, Tracer, *ignored)):
                 seen[id(item)] = item
                 waiting += self._visit(item)
         cells = sum(np.prod(array.shape) for array in self.arrays)

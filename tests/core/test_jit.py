@@ -115,6 +115,7 @@ class Attention(ml.Module):
 
     def forward(self, x):
         h = anp.einsum("ni,ij->nj", x, self.weight.value)
+        h = anp.stack([h[:, 1], h[:, 0], anp.sum(anp.array([h, x]), axis=(0, 2))], axis=1) / 3
         h = anp.concatenate([h[:, ::2], anp.max(h, axis=1, keepdims=True)], axis=1)
         h += anp.where(x > 0, h**2, anp.sqrt(anp.var(h, axis=1, keepdims=True) + 1) + 0 * h)
         return anp.dot(anp.clip(h, -3, 3), self.weight.value[0])[:, None] - h[:, [0]]
@@ -297,7 +298,7 @@ def through_a_view(x):
         (lambda x: x[x > 0].mean(), "Keep the shape"),
         (lambda x: len(np.unique(x)) * x, "Keep the shape"),
         (lambda x: X[x.argmax(axis=1)], "as an argument"),
-        (lambda x: anp.stack([x, x]), "anp.concatenate"),
+        (lambda x: np.array([x, x]), "anp.array"),
         (lambda x: x + RNG.normal(), "pass them as an argument"),
         (lambda x: x * (RNG.random() < 2), "pass them as an argument"),
         (lambda x: x + np.random.normal(), "pass them as an argument"),  # noqa: NPY002
