@@ -280,14 +280,23 @@ def opaque(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @cache
 def prepare_autograd() -> None:
-    """Make opaque the few primitives of autograd that call `np.array`, which no tracer can follow.
+    """Wrap the few functions of autograd that call `np.array`, which no tracer can follow.
 
-    They serve `anp.dot`, `anp.array` and `anp.stack`. For real arrays, nothing changes.
+    They serve `anp.dot`, `array`, `stack` and `einsum`. For real arrays, nothing changes.
     """
-    converters = numpy_wrapper._array_from_scalar_or_array, numpy_wrapper.array_from_args
-    for primitive in (numpy_vjps.dot_adjoint_0, numpy_vjps.dot_adjoint_1, *converters):
+
+    def on_examples(function: Any) -> Any:
+        return lambda *args: function(*[a.node.example if type(a) is Tracer else a for a in args])
+
+    for wrap, primitive in [
+        (opaque, numpy_vjps.dot_adjoint_0),
+        (opaque, numpy_vjps.dot_adjoint_1),
+        (opaque, numpy_wrapper._array_from_scalar_or_array),
+        (opaque, numpy_wrapper.array_from_args),
+        (on_examples, numpy_wrapper.parse_einsum_input),  # its caller needs only the subscripts
+    ]:
         cell = primitive.__closure__[primitive.__code__.co_freevars.index("f_raw")]
-        cell.cell_contents = opaque(cell.cell_contents)
+        cell.cell_contents = wrap(cell.cell_contents)
 
 
 def effect(function: Callable[..., Any], example: Any = None) -> Callable[..., Any]:

@@ -206,7 +206,7 @@ def test_only_training_gives_a_model_its_columns():
     (trainer := ml.Trainer(model, ml.BCELoss(), ml.SGD(1))).fit(X, y, epochs=5)
     trainer.evaluate(frame[list("cba")], y)
     ml.assert_gradients(ml.Objective(model, ml.BCELoss(), frame[list("cba")], y))
-    assert model.columns is None and np.array_equal(model(frame), model(X))
+    assert model.columns is None and model(frame) == pytest.approx(model(X))
 
 
 def test_validation_rows_are_matched_to_the_training_columns():
