@@ -226,7 +226,7 @@ def test_the_logged_loss_is_the_models_after_a_callback_changes_the_problem(chan
 def test_a_large_frozen_embedding_is_not_copied():
     model = ml.Sequential(ml.Embedding(100_000, 50, rng=0).freeze(), ml.Linear(50, 1, rng=0))
     tokens = np.arange(40)
-    for optimizer in ml.SGD(0.01), ml.RandomPerturbation(rng=0):
+    for optimizer in ml.SGD(0.01), ml.RandomPerturbation(0.01, rng=0):
         tracemalloc.start()
         ml.Trainer(model, ml.BCEWithLogitsLoss(), optimizer).fit(tokens, y, 20, 8, l2=1e-6)
         peak = tracemalloc.get_traced_memory()[1]
