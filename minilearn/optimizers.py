@@ -223,7 +223,14 @@ class Adam(GradientOptimizer):
     """
 
     static_graph = True
-    checkpoint_keys: ClassVar = ("lr", "max_norm", "beta1", "beta2", "eps", "state")
+    checkpoint_keys: ClassVar[tuple[str, ...]] = (
+        "lr",
+        "max_norm",
+        "beta1",
+        "beta2",
+        "eps",
+        "state",
+    )
 
     def __init__(
         self,

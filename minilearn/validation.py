@@ -12,7 +12,7 @@ from minilearn import refusals
 from minilearn.engine import inputs, sources
 from minilearn.engine.calling import columns_for
 from minilearn.engine.checks import Array, is_built_in
-from minilearn.engine.forward import EVALUATION, ForwardPass, Mode
+from minilearn.engine.forward import EVALUATION, Call, ForwardPass, Mode
 from minilearn.engine.layout import Layout, layout_of
 from minilearn.engine.links import Output, output_of
 from minilearn.engine.matrix import matrix
@@ -99,7 +99,7 @@ def _try_model(layout: Layout, loss: Loss, head: Batch) -> tuple[Array, int]:
     """The model's output for a few rows, and the most numbers that a layer makes of one row."""
     rows = len(head.y)
     with layout.forward_pass(layout.values()) as running:
-        running.calls = calls = []
+        running.calls = calls = list[Call]()
         output = refusals.output_for(loss, layout.model(head.x), rows)
         if not layout.is_built_in and output.shape[1] == rows > 2:
             fewer = layout.model(matrix(head.x).block(slice(0, rows - 1)))

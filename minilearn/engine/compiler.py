@@ -261,8 +261,9 @@ class _Writer:
 
     def _converts_input(self, node: Node) -> bool:
         """Whether the node is an input in another type or shape, and its only use."""
-        first = node.args[0] if node.function in CONVERSIONS else None
-        is_input = type(first) is Node and first in self.inputs and self.uses[first] == 1
+        if node.function not in CONVERSIONS or type(first := node.args[0]) is not Node:
+            return False
+        is_input = first in self.inputs and self.uses[first] == 1
         return is_input and getattr(first.example, "size", 0) == getattr(node.example, "size", 1)
 
     def _reads_better_inline(self, node: Node, code: str) -> bool:

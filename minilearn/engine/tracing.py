@@ -100,11 +100,14 @@ class Recording:
         return self.reads[variable]
 
     def write(self, variable: Any, value: Any) -> None:
-        map_leaves(lambda leaf: type(leaf) is Tracer and setattr(leaf, "is_shared", True), value)
+        for leaf in value.values() if type(value) is dict else [value]:
+            if type(leaf) is Tracer:
+                leaf.is_shared = True
         self.writes[variable] = value
 
     def add(self, function: Any, args: Any, kwargs: Any, example: Any, **options: Any) -> Tracer:
-        node = Node(function, *map_leaves(self.node_of, (args, kwargs)), example, **options)
+        args, kwargs = map_leaves(self.node_of, (args, kwargs))
+        node = Node(function, args, kwargs, example, **options)
         self.nodes.append(node)
         return Tracer(node, self)
 

@@ -75,7 +75,7 @@ def _watch(layout: Layout, head: Batch, boxes: list[Any]) -> Structure:
 def _calls(layout: Layout, arrays: list[Any], block: Batch) -> tuple[list[Call], Output]:
     """Each call of a module in one forward pass, and the model's output."""
     with layout.forward_pass(arrays) as running:
-        running.calls = calls = []
+        running.calls = calls = list[Call]()
         return calls, output_of(layout.model(block.x))
 
 

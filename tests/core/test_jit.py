@@ -205,7 +205,7 @@ def test_variables_that_the_function_names_are_followed(monkeypatch):
         lambda: setattr(slotted, "weight", 3.0),
         lambda: setattr(settings, "weight", 3.0),
         lambda: array.fill(3.0),
-        lambda: table.update(inner=[1.0]) or compiled(1.0) and table["inner"].insert(0, 3.0),
+        lambda: table.update(inner=[1.0]) or (compiled(1.0) and table["inner"].insert(0, 3.0)),
         lambda: flags.add("on"),
         lambda: frame.__setitem__("a", 3.0),
     ]:
