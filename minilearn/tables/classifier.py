@@ -192,7 +192,7 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
             monotone=monotone.signs(self.monotone, survey.encoding, labels, self.positive),
             train=partial(self._train, labels, validation, resume) if needs_trainer else None,
             epochs=epochs,
-            curves=self._has_curves,
+            all_curves=self.curves is True or self.curves is np.True_,
         )
         return fit(data, survey, options)
 
@@ -447,12 +447,12 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         return query.to_sql(*self._as_reported(), table, keep)
 
     def _as_reported(self) -> tuple[Encoding, Array, Array]:
-        """The encoding, the coefficients that reports speak of, and the classes."""
+        """The encoding, the coefficients that reports speak of, and their classes."""
         check_is_fitted(self)
-        coefficients = logistic.against_first(self.coefficients_)
-        if len(self.classes_) == 2:
-            coefficients = coefficients @ self.contrasts_.matrix
-        return self.encoding_, coefficients, self.classes_
+        if len(self.classes_) > 2:
+            return self.encoding_, logistic.against_first(self.coefficients_), self.classes_
+        positive = self.classes_[[self.labels_.number_of(self.positive)]]
+        return self.encoding_, self.coefficients_ @ self.contrasts_.matrix, positive
 
     def to_saved(self) -> dict[str, Any]:
         """What `save` writes."""

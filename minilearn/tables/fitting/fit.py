@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +17,7 @@ from minilearn.solvers import Posterior, separating_direction
 from minilearn.tables.fitting import aliasing
 from minilearn.tables.fitting.fitted import Fit
 from minilearn.tables.fitting.monotone import Monotone
-from minilearn.tables.fitting.pairs.case_control import CaseControl
-from minilearn.tables.fitting.pairs.named_pairs import named_columns, product, smooth_pairs
-from minilearn.tables.fitting.pairs.pair_search import Estimate, PairSearch
+from minilearn.tables.fitting.pairs import add_pairs
 from minilearn.tables.fitting.priors.prior import SHARED, Priors
 from minilearn.tables.fitting.priors.search import Search
 from minilearn.tables.fitting.priors.strengths import choose_strengths
@@ -43,7 +41,7 @@ class Options(NamedTuple):
     monotone: dict[int, float]  # by input column, the sign of its effect on the logit of class 1
     train: Callable[[Objective, Encoding], History] | None  # the user's training, if any
     epochs: int
-    curves: bool
+    all_curves: bool  # curves=True, under which every named pair is smooth
 
 
 def fit(data: TrainingRows, survey: Survey, options: Options) -> Fit:
@@ -51,7 +49,9 @@ def fit(data: TrainingRows, survey: Survey, options: Options) -> Fit:
     labels = survey.labels
     assert labels is not None
     _check_has_terms(survey.encoding)
-    encoding, estimate = _with_pairs(data, survey, options, options.monotone)
+    encoding, estimate = add_pairs(
+        survey, data.count, options.interactions, options.all_curves, options.monotone
+    )
     objective = training_objective(survey.cells, data.count, survey.has_missing, encoding, labels)
     rows, outputs = objective.rows, len(options.contrasts.matrix)
     priors = Priors(
@@ -71,7 +71,7 @@ def fit(data: TrainingRows, survey: Survey, options: Options) -> Fit:
             history.stop_reason = "converged"
     _warn(search, encoding, history.stop_reason, redundant, priors.moved_by(direction))
 
-    if copies := aliasing.find_copies(rows, encoding, priors, labels.shares * rows.total):
+    if copies := aliasing.find_copies(rows, encoding, priors, labels.fractions * rows.total):
         objective.move_to(aliasing.move_to_parts(search.coefficients, encoding, copies).ravel())
     return Fit(
         encoding=encoding,
@@ -99,23 +99,6 @@ def _train(search: Search, encoding: Encoding, options: Options) -> tuple[Histor
     if history.stop_reason != "separable":
         return history, None
     return history, separating_direction(objective, objective.vector(), search.plan)
-
-
-def _with_pairs(
-    data: TrainingRows, survey: Survey, options: Options, monotone: Container[int]
-) -> tuple[Encoding, Estimate | None]:
-    """The survey's encoding with the pairs that were asked for, and what a search has learned."""
-    encoding, interactions = survey.encoding, options.interactions
-    if isinstance(interactions, str) and interactions == "auto":
-        return PairSearch(survey, CaseControl.of(survey, data.count)).run()
-    if interactions is None or not (pairs := named_columns(interactions, encoding)):
-        return encoding, None
-    sample, outputs = CaseControl.of(survey, data.count), len(options.contrasts.matrix)
-    if options.curves:
-        return encoding.with_terms(smooth_pairs(encoding, sample, pairs, outputs)), None
-    # A slope that changes without limit would change its sign somewhere.
-    products = [product(encoding, sample, p, any(i in monotone for i in p)) for p in pairs]
-    return encoding.with_terms(products), None
 
 
 def _check_has_terms(encoding: Encoding) -> None:

@@ -8,67 +8,66 @@ from typing import Any
 import numpy as np
 
 from minilearn.acceleration import memoized
-from minilearn.engine.budgets import BLOCK_CELLS
-from minilearn.engine.checks import Array
-from minilearn.engine.matrix import matrix
-from minilearn.engine.rows import Batch, Rows
-from minilearn.engine.sources import rows_of
+from minilearn.engine import Array, Batch, Rows, budgets, matrix, rows_of
 from minilearn.layers import Linear, Sequential, Sigmoid, Softmax
 from minilearn.losses import BCELoss, CrossEntropyLoss
 from minilearn.objective import Objective
-from minilearn.tables.reading.counts import UNSEEN
 from minilearn.tables.reading.labels import Labels
+from minilearn.tables.reading.levels import UNSEEN
 from minilearn.tables.reading.table import Table
 from minilearn.tables.reading.training_rows import checked_batch
 from minilearn.tables.terms.encoding import Encoding
 
 
 def linear_model(coefficients: Array) -> Sequential:
-    """From a row of weights for each column and then the biases, which is also its vector."""
+    """The module with these coefficients: a row for each column, and then one for the biases."""
     linear = Linear(len(coefficients) - 1, coefficients.shape[1], rng=0)
     linear.set_parameters({"weight": coefficients[:-1], "bias": coefficients[-1]})
     return Sequential(linear, Sigmoid() if coefficients.shape[1] == 1 else Softmax())
 
 
 def base_rates(size: int, labels: Labels) -> Array:
-    """The coefficients that give every row the shares of the classes."""
-    log_shares = np.log(labels.shares)
-    bias = np.diff(log_shares) if len(log_shares) == 2 else log_shares - log_shares.mean()
+    """The coefficients that give every row the classes' fractions as its probabilities."""
+    logs = np.log(labels.fractions)
+    bias = np.diff(logs) if len(logs) == 2 else logs - logs.mean()
     return np.vstack([np.zeros((size, len(bias))), bias])
 
 
 def objective_of(model: Sequential, rows: Rows) -> Objective:
+    """The mean log loss of a `linear_model` on rows of the design matrix."""
     return Objective(model, BCELoss() if model[0].bias.shape == (1,) else CrossEntropyLoss(), rows)
 
 
 def training_objective(
-    cells: Rows, count: int, has_gaps: bool, encoding: Encoding, labels: Labels
+    cells: Rows, count: int, has_missing: bool, encoding: Encoding, labels: Labels
 ) -> Objective:
-    """At the base rates, without a penalty. A small design matrix is quickest as a dense one."""
-    is_small = bool(encoding.terms) and count * encoding.size <= BLOCK_CELLS
-    rows = cells.map(partial(_encoded, encoding, labels, has_gaps, is_small)).prepared()
+    """The loss on the training rows, without a penalty, and with its model at the base rates."""
+    # A small design matrix is quickest as a dense array.
+    is_small = bool(encoding.terms) and count * encoding.size <= budgets.BLOCK_CELLS
+    rows = cells.map(partial(_encoded, encoding, labels, has_missing, is_small)).prepared()
     return memoized(objective_of(linear_model(base_rates(encoding.size, labels)), rows))
 
 
 def held_out_objective(
     model: Sequential, encoding: Encoding, labels: Labels, *data: Any
 ) -> Objective:
-    """Over rows that the encoding was not learned from."""
+    """The loss on new rows. `data` is X, y and perhaps weights, as the user gave them."""
     rows = rows_of(*data).map(partial(checked_batch, True))
     return objective_of(model, rows.map(partial(_read_and_encoded, encoding, labels)).prepared())
 
 
 def _read_and_encoded(encoding: Encoding, labels: Labels, batch: Batch) -> Batch:
-    cells, has_gaps = encoding.cells(Table(batch.x, batch.first_row), "LogisticClassifier")
-    return _encoded(encoding, labels, has_gaps, False, batch._replace(x=cells))
+    cells, has_missing = encoding.cells(Table(batch.x, batch.first_row), "LogisticClassifier")
+    return _encoded(encoding, labels, has_missing, False, batch._replace(x=cells))
 
 
 def _encoded(
-    encoding: Encoding, labels: Labels, has_gaps: bool, dense: bool, batch: Batch
+    encoding: Encoding, labels: Labels, has_missing: bool, dense: bool, batch: Batch
 ) -> Batch:
+    """A batch of cells and labels as rows of the design matrix and class numbers."""
     codes = labels.read(batch.y)
     unseen = codes == UNSEEN if batch.weights is None else (codes == UNSEEN) & (batch.weights > 0)
     if unseen.any():
         raise labels.unknown(batch.y, unseen)
-    x = encoding.design(batch.x, has_gaps)
+    x = encoding.design(batch.x, has_missing)
     return batch._replace(x=matrix(x).dense() if dense else x, y=np.maximum(codes, 0)[:, None])

@@ -1,4 +1,4 @@
-"""The user's own class labels, and their numbers."""
+"""The user's class labels, and the numbers from 0 that stand for them."""
 
 from __future__ import annotations
 
@@ -10,22 +10,18 @@ import numpy as np
 import pandas as pd
 from sklearn.exceptions import DataConversionWarning
 
-from minilearn.engine import inputs
-from minilearn.engine.checks import Array, listing
-from minilearn.engine.frames import to_pandas
-from minilearn.tables.reading.cells import as_text, is_gap, map_cells
+from minilearn.engine import Array, inputs, listing, to_pandas
+from minilearn.tables.reading.cells import as_text, is_blank, is_missing, map_cells
 from minilearn.tables.reading.levels import UNSEEN, Counts, Spellings, merge_spellings
-from minilearn.tables.reading.table import is_blank
 
-MOST_CLASSES = 1000
+MAX_CLASSES = 1000
 PROPORTIONS = (
     "If these are proportions of n trials, give each row twice, weighted by its successes and by "
     "its failures: fit(pd.concat([X, X]), np.repeat([1, 0], len(X)), "
     "sample_weight=np.concatenate([n * y, n * (1 - y)]))."
 )
-
-AFFIRMATIVE = {"yes", "y", "true", "t", "1", "positive", "pos"}
-USUAL_SHARE = 0.9  # of a class's rows, that its usual spelling has
+AFFIRMATIVE = {"yes", "y", "true", "t", "1", "positive", "pos"}  # these name a positive class
+USUAL_FRACTION = 0.9  # a spelling is a class's usual one if this fraction of its rows have it
 
 
 class NotClasses(ValueError):
@@ -88,59 +84,46 @@ class Labels:
     """The classes of y. They are numbered in sorted order, as scikit-learn's metrics expect."""
 
     classes: Array  # the usual spelling of each in training
-    shares: Array  # each class's fraction of the training weight
+    fractions: Array  # each class's fraction of the training weight
     codes: dict[str, int]  # the class number of every spelling
     exact: bool  # y was a pandas categorical, so spellings are not tidied
     last: int | None = None  # if that was ordered, the number of the class that it puts last
 
     @staticmethod
     def learn(counts: Counts, dtype: Any) -> Labels:
-        values = counts.values.tolist()
-        exact = isinstance(dtype, pd.CategoricalDtype)
-        fractions = [v for v in values if isinstance(v, float) and not v.is_integer()]
-        if fractions and not exact:
-            are_shares = all(isinstance(v, float | int) and 0 <= v <= 1 for v in values)
-            advice = PROPORTIONS if are_shares else "Cut it into some, as with y > threshold."
-            raise NotClasses(
-                f"Unknown label type: continuous. y holds {listing(fractions, 3)}, but a "
-                f"classifier needs classes. {advice}"
-            )
-        groups = merge_spellings(counts, "y", exact)
+        """From the counts of y's values, and y's dtype."""
+        values, exact = counts.values.tolist(), isinstance(dtype, pd.CategoricalDtype)
+        if not exact:
+            _check_discrete(values)
+        groups = merge_spellings(counts, "y", exact)  # for each class, the weight of each spelling
         if len(groups) < 2:
             raise NotClasses(f"y holds one class, {listing(values[:1])}. It needs two or more.")
-        if len(groups) > MOST_CLASSES:
+        if len(groups) > MAX_CLASSES:
             raise NotClasses(
-                f"y holds more than {MOST_CLASSES:,} classes, such as {listing(values, 3)}. "
+                f"y holds more than {MAX_CLASSES:,} classes, such as {listing(values, 3)}. "
                 "Check that it is the label column, and merge the rare classes."
             )
-        # scikit-learn's metrics count on the classes being in plain sorted order. Where there is no
-        # usual spelling, lower case makes that the order of the alphabet too.
-        usual = [next(iter(cells)) for cells in groups]
-        if any(cells[own] < USUAL_SHARE * sum(cells.values()) for own, cells in zip(usual, groups)):
-            usual = [as_text(own) if isinstance(own, str) else own for own in usual]
-            if sorted(map(str, usual)) != sorted(map(str, usual), key=str.lower):
-                lower = [own.lower() if isinstance(own, str) else own for own in usual]
-                usual = lower if len(set(lower)) == len(usual) else usual
+        names = _class_names(groups)
         try:
-            order = sorted(range(len(usual)), key=usual.__getitem__)
-        except TypeError:
-            order = sorted(range(len(usual)), key=lambda k: str(usual[k]))
-        usual, groups = [usual[k] for k in order], [groups[k] for k in order]
+            order = sorted(range(len(names)), key=names.__getitem__)
+        except TypeError:  # a mixture of text and numbers
+            order = sorted(range(len(names)), key=lambda k: str(names[k]))
+        names, groups = [names[k] for k in order], [groups[k] for k in order]
         if isinstance(dtype, np.dtype) and dtype.kind in "biuf":
-            classes = np.array(usual, dtype)
+            classes = np.array(names, dtype)
         else:
-            plain = len(set(map(type, usual))) == 1 and type(usual[0]) in (bool, int, float)
-            classes = np.fromiter(usual, type(usual[0]) if plain else object)
-        shares = np.array([sum(cells.values()) for cells in groups]) / counts.total
-        codes = {as_text(value, exact): k for k, cells in enumerate(groups) for value in cells}
+            is_numeric = len(set(map(type, names))) == 1 and type(names[0]) in (bool, int, float)
+            classes = np.fromiter(names, type(names[0]) if is_numeric else object)
+        fractions = np.array([sum(group.values()) for group in groups]) / counts.total
+        codes = {as_text(value, exact): k for k, group in enumerate(groups) for value in group}
         is_ordered = exact and dtype.ordered and len(classes) == 2
-        last = int(dtype.categories.get_indexer(usual).argmax()) if is_ordered else None
-        return Labels(classes, shares, codes, exact, last)
+        last = int(dtype.categories.get_indexer(names).argmax()) if is_ordered else None
+        return Labels(classes, fractions, codes, exact, last)
 
     def to_saved(self) -> dict[str, Any]:
         return {
             "classes": self.classes,
-            "shares": self.shares,
+            "shares": self.fractions,
             "codes": self.codes,
             "exact": self.exact,
             "last": self.last,
@@ -148,7 +131,7 @@ class Labels:
 
     @staticmethod
     def from_saved(saved: dict[str, Any]) -> Labels:
-        return Labels(**saved)
+        return Labels(*(saved[key] for key in ("classes", "shares", "codes", "exact", "last")))
 
     def number_of(self, positive: Any = None) -> int:
         """The positive class's index in `classes`. Unless one is named, it is the last in order."""
@@ -169,13 +152,17 @@ class Labels:
             return True
         return as_text(self.classes[1]).lower() in AFFIRMATIVE
 
+    @property
+    def shares(self) -> Array:
+        return self.fractions
+
     def swapped(self) -> Labels:
         """Two classes, numbered the other way round."""
         codes = {text: 1 - k for text, k in self.codes.items()}
-        return Labels(self.classes[::-1], self.shares[::-1], codes, self.exact)
+        return Labels(self.classes[::-1], self.fractions[::-1], codes, self.exact)
 
     def contrasts(self, positive: Any = None) -> Contrasts:
-        """What people read: the positive class against the other, or each against the first."""
+        """The log-odds of the positive class against the other, or of each against the first."""
         classes, k = self.classes.tolist(), self.number_of(positive)
         if len(classes) > 2:
             each = np.eye(len(classes))
@@ -187,8 +174,37 @@ class Labels:
         return map_cells(Spellings(self.codes, self.exact), y, np.int16)
 
     def unknown(self, y: Any, unseen: Array) -> ValueError:
-        found = [value for value in pd.unique(np.asarray(y, object)[unseen]) if not is_gap(value)]
+        """The error for the labels that the mask `unseen` marks."""
+        found = [
+            label for label in pd.unique(np.asarray(y, object)[unseen]) if not is_missing(label)
+        ]
         return ValueError(
             f"y holds {listing(found)}, but the classes in training were {listing(self.classes)}. "
             "Spell the labels as they were then, or drop those rows."
         )
+
+
+def _check_discrete(values: list[Any]) -> None:
+    if fractional := [v for v in values if isinstance(v, float) and not v.is_integer()]:
+        are_proportions = all(isinstance(v, float | int) and 0 <= v <= 1 for v in values)
+        advice = PROPORTIONS if are_proportions else "Cut it into some, as with y > threshold."
+        raise NotClasses(
+            f"Unknown label type: continuous. y holds {listing(fractional, 3)}, but a "
+            f"classifier needs classes. {advice}"
+        )
+
+
+def _class_names(groups: list[dict[Any, float]]) -> list[Any]:
+    """Each class's usual spelling, or tidied spellings if some class has no usual one.
+
+    Tidied names are put in lower case if that is needed for them to sort alphabetically.
+    """
+    names = [next(iter(group)) for group in groups]
+    if all(
+        group[name] >= USUAL_FRACTION * sum(group.values()) for name, group in zip(names, groups)
+    ):
+        return names
+    names = [as_text(name) if isinstance(name, str) else name for name in names]
+    lower = [name.lower() if isinstance(name, str) else name for name in names]
+    is_alphabetical = sorted(map(str, names)) == sorted(map(str, names), key=str.lower)
+    return names if is_alphabetical or len(set(lower)) < len(names) else lower

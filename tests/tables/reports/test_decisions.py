@@ -160,6 +160,7 @@ def test_reasons_of_a_line_are_its_slopes_times_the_distances_from_the_means():
     found = classifier.reasons(rows)
     assert found.index.tolist() == [7, 7, 3]
     assert found.iloc[0].tolist() == [
+        "a",
         "age",
         "20",
         pytest.approx(age),
@@ -167,9 +168,10 @@ def test_reasons_of_a_line_are_its_slopes_times_the_distances_from_the_means():
         True,
         pytest.approx(member),
     ]
-    assert found.iloc[1, :3].tolist() == ["member", True, pytest.approx(member)]
-    assert found.iloc[1, 3:].isna().all() and found.iloc[2].isna().all()
+    assert found.iloc[1, 1:4].tolist() == ["member", True, pytest.approx(member)]
+    assert found.iloc[1, 4:].isna().all() and found.iloc[2, 1:].isna().all()
     assert list(classifier.reasons({"age": 20, "member": True}, top=1)) == [
+        "class",
         "column_1",
         "value_1",
         "effect_1",

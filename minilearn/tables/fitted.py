@@ -1,5 +1,0 @@
-"""Moved to `minilearn.tables.fitting.fitted`."""
-
-from minilearn.tables.fitting.fitted import Fit
-
-__all__ = ["Fit"]
