@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -160,7 +161,7 @@ def test_am_and_pm_are_read_in_any_locale(name, request):
 @pytest.mark.parametrize("ordered", [False, True])
 def test_a_parquet_dictionary_of_digits_is_levels(ordered, tmp_path):
     X = column(pd.Categorical(["30", "1", "1", "2", None] * 9, ["30", "2", "1"], ordered))
-    X.to_parquet(tmp_path / "codes.parquet")
+    pq.write_table(pa.table({"x": pa.array(X["x"])}), tmp_path / "codes.parquet")
     read = pd.read_parquet(tmp_path / "codes.parquet", dtype_backend="pyarrow")
     found, expected = ml.TableEncoder().fit(read), ml.TableEncoder().fit(X)
     assert_array_equal(found.get_feature_names_out(), expected.get_feature_names_out())
