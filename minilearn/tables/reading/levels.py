@@ -13,7 +13,14 @@ import numpy as np
 import pandas as pd
 
 from minilearn.engine import Array, listing
-from minilearn.tables.reading.cells import as_array, as_list, as_text, factorize, map_cells
+from minilearn.tables.reading.cells import (
+    as_array,
+    as_list,
+    as_text,
+    factorize,
+    is_blank,
+    map_cells,
+)
 
 UNSEEN = -1  # the code of a value that belongs to no level
 MISSING, OTHER = "(missing)", "(other)"  # the names of the blank level and of the pool
@@ -21,7 +28,9 @@ IDENTIFIER = "an identifier or free text: next to no value recurs often enough"
 
 MANY_LEVELS = 20  # more levels than this are enough to learn their variance from
 MOST_LEVELS = 100_000
-RECURRING_FRACTION = 0.01  # a column is an identifier if fewer of its rows have a recurring value
+# A column is an identifier if the average row shares its value with fewer other rows than this.
+# Names that coincide by chance stay below it, and a few large levels among many one-offs do not.
+FEWEST_MATCHES = 0.1
 MOST_COUNTED = 200_000  # distinct values, which take about 15 MB as short texts
 BLOCK_ROWS = 2**20  # counted at a time, which bounds the hash table for a column of identifiers
 
@@ -222,9 +231,13 @@ def learn_levels(
     A column that the user has named as categorical is never taken for an identifier.
     """
     observations = counts.weights if pooling.weights_are_counts else counts.rows
-    recurring = counts.weights[observations >= max(2, pooling.min_count)].sum() / counts.total
+    recurs = observations >= max(2, pooling.min_count)
+    if not pooling.min_count:  # blanks alone must not turn every name in the column into a level
+        recurs &= ~is_blank(counts.values)
+    matches = observations[recurs] @ (observations[recurs] - 1.0)
+    is_identifier = matches < FEWEST_MATCHES * max(counts.total, observations.sum())
     # Many values are judged at once, because merging their spellings is slow. A few, after that.
-    if recurring < RECURRING_FRACTION and len(counts.values) > MANY_LEVELS and not is_named:
+    if is_identifier and len(counts.values) > MANY_LEVELS and not is_named:
         return None, IDENTIFIER
     exact = isinstance(dtype, pd.CategoricalDtype)
     count_of = dict(zip(counts.values.tolist(), observations.tolist()))

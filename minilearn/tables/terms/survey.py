@@ -50,10 +50,6 @@ class Survey(NamedTuple):
     cells: Rows  # the x of each part is its `Cells`
     has_missing: bool  # whether any number is missing
 
-    @property
-    def has_gaps(self) -> bool:  # ALIAS
-        return self.has_missing
-
 
 class ColumnKinds(NamedTuple):
     """What the first passes find. The keys are the positions of input columns."""

@@ -158,9 +158,9 @@ def test_am_and_pm_are_read_in_any_locale(name, request):
     assert_array_equal(encoded(spelled), encoded(clean))
 
 
-@pytest.mark.parametrize("ordered", [False, True])
-def test_a_parquet_dictionary_of_digits_is_levels(ordered, tmp_path):
-    X = column(pd.Categorical(["30", "1", "1", "2", None] * 9, ["30", "2", "1"], ordered))
+@pytest.mark.parametrize(("ordered", "last"), [(False, "2"), (True, None)])
+def test_a_parquet_dictionary_of_digits_is_levels(ordered, last, tmp_path):
+    X = column(pd.Categorical(["30", "1", "1", "2", last] * 9, ["30", "2", "1"], ordered))
     pq.write_table(pa.table({"x": pa.array(X["x"])}), tmp_path / "codes.parquet")
     read = pd.read_parquet(tmp_path / "codes.parquet", dtype_backend="pyarrow")
     found, expected = ml.TableEncoder().fit(read), ml.TableEncoder().fit(X)

@@ -72,12 +72,13 @@ def test_subjects_with_four_visits_each_are_levels(categorical):
 
 
 def test_a_column_is_an_identifier_only_if_next_to_nothing_recurs():
-    def terms(twice, **options):
-        X = pd.DataFrame({"name": [f"n{k}" for k in [*range(1000), *range(twice)]]})
+    def terms(repeats, **options):
+        X = pd.DataFrame({"name": [k and f"n{k}" for k in [*range(1, 1001), *repeats]]})
         return ml.TableEncoder(**options).fit(X).columns_["terms"]["name"]
 
-    assert [terms(0), terms(2), terms(10)] == [0, 0, 10]
-    assert [terms(0, categorical="name"), terms(2, categorical="name")] == [999, 2]
+    assert [terms([]), terms(range(1, 30)), terms(range(1, 101)), terms([1] * 15)] == [0, 0, 100, 1]
+    assert [terms([], categorical="name"), terms([1, 2], categorical="name")] == [999, 2]
+    assert [terms([None] * 50), terms([None] * 50, min_count=0)] == [1, 0]
 
 
 def test_a_sampling_weight_does_not_make_a_value_recur():
