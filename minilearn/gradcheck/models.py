@@ -16,6 +16,7 @@ from autograd.tracer import getval, isbox
 from minilearn.engine.checks import Array, is_built_in
 from minilearn.engine.forward import EVALUATION, ForwardPass
 from minilearn.engine.layout import layout_of
+from minilearn.engine.links import Output, output_of
 from minilearn.gradcheck.compare import AUTOGRAD, REFERENCE, FunctionUnderTest, flatten, shrunk
 from minilearn.gradcheck.logistic import logistic_gradients
 from minilearn.layers import Linear, Sequential
@@ -39,24 +40,36 @@ def _trainable(model: Module) -> dict[str, Array]:
     return {name: p.value for name, p in model.named_parameters().items() if not p.frozen}
 
 
+def _in_float64(model: Module) -> Module:
+    """The model itself, or a copy if it is float32, which is too coarse for finite differences."""
+    return model if layout_of(model).dtype == float else copy.deepcopy(model).astype("float64")
+
+
 def of_arrays(function: Callable[[Any], Any], model: Module, takes_data: bool = True) -> Any:
     """A function of a model as a function of its trainable arrays, with fixed `Dropout` masks."""
-    parameters = model.named_parameters()
-    layout = layout_of(model)
+    layout, original = layout_of(_in_float64(model)), layout_of(model)
+    untaught = [module for module in original.modules.values() if "columns" not in vars(module)]
 
     def call(arrays: dict[str, Any]) -> Any:
-        values = {parameters[name]: array for name, array in arrays.items()}
-        with ForwardPass(layout, values, layout.fixed_training_mode()) as running:
-            running.is_inside_forward = not takes_data
-            return function(model)
+        # The function may call the original model too, and not only the one that it is given.
+        values = {m.parameters[name]: arrays[name] for m in (layout, original) for name in arrays}
+        try:
+            with ForwardPass(layout, values, layout.fixed_training_mode()) as running:
+                running.is_inside_forward = not takes_data
+                return function(layout.model)
+        finally:  # a pass in training mode teaches a module the names of a frame's columns
+            for module in untaught:
+                vars(module).pop("columns", None)
 
     return call
 
 
 def _repeatable(objective: Objective) -> Objective:
-    """The objective, traced afresh in each call and with fixed `Dropout` masks."""
+    """The objective in float64, traced afresh in each call and with fixed `Dropout` masks."""
     mode = EVALUATION if objective.is_noisy else objective.layout.fixed_training_mode()
-    return objective.replace(memo=None, compiled=None, mode=mode)
+    return objective.replace(
+        model=_in_float64(objective.model), mode=mode, memo=None, compiled=None
+    )
 
 
 def of_objective(objective: Objective, needs_reference: bool) -> FunctionUnderTest:
@@ -140,7 +153,7 @@ def faulty_parts(objective: Objective, fault: Callable[[Any, Any], str]) -> Iter
     """
     if all(map(is_built_in, [objective.loss, *_modules(objective.model).values()])):
         return
-    model, loss = copy.deepcopy((objective.model, objective.loss))
+    model, loss = copy.deepcopy((_in_float64(objective.model), objective.loss))
     modules = sorted(_modules(model).items(), key=lambda item: len(_modules(item[1])))
     named = [(f"layer {name}" if name else "the model's own forward", m) for name, m in modules]
     parts: dict[str, Any] = {n: p for n, p in [*named, ("the loss", loss)] if not is_built_in(p)}
@@ -179,21 +192,22 @@ def _alone(owner: Module, forward: Any, call: Any) -> tuple[Any, dict[str, Array
 
     The function's value is a seeded random sum of all that `forward` returns.
     """
-    boxes = {id(leaf): leaf for leaf in _leaves(call) if isbox(leaf)}
+    # Probabilities are varied through their logits, since they may have rounded to 0 or 1.
+    boxes = {id(leaf): output_of(leaf) for leaf in _leaves(call) if isbox(leaf)}
     names = {key: f"input {i + 1}" if len(boxes) > 1 else "input" for i, key in enumerate(boxes)}
     at = {f"parameter {name}": array for name, array in _trainable(owner).items()}
     parameters = dict(zip(_trainable(owner), at))
 
     def function(at: dict[str, Any]) -> Any:
-        # Given a memo by id, deepcopy puts the new arrays in the place of the traced ones.
-        args, kwargs = copy.deepcopy(call, {key: at[name] for key, name in names.items()})
+        new = {key: Output(at[name], boxes[key].link).linked() for key, name in names.items()}
+        args, kwargs = copy.deepcopy(call, new)  # this memo by id swaps in the new arrays
         run = of_arrays(lambda _: forward(*args, **kwargs), owner, takes_data=False)
         results = _leaves(run({name: at[key] for name, key in parameters.items()}))
         rng = np.random.default_rng(2)
         total = sum(anp.sum(rng.normal(size=r.shape) * r) for r in results if hasattr(r, "shape"))
         return total + 0 * anp.sum(next(iter(at.values())))  # traced even if the chain is cut
 
-    return function, at | {name: getval(boxes[key]) for key, name in names.items()}
+    return function, at | {name: getval(boxes[key].values) for key, name in names.items()}
 
 
 def _leaves(item: Any) -> list[Any]:

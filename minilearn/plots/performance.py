@@ -9,7 +9,7 @@ from sklearn.metrics import auc, average_precision_score, precision_recall_curve
 
 from minilearn.engine.checks import Array, check_count
 from minilearn.losses import ZeroOneLoss
-from minilearn.metrics import Scores
+from minilearn.metrics import Scores, ranking_scores
 from minilearn.module import Module
 from minilearn.objective import Objective
 from minilearn.plots.canvas import legend, panels
@@ -26,6 +26,7 @@ class Outcomes(NamedTuple):
 
     true: Array
     output: Array
+    scores: Array  # in the order of `output`, but without the ties of probabilities near 1
     weights: Array
 
 
@@ -35,8 +36,8 @@ def plot_roc(classifier: Model, X: Any, y: Any, sample_weight: Any = None, ax: A
     (ax,) = panels(ax, 1, size=SQUARE)
     ax.plot([0, 1], [0, 1], **CHANCE)
     lines = {}
-    for name, (true, p, weights) in classes.items():
-        curve = roc_curve(true, p, sample_weight=weights)
+    for name, (true, p, scores, weights) in classes.items():
+        curve = roc_curve(true, scores, sample_weight=weights)
         (lines[f"{name}: AUC {auc(*curve[:2]):.3f}"],) = ax.plot(*curve[:2])
         if (threshold := _threshold(classifier)) is not None:
             rates = [
@@ -55,9 +56,9 @@ def plot_precision_recall(
     classes = _with_both_outcomes(_by_class(classifier, X, y, sample_weight))
     (ax,) = panels(ax, 1, size=SQUARE)
     lines = {}
-    for name, (true, p, weights) in classes.items():
-        precision, recall, _ = precision_recall_curve(true, p, sample_weight=weights)
-        area = average_precision_score(true, p, sample_weight=weights)
+    for name, (true, p, scores, weights) in classes.items():
+        precision, recall, _ = precision_recall_curve(true, scores, sample_weight=weights)
+        area = average_precision_score(true, scores, sample_weight=weights)
         precision[-1] = precision[-2]  # precision is undefined where no row is flagged
         (line,) = ax.plot(recall, precision, drawstyle="steps-post")
         lines[f"{name}: average precision {area:.3f}"] = line
@@ -77,15 +78,14 @@ def plot_calibration(
     """How often a class occurs against its predicted probability, in bins of equal weight."""
     fractions = np.arange(1, check_count("bins", bins)) / bins
     points = {}
-    for name, (true, p, weights) in _by_class(classifier, X, y, sample_weight).items():
+    for name, (true, p, _, weights) in _by_class(classifier, X, y, sample_weight).items():
         if p.min() < 0 or p.max() > 1:
             raise ValueError(
                 "The model gives scores, and calibration needs probabilities. Pass "
                 "Sequential(model, Sigmoid()), or Softmax() for several classes."
             )
-        group = np.searchsorted(
-            np.quantile(p, fractions, weights=weights, method="inverted_cdf"), p
-        )
+        edges = np.quantile(p, fractions, weights=weights, method="inverted_cdf")
+        group = np.searchsorted(edges, p)
         total, *sums = (np.bincount(group, weights * values) for values in (1, p, true))
         points[name] = np.array(sums)[:, total > 0] / total[total > 0]
     (ax,) = panels(ax, 1, size=SQUARE)
@@ -101,15 +101,20 @@ def plot_calibration(
 def _by_class(model: Model, *data: Any) -> dict[Any, Outcomes]:
     """The outcomes of the positive class, or of each class if there are more than two."""
     if isinstance(model, Module):
-        y, output, weights = Scores(Objective(model, ZeroOneLoss(), *data)).predictions
-        names = [f"class {k + (output.shape[1] == 1)}" for k in range(output.shape[1])]
+        y, output, weights = Scores(Objective(model, ZeroOneLoss(), *data)).outputs
+        width = output.values.shape[1]
+        names = [f"class {k + (width == 1)}" for k in range(width)]
     else:
         check_classifier(model)
-        y, output, weights = model.scores_on(*data).predictions
-        names = model.contrasts_.classes if output.shape[1] == 1 else model.classes_.tolist()
-    true = y == (1 if y.shape == output.shape else np.arange(output.shape[1]))
-    kept = weights > 0
-    return {n: Outcomes(true[kept, k], output[kept, k], weights[kept]) for k, n in enumerate(names)}
+        y, output, weights = model.scores_on(*data).outputs
+        width = output.values.shape[1]
+        names = model.contrasts_.classes if width == 1 else model.classes_.tolist()
+    true = y == (1 if y.shape[1] == width else np.arange(width))
+    columns, kept = (true, output.linked(), ranking_scores(output)), weights > 0
+    return {
+        name: Outcomes._make([*(column[kept, k] for column in columns), weights[kept]])
+        for k, name in enumerate(names)
+    }
 
 
 def _with_both_outcomes(classes: dict[Any, Outcomes]) -> dict[Any, Outcomes]:

@@ -1,7 +1,8 @@
-"""Figures of a fit's course, and of a module's predictions."""
+"""Figures of a training run, and of a module's decision boundary."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,38 +13,68 @@ from minilearn.callbacks import ParameterHistory
 from minilearn.engine import inputs
 from minilearn.engine.links import Output, output_of
 from minilearn.engine.matrix import matrix
-from minilearn.history import History
+from minilearn.history import History, not_logged
 from minilearn.losses import Loss
 from minilearn.metrics import as_scores, class_numbers
 from minilearn.module import Module
 from minilearn.plots.canvas import legend, panels, text
 from minilearn.refusals import as_columns
 
-MOST_NAMED_PATHS = 20
+MOST_MARKED_EPOCHS = 30  # a longer curve has no dots, which would run together
+MOST_NAMED_PATHS = 20  # in a legend; the paths of smaller weights are gray
+DASHES = "-", "--", "-.", ":"
 
 
-def plot_history(history: History, names: str | list[str] | None = None, ax: Any = None) -> Any:
-    """The loss and each metric by epoch, a panel each; or all on one `ax`. Returns the axes."""
-    if not history:
+def plot_history(
+    history: History | Mapping[Any, History], names: str | list[str] | None = None, ax: Any = None
+) -> Any:
+    """The loss and each metric by epoch, in a panel each, or all on one `ax`. Returns the axes.
+
+    To compare runs, pass their histories by name, as in `{"SGD": first, "Adam": second}`. Each
+    curve starts at epoch 0, before training. Among several runs, validation curves are dashed.
+    """
+    runs = dict(history) if isinstance(history, Mapping) else {"": history}
+    if not all(isinstance(run, History) for run in runs.values()):
+        raise TypeError("Pass the History that fit returns, or a dict of histories by name.")
+    if not runs or not all(runs.values()):
         raise ValueError("The history is empty. Fit for at least one epoch first.")
-    every = [name for name in history.names if name != "epoch" and not name.startswith("val_")]
-    names = [names] if isinstance(names, str) else names or every
-    one = ax is not None and np.size(ax) == 1
-    axes = panels(ax, 1 if one else len(names))
-    for panel, group in zip(axes, [names] if one else [[name] for name in names]):
-        keys = [
-            key for name in group for key in (name, f"val_{name}") if key == name or key in history
-        ]
-        marker = "." if len(history) < 30 else ""
-        lines = [panel.plot(history["epoch"], history[key], marker=marker)[0] for key in keys]
+    logged = list(dict.fromkeys(name for run in runs.values() for name in run.names))
+    every = [name for name in logged if name != "epoch" and not name.startswith("val_")]
+    names = [names] if isinstance(names, str) else list(names or every)
+    if unknown := [name for name in names if name not in logged]:
+        raise KeyError(not_logged(unknown[0], logged))
+    groups = [names] if ax is not None and np.size(ax) == 1 else [[name] for name in names]
+    axes = panels(ax, len(groups), size=(7, 4 if len(groups) == 1 else 3))
+    for panel, group in zip(axes, groups):
+        keys = [key for name in group for key in (name, f"val_{name}") if key in logged]
+        lines, labels = [], []
+        for i, (title, run) in enumerate(runs.items()):
+            for j, key in enumerate(keys):
+                if key in run:
+                    # Color tells several runs apart, or else the curves of a single run.
+                    style = {"color": f"C{i}", "linestyle": DASHES[j % 4]} if len(runs) > 1 else {}
+                    lines.append(_draw_curve(panel, run, key, style))
+                    labels.append(_join(title, key if len(keys) > 1 or title == "" else ""))
+            if run.restored_epoch:
+                color = f"C{i}" if len(runs) > 1 else "0.4"
+                lines.append(panel.axvline(run.restored_epoch, color=color, linestyle=":"))
+                labels.append(_join(title, f"restored epoch {run.restored_epoch}"))
         panel.set(xlabel="epoch", ylabel=text(", ".join(group)))
         panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
-        if history.restored_epoch:
-            lines.append(panel.axvline(history.restored_epoch, color="0.4", linestyle=":"))
-            keys.append(f"restored epoch {history.restored_epoch}")
-        if len(keys) > 1:
-            legend(panel, lines, keys)
+        if len(lines) > 1 or isinstance(history, Mapping):
+            legend(panel, lines, labels)
     return axes[0] if len(axes) == 1 else axes
+
+
+def _draw_curve(ax: Any, history: History, name: str, style: dict[str, Any]) -> Any:
+    rows = [row for row in [history.initial or {}, *history] if name in row]
+    marker = "." if len(rows) <= MOST_MARKED_EPOCHS else ""
+    epochs, values = [row["epoch"] for row in rows], [row[name] for row in rows]
+    return ax.plot(epochs, values, marker=marker, **style)[0]
+
+
+def _join(*parts: Any) -> str:
+    return ": ".join(filter(None, map(str, parts)))
 
 
 def plot_parameters(
@@ -87,8 +118,8 @@ def plot_parameters(
     lines = axes[-1].plot(record.epochs, heights[named].T)
     for rank, line in enumerate(lines):
         line.set(color=f"C{rank % 10}", linestyle="-" if rank < 10 else "--")
-    place = {"loc": "upper left", "bbox_to_anchor": (1, 1), "ncols": 1 + (len(named) > 12)}
-    legend(axes[-1], lines, [labels[i] for i in named], **place)
+    beside = {"loc": "upper left", "bbox_to_anchor": (1, 1), "ncols": 1 + (len(named) > 12)}
+    legend(axes[-1], lines, [labels[i] for i in named], **beside)
     return axes[0] if len(axes) == 1 else axes
 
 

@@ -2,6 +2,7 @@ import copy
 
 import autograd.numpy as anp
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse
 from autograd.extend import defvjp, primitive
@@ -132,8 +133,8 @@ class Squared(ml.BCELoss):
 
 
 class Tilted(ml.BCELoss):
-    def from_logits(self, z, y):
-        return super().from_logits(z, y) + z / 10
+    def forward(self, output, y):
+        return super().forward(output, y) + (output - 0.5) / 10
 
 
 @pytest.mark.parametrize(
@@ -145,6 +146,8 @@ class Tilted(ml.BCELoss):
         (ml.Linear, ml.Sigmoid, Squared),
         (ml.Linear, ml.Sigmoid, Tilted),
         (ml.Linear, ml.Sigmoid, ml.MSELoss),
+        (ml.Linear, ml.Sigmoid, lambda: ml.BCELoss(pos_weight=1.0001)),
+        (ml.Linear, lambda: layer(lambda z: z), lambda: ml.BCEWithLogitsLoss(pos_weight=3)),
     ],
 )
 def test_a_lookalike_gets_no_automatic_reference(linear, link, loss):
@@ -392,3 +395,78 @@ def test_a_wrong_rule_does_not_hide_behind_a_vanishing_gradient():
     report = ml.check_gradients(deep(60, layer(cube(lambda x: 3.003 * x**2))))
     assert not report.passed
     assert "layer 2 (Mine)" in words(report)
+
+
+class Brier(ml.Loss):
+    labels = "one_hot"
+
+    def forward(self, p, y):
+        return anp.sum((p - y) ** 2, axis=1)
+
+
+@pytest.mark.parametrize(
+    "loss", [Brier(), ml.CrossEntropyLoss(weight=[1, 3]), ml.CrossEntropyLoss(label_smoothing=0.1)]
+)
+@pytest.mark.parametrize("labels", [y, np.eye(2)[y]])
+def test_a_loss_over_classes_passes_without_the_logistic_reference(loss, labels):
+    model = ml.Sequential(ml.Linear(3, 2, rng=0), ml.Softmax())
+    report = ml.check_gradients(ml.Objective(model, loss, X, labels), order=2)
+    assert report.passed, report
+    assert "reference" not in str(report)
+
+
+@pytest.mark.parametrize("factor", [1, 1.00001])
+@pytest.mark.parametrize("form", ["objective", "function", "closure"])
+def test_a_float32_model_is_checked_in_float64_and_stays_as_it_was(form, factor):
+    model = logistic().model.astype("float32").freeze("0.bias")
+    before = model.parameters()
+
+    def reference(p):
+        return factor * ml.logistic_gradients(X, y, *p.values())[0]
+
+    if form == "objective":
+        report = ml.check_gradients(ml.Objective(model, ml.BCELoss(), X, y), reference, order=2)
+    elif form == "function":
+        report = ml.check_gradients(lambda m: ml.BCELoss()(m(X), y), reference, at=model)
+    else:
+        report = ml.check_gradients(lambda _: ml.BCELoss()(model(X), y), reference, at=model)
+    assert report.passed == (factor == 1), report
+    for name, array in model.parameters().items():
+        assert array.dtype == np.float32 and np.array_equal(array, before[name])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_wrong_rule_is_located_in_a_layer_with_several_arguments_and_results(dtype):
+    wrong = cube(lambda x: x**2)
+
+    class Gate(ml.Module):
+        def forward(self, pair, mask, scale=1.0):
+            return {"sum": pair[0] + mask * wrong(pair[1]), "scaled": scale * pair[0]}
+
+    class Block(ml.Module):
+        def __init__(self):
+            self.gate, self.dropout = Gate(), ml.Dropout(0.2)
+
+        def forward(self, x):
+            results = self.gate([x, 2 * x], np.array([1, 0, 1, 1]), scale=3.0)
+            return self.dropout(results["sum"] + results["scaled"])
+
+    objective = network(Block())
+    objective.model.astype(dtype)
+    (note,) = ml.check_gradients(objective).notes
+    assert "layer 2.gate (Gate): for its input 2" in note
+    assert "input 1" not in note
+
+
+def test_a_right_loss_on_saturated_probabilities_is_not_blamed():
+    model = logistic().model
+    model.spare = ml.Parameter([1.0])
+    report = ml.check_gradients(ml.Objective(model, Squared(), 1e3 * X, y))
+    assert report.passed, report
+
+
+def test_a_check_does_not_teach_the_model_column_names():
+    model, frame = logistic().model, pd.DataFrame(X, columns=list("abc"))
+    ml.assert_gradients(ml.Objective(model, ml.BCELoss(), frame, y))
+    ml.assert_gradients(lambda m: ml.BCELoss()(m(frame), y), at=model)
+    assert model.columns is None

@@ -195,3 +195,11 @@ def test_coefficients_count_the_rows_that_the_summary_leaves_out():
     X[:30, 0] = np.nan
     ax = ml.plots.plot_coefficients(ml.LogisticClassifier().fit(X, y))
     assert "Rows left out for missing values: 30." in words(ax)
+
+
+def test_curves_rank_probabilities_that_round_to_one():
+    model, X, y = logistic(1, weight=1.0), [[38.0], [39], [40], [41]], [0, 0, 1, 1]
+    assert labels(ml.plots.plot_roc(model, X, y)) == ["class 1: AUC 1.000"]
+    assert labels(ml.plots.plot_precision_recall(model, X, y)) == [
+        "class 1: average precision 1.000"
+    ]
