@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from minilearn.engine import Array, Batch, budgets, is_sparse
+from minilearn.engine import Array, Batch, InMemory, budgets, is_sparse
 from minilearn.tables.reading.labels import Labels
 from minilearn.tables.reading.training_rows import TrainingRows, design_effect
 from minilearn.tables.terms.base import Cells
@@ -51,7 +51,7 @@ def without_copies(data: TrainingRows, survey: Survey, is_likelihood: bool) -> T
     """
     labels, is_counted = survey.labels, data.weight_kind == "counts"
     assert labels is not None
-    if data.count > budgets.MEMORY_CELLS or (is_likelihood and not is_counted):
+    if not _is_searched(data, survey, is_likelihood):
         return None
     parts = survey.cells.reduce(partial(_sampled, labels, _sample_index(data.count)))
     sample = Cells.stack([cells for cells, *_ in parts])
@@ -75,6 +75,18 @@ def without_copies(data: TrainingRows, survey: Survey, is_likelihood: bool) -> T
     if matters and _are_copies(rows, ones, chance):
         return data.as_sampled(merged, copies=int(ones.sum() - np.count_nonzero(merged)))
     return data.as_sampled() if claims_repeats else None
+
+
+def _is_searched(data: TrainingRows, survey: Survey, is_likelihood: bool) -> bool:
+    """Whether the test could change the fit enough to be worth its cost."""
+    may_be_counts = data.is_weighted and data.weight_kind == "counts"
+    if data.count > budgets.MEMORY_CELLS:  # every row's hash must fit in one machine's memory
+        return False
+    if is_likelihood or may_be_counts:
+        return may_be_counts
+    # On Dask it rereads the data, and copies cannot make plain lines overfit a large table.
+    is_large = data.count * survey.encoding.size > budgets.MEMORY_CELLS
+    return isinstance(data.rows, InMemory) or bool(survey.encoding.terms) or not is_large
 
 
 def _are_copies(rows: HashedRows, repeats: Array, chance: float) -> bool:

@@ -81,6 +81,8 @@ def fit(data: TrainingRows, survey: Survey, options: Options) -> Fit:
         copies=data.copies,
         objective=search.objective,
         coefficients=search.coefficients,
+        last_point=search.coefficients if options.train or monotone else search.last_point,
+        plan=search.plan,
         priors=priors,
         history=history,
     )
@@ -91,7 +93,7 @@ def _train(search: Search, encoding: Encoding, options: Options) -> tuple[Histor
     if options.train is None:
         minimum, history = search.finish(), History()
         history.rows = [{"epoch": i, "loss": loss} for i, loss in enumerate(minimum.values, 1)]
-        history.stop_reason = minimum.reason
+        history.steps, history.stop_reason = len(history), minimum.reason
         return history, minimum.separating
     search.priors.soften()
     search.restart()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from minilearn.engine import Array
 from minilearn.history import History
 from minilearn.objective import Objective
+from minilearn.solvers import Plan
 from minilearn.tables.fitting.priors.prior import Priors
 from minilearn.tables.reading.labels import Contrasts, Labels
 from minilearn.tables.terms.encoding import Encoding
@@ -23,5 +24,7 @@ class Fit:
     copies: int  # the number of rows that were merged into an equal row
     objective: Objective  # with the priors as its penalty, and its model at the optimum
     coefficients: Array  # a row for each column of the design matrix, and one for the biases
+    last_point: Array  # coefficients near those, at which `objective` remembers its gradient
+    plan: Plan
     priors: Priors
     history: History

@@ -175,9 +175,8 @@ class Labels:
 
     def unknown(self, y: Any, unseen: Array) -> ValueError:
         """The error for the labels that the mask `unseen` marks."""
-        found = [
-            label for label in pd.unique(np.asarray(y, object)[unseen]) if not is_missing(label)
-        ]
+        labels = pd.unique(np.asarray(y, object)[unseen])
+        found = [label for label in labels if not is_missing(label)]
         return ValueError(
             f"y holds {listing(found)}, but the classes in training were {listing(self.classes)}. "
             "Spell the labels as they were then, or drop those rows."

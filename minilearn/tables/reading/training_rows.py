@@ -20,6 +20,7 @@ class TrainingRows:
 
     rows: Rows
     count: int
+    is_weighted: bool
     weight_kind: str = "counts"  # or "sampling"
     copies: int = 0  # the rows that were merged into an equal row
 
@@ -38,7 +39,7 @@ class TrainingRows:
         rows = self.rows if weights is None else self.rows.map(partial(_with_weights, weights))
         by_class = pd.concat(rows.reduce(_class_sums)).groupby(level=0, sort=False).sum()
         scaled = rows.map(partial(_scaled, 1 / design_effect(*by_class.to_numpy().T)))
-        return TrainingRows(scaled, self.count, "sampling", copies)
+        return TrainingRows(scaled, self.count, True, "sampling", copies)
 
 
 def design_effect(sums: Array, squares: Array) -> float:
@@ -67,7 +68,8 @@ def training_rows(rows: Rows, labelled: bool, weight_kind: Any = None) -> Traini
             "the label of its own patient, school or site, or leave it out."
         )
     is_sampled = weight_kind == "sampling" or (weight_kind is None and fractional)
-    return TrainingRows(rows, count).as_sampled() if is_sampled else TrainingRows(rows, count)
+    data = TrainingRows(rows, count, is_weighted=total != count)
+    return data.as_sampled() if is_sampled else data
 
 
 def checked_batch(labelled: bool, batch: Batch) -> Batch:

@@ -8,35 +8,29 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn import metrics
+from sklearn.metrics import average_precision_score
 
-from minilearn.engine.checks import Array
-from minilearn.metrics import Metric, Scores, named_metrics
+from minilearn.engine import Array
+from minilearn.metrics import Confusion, Metric, Scores, named_metrics, ranking_scores
 from minilearn.tables.reading.labels import Labels
-from minilearn.tables.reports.threshold import EVEN
-
-_OF_DECISIONS = {
-    "accuracy": metrics.accuracy_score,
-    "precision": partial(metrics.precision_score, zero_division=0),
-    "recall": partial(metrics.recall_score, zero_division=0),
-    "f1": partial(metrics.f1_score, zero_division=0),
-}
+from minilearn.tables.reports.threshold import DEFAULT_THRESHOLD
 
 
-def training_metrics(asked: Any, positive: int, threshold: float) -> dict[str, Metric]:
-    """For a `Trainer`, whose own speak of class 1 and cut at one half."""
-    named = named_metrics(asked)
-    for name, metric in named.items() if (positive, threshold) != (1, EVEN) else ():
-        if isinstance(metric, str) and metric in _OF_DECISIONS:
-            named[name] = partial(_of_decisions, metric, positive, threshold)
+def training_metrics(metrics: Any, positive: int, threshold: float) -> dict[str, Metric]:
+    """The metrics for a `Trainer`, made to follow the positive class and the threshold."""
+    named = named_metrics(metrics)
+    if (positive, threshold) != (1, DEFAULT_THRESHOLD):
+        for name, metric in named.items():
+            if isinstance(metric, str) and hasattr(Confusion, metric):
+                named[name] = partial(_at_threshold, metric, positive, threshold)
     return named
 
 
-def _of_decisions(
+def _at_threshold(
     metric: str, positive: int, threshold: float, y: Array, p: Array, sample_weight: Array
 ) -> float:
     predicted = (p if positive else 1 - p) > threshold
-    return _OF_DECISIONS[metric](y == positive, predicted, sample_weight=sample_weight)
+    return getattr(Confusion.of(y == positive, predicted, sample_weight, 2), metric)()
 
 
 @dataclass(repr=False, eq=False)
@@ -44,7 +38,8 @@ class Evaluation:
     """`scores` has a row for each metric, and `by_class` has each class's precision and recall.
 
     `confusion` has true classes down, and predicted ones across. With more than two classes,
-    `positive` and `threshold` are None, and both areas are means of each class against the rest.
+    `positive` and `threshold` are None, and ROC AUC and average precision are means over the
+    classes, each against the rest.
     """
 
     scores: pd.DataFrame
@@ -55,28 +50,29 @@ class Evaluation:
 
     @staticmethod
     def of(measured: Scores, labels: Labels, positive: int, threshold: float) -> Evaluation:
-        """In `measured` the positive class is class 1, and in `labels` it is `positive`."""
+        """`positive` is the positive class's number in `labels`. `measured` has it as class 1."""
         counts, is_binary = measured.confusion, len(labels.classes) == 2
         counts = counts if positive else counts[::-1, ::-1]
-        shares = counts.sum(axis=1) / counts.sum()
-        # The baseline gives every row the shares that the classes had in training.
-        answer = int(labels.shares.argmax())
+        confusion = Confusion(counts)
+        rates = confusion.true / counts.sum()
+        # The baseline gives every row the classes' fractions in training as its probabilities.
+        answer = int(labels.fractions.argmax())
         if is_binary:
-            answer = positive if labels.shares[positive] > threshold else 1 - positive
+            answer = positive if labels.fractions[positive] > threshold else 1 - positive
         baseline = {
-            "accuracy": shares[answer],
-            "log_loss": -shares @ np.log(labels.shares),
+            "accuracy": rates[answer],
+            "log_loss": -rates @ np.log(labels.fractions),
             "roc_auc": 0.5,
         }
         model = {name: measured(name) for name in baseline}
-        model["average_precision"] = _average_precision(*measured.predictions)
-        baseline["average_precision"] = shares[positive] if is_binary else shares[shares > 0].mean()
+        model["average_precision"] = _average_precision(measured)
+        baseline["average_precision"] = rates[positive] if is_binary else rates[rates > 0].mean()
         with np.errstate(invalid="ignore"):  # a class that is never predicted has no precision
-            precision, recall = (np.diag(counts) / counts.sum(axis=axis) for axis in (0, 1))
+            precision, recall = confusion.hits / [confusion.predicted, confusion.true]
         return Evaluation(
             pd.DataFrame({"model": model, "base_rate": baseline}),
             pd.DataFrame(
-                {"precision": precision, "recall": recall, "base_rate": shares},
+                {"precision": precision, "recall": recall, "base_rate": rates},
                 pd.Index(labels.classes, name="class"),
             ),
             pd.DataFrame(
@@ -98,12 +94,13 @@ class Evaluation:
         )
 
 
-def _average_precision(y: Array, output: Array, weights: Array) -> float:
-    """NaN if the positive class does not occur."""
-    first = int(output.shape[1] == 1)
+def _average_precision(measured: Scores) -> float:
+    """The mean over the classes that occur, or for two, the positive class's. It may be NaN."""
+    y, output, weights = measured.outputs
+    scores = ranking_scores(output)
     areas = [
-        metrics.average_precision_score(y[:, 0] == k, p, sample_weight=weights)
-        for k, p in enumerate(output.T, first)
+        average_precision_score(y[:, 0] == k, score, sample_weight=weights)
+        for k, score in enumerate(scores.T, start=int(scores.shape[1] == 1))
         if weights[y[:, 0] == k].any()
     ]
     return float(np.mean(areas)) if areas else np.nan

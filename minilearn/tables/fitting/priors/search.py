@@ -79,6 +79,7 @@ class Search:
             max_steps=self.epochs,
         )
         objective.move_to(minimum.vector)
+        self.last_point = minimum.vector.reshape(-1, self.priors.outputs)
         loss = minimum.value - objective.penalty.value(minimum.vector)
         self.summed_loss, self._hessian = self.priors.total * loss, minimum.hessian
         return minimum
