@@ -11,9 +11,10 @@ import numpy as np
 from minilearn import validation
 from minilearn.engine.checks import Array, UndefinedGradientError, has_static_graph, is_built_in
 from minilearn.engine.forward import EVALUATION, Mode
-from minilearn.engine.jit import jit_if_possible
+from minilearn.engine.jit import COST, jit_if_possible
 from minilearn.engine.layout import layout_of
 from minilearn.engine.memoize import Memo
+from minilearn.engine.primitives import ones
 from minilearn.engine.rows import Batch, Block, InMemory, Rows
 from minilearn.engine.tracing import CompileError, recording
 from minilearn.objective import Objective, batch_loss, batch_loss_and_gradient, in_forward_pass
@@ -109,16 +110,20 @@ def _compiled_step(step: Step, optimizer: Any, objective: Objective) -> Step:
 
     def of_arrays(x: Any, y: Any, weights: Any, total: float) -> float:
         _require_static(objective.model, objective.loss)
-        return step(optimizer, objective.replace(rows=Block(Batch(x, y, weights), total)))
+        batch = Batch(x, y, ones(len(y), y.dtype) if weights is None else weights)
+        return step(optimizer, objective.replace(rows=Block(batch, total), is_batch=True))
 
-    fast = jit_if_possible(of_arrays, ignored=(Rows,))
+    fast = jit_if_possible(of_arrays, credit=COST - 4, ignored=(Rows,))  # minibatches are many
+
+    is_unweighted = isinstance(objective.rows, InMemory) and objective.rows.batch.weights is None
 
     def fast_step(optimizer: Any, batch: Objective) -> float:
         rows = batch.rows
         if type(rows) is not Block or type(rows.batch.x) is not np.ndarray:
             return step(optimizer, batch)
+        x, y, weights, *_ = rows.batch
         try:
-            return fast(*rows.batch[:3], rows.total)
+            return fast(x, y, None if is_unweighted else weights, rows.total)
         except UndefinedGradientError:  # the plain step tries again without the rows of no weight
             return step(optimizer, batch)
 

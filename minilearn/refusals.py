@@ -99,7 +99,8 @@ def check_layers(layers: tuple[Any, ...]) -> None:
 
 
 def check_width(layer: Any, x: Any) -> None:
-    if (shape := getval(x).shape)[-1:] != (layer.input_width,):
+    shape = (x if type(x) is np.ndarray else getval(x)).shape
+    if not shape or shape[-1] != layer.input_width:
         raise ValueError(
             f"{layer!r} takes {layer.input_width} columns, but its input has shape {shape}. "
             "Give it the columns that it was made for, or make it with the input's width."
@@ -173,9 +174,11 @@ def _sample_weights(sample_weight: Any, y: Any, rows: int) -> Any:
 
 @effect
 def check_labels(loss: Any, y: Array, width: int) -> None:
-    if not math.isfinite(np.vdot(y, y)):
-        inputs.check_finite(y[:, 0] if y.shape[1] == 1 else y, "y")
     loss.check(y, width)
+
+
+def _check_finite_labels(y: Array) -> None:
+    inputs.check_finite(y[:, 0] if y.shape[1] == 1 else y, "y")
 
 
 def check_mean(mean: Any, output: Any) -> None:
@@ -249,6 +252,7 @@ KEEPDIMS = (
 
 
 def check_any_labels(loss: Any, y: Array, width: int) -> None:
+    _check_finite_labels(y)
     if loss.takes not in (None, "probabilities", "scores", "values"):
         raise ValueError(
             f"takes must be 'probabilities', 'scores' or 'values', not {loss.takes!r}."
@@ -274,7 +278,8 @@ def check_binary_labels(loss: Any, y: Array, width: int) -> None:
         raise _mismatch(loss, y, width)
     if loss.pos_weight is not None and loss.pos_weight.size not in (1, width):
         raise ValueError(f"pos_weight needs one number, or one for each of the {width} outputs.")
-    if np.count_nonzero(y * y != y) and (y.min() < 0 or y.max() > 1):
+    if np.count_nonzero(y * y - y) and not 0 <= y.min() <= y.max() <= 1:  # the first test is quick
+        _check_finite_labels(y)
         raise ValueError(
             f"{type(loss).__name__} needs labels from 0 to 1, but y holds {_distinct(y)}. "
             "Pass y == positive_label, or use CrossEntropyLoss for more than two classes."
@@ -289,6 +294,7 @@ def check_class_labels(loss: Any, y: Array, width: int, fewest_outputs: int) -> 
     if fewest_outputs > 1 and loss.weight is not None and loss.weight.shape != (width,):
         raise ValueError(f"weight needs one number for each of the model's {width} classes.")
     if y.shape[1] > 1:
+        _check_finite_labels(y)
         if (y < 0).any() or (np.abs(y.sum(axis=1) - 1) > LABEL_SUM).any():
             raise ValueError(
                 f"{loss!r} needs each row of a 2-D y to be probabilities that sum to 1."
@@ -296,6 +302,7 @@ def check_class_labels(loss: Any, y: Array, width: int, fewest_outputs: int) -> 
         if loss.labels == "indices" and (y != np.floor(y)).any():
             raise ValueError(f"{loss!r} takes class numbers, so y cannot hold probabilities.")
     elif np.count_nonzero(y != np.minimum(np.floor(np.abs(y)), max(width, 2) - 1)):
+        _check_finite_labels(y)
         raise ValueError(
             f"{loss!r} needs the labels 0 to {max(width, 2) - 1} for this model, but y holds "
             f"{_distinct(y)}. Number them with np.unique(y, return_inverse=True)[1]."
@@ -305,6 +312,7 @@ def check_class_labels(loss: Any, y: Array, width: int, fewest_outputs: int) -> 
 
 
 def check_targets(loss: Any, y: Array, width: int) -> None:
+    _check_finite_labels(y)
     if y.shape[1] != width:
         raise ValueError(
             f"{type(loss).__name__} cannot score {width} outputs against y of shape {y.shape}. "
@@ -453,7 +461,7 @@ def checked_update(name: str, parameter: Any, gradient: Array, update: Any) -> t
 
 @effect
 def check_step(name: str, value: Array, gradient: Any) -> None:
-    if not (math.isfinite(np.vdot(value, value)) or is_finite(value)):
+    if not is_finite(value):
         check_arrays({name: gradient}, "gradient")
         raise NotFiniteError(f"The step would make {name} NaN or infinite.")
 

@@ -11,40 +11,69 @@ import numpy as np
 from autograd.tracer import isbox
 
 from minilearn.engine import inputs, sources
-from minilearn.engine.budgets import BLOCK_CELLS
+from minilearn.engine.budgets import HEAD_ROWS
 from minilearn.engine.forward import EVALUATION, ForwardPass, current
 from minilearn.engine.frames import to_pandas
-from minilearn.engine.layout import Layout, layout_of
+from minilearn.engine.layout import layout_of
 from minilearn.engine.links import Output, output_of
 from minilearn.engine.matrix import Matrix, is_sparse, matrix
 from minilearn.engine.primitives import as_dtype
-from minilearn.engine.tracing import effect
+from minilearn.engine.tracing import Tracer, effect
 
 check_cells = effect(inputs.check_finite)
 
 
-def call_on_data(module: Any, *args: Any, **kwargs: Any) -> Any:
-    """`module.forward`, after the first argument has been converted if it is a table of data."""
+def call_on_data(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Start a forward pass, and call the module in it. A first argument that is data is checked."""
+    layout, outer = layout_of(module), current.get()
+    if outer is None:
+        running = ForwardPass()
+    elif outer.layout in (None, layout) or layout.ids & outer.layout.ids or not layout.parameters:
+        running = outer.but()
+    else:  # another model, such as a teacher, is not being trained
+        running = outer.but(mode=EVALUATION)
+    running.is_inside_forward = True
     if not args and "x" in kwargs:
         args = (kwargs.pop("x"),)
-    layout, running = layout_of(module), current.get() or ForwardPass()
-    if running.layout is not None and layout.parameters and not layout.ids & running.layout.ids:
-        running = running.but(mode=EVALUATION)  # another model, such as a teacher, is not trained
+    x, columns = args[0] if args else None, module.columns
+    if not (x.__class__ is np.ndarray and x.ndim > 1 and x.dtype.kind in "biuf"):
+        if not _is_data(x):
+            with running:
+                return module(*args, **kwargs)
+        if inputs.is_dask(x):
+            return sources.map_parts(module, x)
+        columns = columns_for(module, x := to_pandas(x))
+        x = sources.as_input(x, columns, module.input_width)
+        if columns and running.layout is not None and running.mode.training:
+            module.columns = columns
+    with running:
+        # The built-in layers treat each row by itself, so large data need not be converted whole.
+        is_long = x.ndim > 1 and x.shape[0] > HEAD_ROWS and type(x) is not Tracer
+        if is_long and layout.is_built_in and running.layout is None:
+            return _in_blocks(module, x, columns)
+        return module(_checked(x, layout.dtype, columns), *args[1:], **kwargs)
 
-    def forward(*first: Any) -> Any:
-        with running.but(is_inside_forward=True):
-            return module(*first, *args[1:], **kwargs)
 
-    if not args or not _is_data(args[0]):
-        return forward(*args[:1])
-    if inputs.is_dask(args[0]):
-        return sources.map_parts(module, args[0])
-    columns = columns_for(module, X := to_pandas(args[0]))
-    if columns and running.layout is not None and running.mode.training:
-        module.columns = columns
-    # The built-in layers treat each row by itself, so large data need not be converted whole.
-    in_blocks = layout.is_built_in and running.layout is None
-    return _on_checked_rows(forward, layout, X, columns, in_blocks)
+def _checked(x: Any, dtype: Any, columns: Any, first_row: int = 0) -> Any:
+    """The rows in the model's type, read-only, if they are finite."""
+    if isinstance(x, np.ndarray):
+        x = as_dtype(x, dtype)
+        if type(x) is np.ndarray:  # and not a tracer. It may be the user's own array.
+            (x := x.view()).setflags(False)
+    elif not isinstance(x, Matrix):
+        x = x.astype(dtype) if x.dtype != dtype else x
+    check_cells(x, "X", first_row, columns)
+    return x
+
+
+def _in_blocks(module: Any, x: Any, columns: Any) -> Any:
+    dtype, outputs = layout_of(module).dtype, []
+    for rows in matrix(x).blocks():
+        outputs.append(module(_checked(matrix(x).block(rows, dtype), dtype, columns, rows.start)))
+    if len(outputs) == 1:
+        return outputs[0]
+    values, links = zip(*map(output_of, outputs))
+    return Output(matrix(values[0]).stack(values), links[0]).linked()
 
 
 def map_rows(function: Callable[[Any], Any], module: Any, X: Any) -> Any:
@@ -72,30 +101,3 @@ def _is_data(value: Any) -> bool:
     if isinstance(value, np.ndarray | Number | range | Matrix) or is_sparse(value):
         return True
     return not isbox(value) and hasattr(to_pandas(value), "__array__")
-
-
-def _on_checked_rows(
-    forward: Callable[[Any], Any], layout: Layout, X: Any, columns: Any, in_blocks: bool
-) -> Any:
-    if X.__class__ is np.ndarray and X.ndim > 1 and X.dtype.kind in "biuf":
-        x = X
-    else:
-        x = sources.as_input(X, columns, layout.model.input_width)
-    if isinstance(x, np.ndarray) and not (in_blocks and x.size > BLOCK_CELLS // 16):
-        x = as_dtype(x, layout.dtype)
-        if type(x) is np.ndarray:  # and not a tracer. It may be the user's own array.
-            (x := x.view()).setflags(write=False)
-        check_cells(x, "X", 0, columns)
-        return forward(x)
-    if type(x) is not x.__class__:  # a tracer for a sparse matrix
-        check_cells(x, "X", 0, columns)
-        return forward(x.astype(layout.dtype))
-    outputs = []
-    for rows in matrix(x).blocks() if in_blocks and x.ndim > 1 else [slice(0, x.shape[0])]:
-        block = matrix(x).block(rows, layout.dtype)
-        check_cells(block, "X", rows.start, columns)
-        outputs.append(forward(block))
-    if len(outputs) == 1:
-        return outputs[0]
-    values, links = zip(*map(output_of, outputs))
-    return Output(matrix(values[0]).stack(values), links[0]).linked()

@@ -98,7 +98,7 @@ class ForwardPass:
         first_row: int = 0,
     ) -> None:
         self.layout, self.values, self.mode, self.first_row = layout, values, mode, first_row
-        self._draws = itertools.count(1)
+        self._draws = itertools.count(1)  # so that a layer that is called twice draws two masks
 
     def __enter__(self) -> ForwardPass:
         self._token = current.set(self)

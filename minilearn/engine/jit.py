@@ -76,12 +76,12 @@ def jit(function: Callable[..., Any]) -> Any:
     return compiled
 
 
-def jit_if_possible(function: Callable[..., Any], ignored: tuple[type, ...] = ()) -> Any:
-    """As `jit`, but only once the function has been called often, and never with an error.
+def jit_if_possible(function: Any, credit: int = 0, ignored: tuple[type, ...] = ()) -> Any:
+    """As `jit`, but only once the calls have earned it, and the plain function where it would fail.
 
     Objects of the `ignored` types are not watched for changes.
     """
-    programs = Programs(function, 0, ignored, is_optional=True)
+    programs = Programs(function, credit, ignored, is_optional=True)
 
     def compiled(*args: Any) -> Any:
         if (program := programs.find(args)) is None:

@@ -37,11 +37,12 @@ _known: dict[int, tuple[Any, Link, Any, Any]] = {}
 def apply_link(link: Link, logits: Any) -> Any:
     """`link(logits)`. For as long as the result lives, `logits_of` finds `logits` from it."""
     probabilities = link(logits)
-    named(getval(probabilities), "p")
-    if isinstance(array := getval(probabilities), np.ndarray):
+    is_plain = type(probabilities) is np.ndarray
+    array = probabilities if is_plain else named(getval(probabilities), "p")
+    if isinstance(array, np.ndarray):
         key = id(array)
         forget = weakref.ref(array, lambda _, pop=_known.pop: pop(key, None))  # type: ignore[misc]
-        _known[key] = logits, link, _version(probabilities), forget
+        _known[key] = logits, link, None if is_plain else _version(probabilities), forget
     return probabilities
 
 

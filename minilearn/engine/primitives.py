@@ -58,7 +58,9 @@ def _is_minibatch(x: Any) -> bool:
 @fused
 def matmul(x: Any, b: Array) -> Array:
     """`x @ b`, where `x` may be sparse."""
-    return x @ b if _is_minibatch(x) and len(b) > 1 else times(x, b)
+    if not _is_minibatch(x):
+        return times(x, b)
+    return x @ b if len(b) > 1 else x.dot(b)  # `@` makes no use of BLAS for an outer product
 
 
 @fused
@@ -74,9 +76,10 @@ def affine(x: Any, weight: Array, bias: Array) -> Array:
 
 
 @fused
+@opaque
 def _column_sums(g: Array) -> Array:
-    """The sum over all axes but the last."""
-    return g.sum(axis=0 if g.ndim == 2 else tuple(range(g.ndim - 1)))
+    """The sum over all axes but the last. A product with ones is quicker than `sum`."""
+    return ones(len(g), g.dtype).dot(g) if g.ndim == 2 else g.sum(axis=tuple(range(g.ndim - 1)))
 
 
 _PRODUCT_RULES = (

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from types import (
     BuiltinMethodType,
+    CellType,
     CodeType,
     FunctionType,
     MemberDescriptorType,
@@ -142,7 +143,7 @@ class Reachable(Watch):
         return found
 
     def _visit_function(self, function: FunctionType) -> Iterable[Any]:
-        cells = [partial(_contents, cell) for cell in function.__closure__ or ()]
+        cells = [_getter_of(cell) for cell in function.__closure__ or ()]
         if _is_library(function.__globals__.get("__name__", "")):  # it may wrap a user's function
             return [cell() for cell in cells]
         global_names, names = _names_in(function.__code__)
@@ -156,11 +157,9 @@ class Reachable(Watch):
         return [*found, *attributes, function.__defaults__, function.__kwdefaults__]
 
 
-def _contents(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # the variable has no value yet
-        return None
+def _getter_of(cell: Any) -> Callable[[], Any]:
+    is_empty = cell == CellType()  # the variable has no value yet
+    return partial(operator.eq, cell, CellType()) if is_empty else partial(getattr, cell, "cell_contents")
 
 
 def _is_library(module: Any) -> bool:
