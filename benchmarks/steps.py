@@ -192,7 +192,9 @@ def with_compilation():
                     run()
                     times.append(1e3 * (time.perf_counter() - start))
             best.append(min(times))
-        print_row(work, f"{best[0]:.0f} ms", *(f"{t:.0f} ms ({best[0] / t:.2f}x)" for t in best[1:]))
+        print_row(
+            work, f"{best[0]:.0f} ms", *(f"{t:.0f} ms ({best[0] / t:.2f}x)" for t in best[1:])
+        )
 
 
 def one_row(calls=5000):
@@ -208,7 +210,11 @@ def one_row(calls=5000):
         }
         with torch.inference_mode(), threadpool_limits(1):
             a, b = (1e6 * t / calls for t in best_times(runs).values())
-        print_row(str(work).replace(f", batch {work.batch}", ""), f"{b:.1f} µs", f"{a:.1f} µs ({b / a:.2f}x)")
+        print_row(
+            str(work).replace(f", batch {work.batch}", ""),
+            f"{b:.1f} µs",
+            f"{a:.1f} µs ({b / a:.2f}x)",
+        )
 
 
 if __name__ == "__main__":

@@ -12,10 +12,10 @@ from minilearn.engine.links import logits_of
 from minilearn.engine.primitives import (
     cross_entropy,
     log_loss,
-    mean_of,
     one_hot,
     sigmoid,
     softmax,
+    weighted_mean,
     weighted_sum,
     xlogy,
     zero_one,
@@ -52,7 +52,7 @@ class Loss:
         output, y, weights, total = refusals.loss_arguments(self, output, y, sample_weight)
         if (class_weights := self.class_weights(y)) is not None:
             total = weighted_sum(class_weights, weights)
-        mean = mean_of(weighted_sum(row_losses(self, output, y), weights), total)
+        mean = weighted_mean(row_losses(self, output, y), weights, total)
         refusals.check_mean(mean, output)
         return mean
 

@@ -36,10 +36,8 @@ class Parameter(Variable):
     array([1., 2.])
     """
 
-    label = "parameter"
-
     def __init__(self, value: Any, *, penalty: Any = None, frozen: bool = False) -> None:
-        super().__init__(np.array(value, float, order="C"))
+        super().__init__(np.array(value, float, order="C"), "parameter")
         self.penalty, self.frozen = penalty, frozen
 
     @property

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from autograd.tracer import getval, isbox
+from autograd.tracer import isbox
 
 from minilearn.engine import inputs
 from minilearn.engine.checks import (
@@ -30,7 +30,7 @@ from minilearn.engine.links import Output, link_of, output_of
 from minilearn.engine.matrix import is_sparse
 from minilearn.engine.penalty import Penalty
 from minilearn.engine.primitives import as_dtype, one_hot, ones, softmax
-from minilearn.engine.tracing import as_float, effect, named, opaque
+from minilearn.engine.tracing import as_float, effect, getval, named, opaque
 
 # Modules and layers
 
@@ -99,7 +99,7 @@ def check_layers(layers: tuple[Any, ...]) -> None:
 
 
 def check_width(layer: Any, x: Any) -> None:
-    shape = (x if type(x) is np.ndarray else getval(x)).shape
+    shape = getval(x).shape
     if not shape or shape[-1] != layer.input_width:
         raise ValueError(
             f"{layer!r} takes {layer.input_width} columns, but its input has shape {shape}. "
@@ -181,14 +181,10 @@ def _check_finite_labels(y: Array) -> None:
     inputs.check_finite(y[:, 0] if y.shape[1] == 1 else y, "y")
 
 
-def check_mean(mean: Any, output: Any) -> None:
-    _check_mean(getval(mean), getval(output))
-
-
 @effect
-def _check_mean(mean: float, output: Array) -> None:
-    if not math.isfinite(mean):
-        inputs.check_finite(output_of(output).values, "output")
+def check_mean(mean: Any, output: Any) -> None:
+    if not math.isfinite(getval(mean)):
+        inputs.check_finite(getval(output_of(output).values), "output")
 
 
 def as_columns(output: Any, rows: int) -> Any:
@@ -331,12 +327,8 @@ def _mismatch(loss: Any, y: Array, width: int) -> ValueError:
     )
 
 
-def check_range(p: Any, last_layer: str) -> None:
-    _check_range(getval(p), last_layer)
-
-
 @effect
-def _check_range(p: Array, last_layer: str) -> None:
+def check_range(p: Any, last_layer: str) -> None:
     if ((p < 0) | (p > 1)).any():
         raise ValueError(
             "The loss needs probabilities, but the model gave values outside 0 to 1. "
@@ -353,7 +345,7 @@ def check_probabilities(p: Any, y: Array, last_layer: str) -> None:
 def _check_probabilities(p: Array, y: Array, last_layer: str, needs_gradient: bool) -> None:
     if last_layer == "Softmax" and (np.abs(p.sum(axis=1) - 1) > OUTPUT_SUM).any():
         raise ValueError("The model's rows do not sum to 1. End the model with Softmax().")
-    _check_range(p, last_layer)
+    check_range(p, last_layer)
     is_saturated = (p <= NEAR_0) & (y > 0)
     if last_layer == "Sigmoid":
         is_saturated |= (1 - p < NEAR_1) & (y < 1)
@@ -427,7 +419,7 @@ def _first_argument(kind: Any) -> tuple[str, ...]:
 
 
 def _check_is_mapping(gradient: Any) -> None:
-    if not isinstance(gradient, dict | Mapping):
+    if not isinstance(gradient, (dict, Mapping)):
         raise TypeError(
             f"The gradient must be a dict of arrays by parameter name, not a "
             f"{type(gradient).__name__}. Write value, gradient = value_and_gradient(f, model)."

@@ -21,11 +21,11 @@ import autograd.numpy as anp
 import numpy as np
 from autograd.core import JVPNode, VJPNode, backward_pass, primitive_vjps
 from autograd.extend import primitive
-from autograd.tracer import box_types, getval, isbox, new_box, notrace_primitives
+from autograd.tracer import box_types, isbox, new_box, notrace_primitives
 
 from minilearn.engine import pickling
 from minilearn.engine.checks import Array
-from minilearn.engine.tracing import as_float, map_leaves, named
+from minilearn.engine.tracing import as_float, getval, map_leaves, named
 
 Function = Callable[[list[Any]], Any]  # of a list of arrays
 

@@ -30,9 +30,9 @@ class Variable:
     """
 
     __slots__ = ("__dict__", "__weakref__", "stored")  # `jit` watches __dict__, and not `stored`
-    label = "state"  # its name in compiled code
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, label: str) -> None:
+        self.label = label  # its name in compiled code
         self.stored, self.signature = value, signature_of(value)
 
     def read(self) -> Any:

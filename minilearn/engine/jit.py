@@ -142,8 +142,8 @@ def _is_traced(argument: Any) -> bool:
 
 def _key(argument: Any) -> Any:
     kind = type(argument)
-    if kind is float or isbox(argument):
-        return float
+    if argument is None or kind is float or isbox(argument):
+        return kind
     if isinstance(argument, tuple | list | dict):
         items = argument.items() if isinstance(argument, dict) else enumerate(argument)
         return kind, *[(name, _key(item)) for name, item in items]
@@ -151,7 +151,7 @@ def _key(argument: Any) -> Any:
         return kind, argument.shape, argument.dtype
     if hasattr(kind, "__array__"):
         refuse(f"a {kind.__name__} as an argument. Pass NumPy arrays, as from .to_numpy()")
-    return (kind, argument) if isinstance(argument, int | str | range | None) else id(argument)
+    return (kind, argument) if isinstance(argument, int | str | range) else id(argument)
 
 
 def _compile(function: Any, args: tuple[Any, ...], ignored: tuple[type, ...]) -> Program:

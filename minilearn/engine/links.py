@@ -11,9 +11,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from autograd.tracer import getval, isbox
+from autograd.tracer import isbox
 
-from minilearn.engine.tracing import Tracer, named
+from minilearn.engine.tracing import Tracer, getval, named
 
 Link = Callable[[Any], Any]  # turns logits into probabilities: the sigmoid or the softmax
 

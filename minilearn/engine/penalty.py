@@ -8,12 +8,11 @@ from functools import cached_property, partial
 from typing import Any, Protocol
 
 import numpy as np
-from autograd.tracer import getval
 
 from minilearn.engine.autodiff import hvp, value_and_grad
 from minilearn.engine.checks import Array
 from minilearn.engine.layout import Layout
-from minilearn.engine.tracing import as_float, opaque
+from minilearn.engine.tracing import as_float, getval, opaque
 
 
 class Differentiable(Protocol):

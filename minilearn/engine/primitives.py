@@ -14,12 +14,12 @@ import autograd.numpy as anp
 import numpy as np
 import scipy
 from autograd.extend import defvjp, defvjp_argnums
-from autograd.tracer import getval, isbox
+from autograd.tracer import isbox
 
 from minilearn.engine.autodiff import constant, fused
 from minilearn.engine.checks import Array, NotFiniteError, is_finite, listing
 from minilearn.engine.matrix import is_sparse, matrix
-from minilearn.engine.tracing import named, opaque
+from minilearn.engine.tracing import getval, named, opaque
 
 # Up to this many numbers, the formula with the fewest calls of NumPy is the quickest. Beyond it,
 # the quickest is the one whose functions are vectorised.
@@ -282,20 +282,22 @@ defvjp(weighted_sum, lambda ans, losses, weights: lambda g: g * weights.reshape(
 
 
 @fused
-def mean_of(total: float, count: float) -> float:
-    """`total / count`."""
-    return total / count
+def weighted_mean(losses: Array, weights: Array, total: float) -> float:
+    """`weighted_sum(losses, weights) / total`."""
+    return weighted_sum.fun(losses, weights) / total
 
 
 def _mean_rule(argnums: Any, ans: Any, args: Any, kwargs: Any) -> Any:
-    def backward(g: Any) -> tuple[Any]:
-        return (g / args[1],)
+    losses, weights, total = args
 
-    backward.divisor = args[1]  # type: ignore[attr-defined]  # for `value_and_grad`
+    def backward(g: Any) -> tuple[Any]:
+        return (g / total * weights.reshape(losses.shape),)
+
+    backward.divisor = total  # type: ignore[attr-defined]  # `value_and_grad` divides by it last
     return backward
 
 
-defvjp_argnums(mean_of, _mean_rule)
+defvjp_argnums(weighted_mean, _mean_rule)
 
 
 @opaque

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Mapping
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from minilearn.engine.checks import restore_attribute
 from minilearn.engine.forward import Variable
@@ -23,7 +23,8 @@ class ModelState:
     def __init__(self, key: str, first: float, waiting: Any = None) -> None:
         self.key, self.first = key, first
         self.by_parameter: WeakKeyDictionary[Any, tuple[Variable, Variable]] = WeakKeyDictionary()
-        self.latest: dict[str, tuple[Variable, Variable]] = {}  # the latest model's, by name
+        # The latest model's names and weak references to parameters, and what `of` returned.
+        self.latest: tuple[list[Any], Variable, dict[str, Variable]] | None = None
         self.waiting: dict[str, dict[str, Any]] = waiting or {}  # restored, for the next model
 
     def is_new(self, parameters: Mapping[str, Any]) -> bool:
@@ -31,35 +32,36 @@ class ModelState:
 
     def of(self, parameters: Mapping[str, Any]) -> tuple[Variable, dict[str, Variable]]:
         """The variable for the model's number, and that for each parameter's dict by name."""
-        found = {name: self.by_parameter.get(p) for name, p in parameters.items()}
-        if not all(found.values()):
+        identity = [*parameters, *map(ref, parameters.values())]
+        if self.latest is None or self.latest[0] != identity:
+            known = (self.by_parameter[p][0] for p in parameters.values() if p in self.by_parameter)
             saved = [state[self.key] for state in self.waiting.values()]
-            known = next(filter(None, found.values()), None)
-            number = known[0] if known else Variable(max(saved, default=self.first))
-            number.label = self.key
-            for name in [name for name, entry in found.items() if not entry]:
-                state = self.waiting.get(name, {})
-                state = {key.removeprefix("."): v for key, v in state.items() if key != self.key}
-                found[name] = self.by_parameter[parameters[name]] = number, Variable(state)
-                self.by_parameter[parameters[name]][1].label = f"{name} state"
-            self.waiting = {}
-        self.latest = found  # type: ignore[assignment]
-        numbers = [number for number, _ in self.latest.values()] or [Variable(self.first)]
-        return numbers[0], {name: state for name, (_, state) in self.latest.items()}
+            number = next(known, None) or Variable(max(saved, default=self.first), self.key)
+            for name, parameter in parameters.items():
+                entries = self.waiting.get(name, {}).items()
+                state = {key.removeprefix("."): value for key, value in entries if key != self.key}
+                self.by_parameter.setdefault(parameter, (number, Variable(state, f"{name} state")))
+            states = {name: self.by_parameter[p][1] for name, p in parameters.items()}
+            self.latest, self.waiting = (identity, number, states), {}
+        return self.latest[1:]
 
     def to_saved(self) -> dict[str, Any]:
         """A parameter's own entry under `key` is written with a dot before it."""
-        return self.waiting or {
+        if self.latest is None:
+            return self.waiting
+        _, number, states = self.latest
+        return {
             name: {"." * (key == self.key) + key: value for key, value in state.stored.items()}
             | {self.key: number.stored}
-            for name, (number, state) in self.latest.items()
+            for name, state in states.items()
         }
 
     def restored(self, saved: dict[str, Any]) -> ModelState:
         return ModelState(self.key, self.first, {k: v for k, v in saved.items() if self.key in v})
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self.key, self.first, dict(self.by_parameter), self.latest, self.waiting
+        latest = self.latest and ([], *self.latest[1:])  # weak references cannot be copied
+        return self.key, self.first, dict(self.by_parameter), latest, self.waiting
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.key, self.first, by_parameter, self.latest, self.waiting = state

@@ -159,7 +159,11 @@ class Reachable(Watch):
 
 def _getter_of(cell: Any) -> Callable[[], Any]:
     is_empty = cell == CellType()  # the variable has no value yet
-    return partial(operator.eq, cell, CellType()) if is_empty else partial(getattr, cell, "cell_contents")
+    return (
+        partial(operator.eq, cell, CellType())
+        if is_empty
+        else partial(getattr, cell, "cell_contents")
+    )
 
 
 def _is_library(module: Any) -> bool:

@@ -38,11 +38,6 @@ def test_a_function_of_another_model():
         ml.value_and_gradient(lambda m: ml.BCELoss()(logistic(3)(X), y), logistic(3))
 
 
-def test_whole_weights_say_that_they_are_counts():
-    summary = ml.LogisticClassifier().fit(X, y, 1.0 + 2 * y).summary()
-    assert set(summary["note"]) == {"weights count as repeated rows"}
-
-
 def test_a_column_that_is_shrunk_away_does_not_make_sgd_diverge():
     noisy = X.assign(g=[f"g{i % 30}" for i in range(400)])
     p = fit(noisy, curves=True, optimizer=ml.SGD(0.1)).predict_proba(noisy)
