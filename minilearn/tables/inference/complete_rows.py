@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from minilearn.engine import Array, Batch, Rows, matrix
+from minilearn.tables.fitting.fitted import Fit
 from minilearn.tables.terms.encoding import Encoding
 
 
@@ -43,17 +44,22 @@ def missing_markers(encoding: Encoding) -> Array:
     return np.array([i for i in markers if terms[encoding.sources[i]] > 1], int)
 
 
-def count_rows(rows: Rows, markers: Array, classes: int, weight_kind: str) -> RowCounts:
-    return RowCounts(*rows.sum(partial(_count_block, markers, classes, weight_kind)))
+def count_rows(fit: Fit, markers: Array) -> RowCounts:
+    rows, encoding, fractions = fit.objective.rows, fit.encoding, fit.labels.shares
+    if encoding.terms or encoding.numbers.is_two_valued.any() or fit.weight_kind != "counts":
+        return RowCounts(*rows.sum(partial(_count_block, markers, len(fractions), fit.weight_kind)))
+    # Only the sums of indicators are ever used, so a table of plain numbers saves the pass.
+    counts, unknown = fractions * rows.total, np.full((encoding.size, len(fractions)), np.nan)
+    return RowCounts(counts, counts, unknown, 0, np.zeros(0))
 
 
 def _count_block(markers: Array, classes: int, weight_kind: str, block: Batch) -> tuple[Array, ...]:
-    counts = row_counts(block, weight_kind)[:, None]
-    complete = is_complete(markers, block)[:, None]
-    labels = (block.y == np.arange(classes)) & complete
-    sums = matrix(block.x).transposed_times(np.hstack([labels * counts, counts]))
-    by_class, weights = counts[:, 0] @ labels, block.weights @ labels
-    return by_class, weights, sums[:, :-1], counts[~complete].sum(), sums[markers, -1]
+    counts = row_counts(block, weight_kind)
+    complete = is_complete(markers, block) * 1.0
+    labels = (block.y.T == np.arange(classes)[:, None]) * complete  # (classes, rows)
+    sums = matrix(block.x).transposed_times(np.vstack([labels * counts, counts]).T)
+    left_out = counts @ (1 - complete)
+    return labels @ counts, labels @ block.weights, sums[:, :-1], left_out, sums[markers, -1]
 
 
 def row_counts(block: Batch, weight_kind: str) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from minilearn.engine import Array, budgets
-from minilearn.solvers import Plan, Posterior
+from minilearn.solvers import Posterior
 from minilearn.tables.fitting.fitted import Fit
 from minilearn.tables.inference.complete_rows import RowCounts
 from minilearn.tables.inference.uncertainty import MAX_JOINT, Uncertainty
@@ -109,7 +109,7 @@ class ModelPosterior:
 
     @staticmethod
     def of(fit: Fit) -> ModelPosterior:
-        encoding, contrasts, plan = fit.encoding, fit.contrasts.matrix.T, Plan.of(fit.objective)
+        encoding, contrasts, plan = fit.encoding, fit.contrasts.matrix.T, fit.plan
         variances = np.full((len(contrasts), encoding.size), np.nan)
         covariances: dict[int, Array] = {}
         posterior = Posterior(plan.sampled(fit.objective), fit.coefficients.ravel(), plan)

@@ -57,7 +57,7 @@ class Inference:
     @staticmethod
     def of(fit: Fit) -> Inference:
         markers = np.zeros(0, int) if fit.priors.l1 else missing_markers(fit.encoding)
-        counts = count_rows(fit.objective.rows, markers, len(fit.labels.classes), fit.weight_kind)
+        counts = count_rows(fit, markers)
         try:
             if fit.priors.l1:
                 raise NoEstimate("L1 chose the terms from these rows")
@@ -118,7 +118,8 @@ def _with_estimates(
     found.errors, found.profiles = known.errors, known.profiles
     found.degrees_of_freedom, found.widening = known.degrees_of_freedom, known.widening
     found.clusters = known.sandwich.clusters if known.sandwich else None
-    found.caveat, found.log_likelihood = _caveat(fit, found.clusters), model.log_likelihood()
+    found.caveat = _caveat(fit, found.clusters)
+    found.log_likelihood = model.likelihood.log_likelihood(model.maximum)
     if fit.weight_kind == "counts":
         found.aic = 2 * (known.parameters - found.log_likelihood)
     found.column_sums, found.distribution = counts.column_sums, JointEstimate.of(known, counts)

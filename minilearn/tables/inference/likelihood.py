@@ -26,14 +26,14 @@ FINITE_STEP = 0.45
 class Likelihood:
     """A linear objective, whose penalty holds some entries in place and gives others a prior."""
 
-    objective: Objective
+    objective: Objective  # memoised, so that asking again about the last point costs no pass
     plan: Plan
     scale: float  # about the size of the objective's value, to which `minimize` relates `tol`
     jeffreys: Jeffreys | None = None
     variational: VariationalTerm | None = None
 
     def maximise(
-        self, start: Array, hessian: Posterior, tol: float | None, constraints: Array | None = None
+        self, start: Array, hessian: Posterior, tol: float, constraints: Array | None = None
     ) -> Minimum:
         """To within `tol` in log-likelihood. `constraints @ vector` stays as it is at `start`."""
         total, parts = self.plan.rows.total, list(filter(None, [self.jeffreys, self.variational]))
@@ -41,7 +41,7 @@ class Likelihood:
             _with_penalty(self.objective, function=Sum(parts) if parts else None),
             start,
             self.plan,
-            tol and tol / total / self.scale,
+            tol / total / self.scale,
             hessian,
             method="lbfgs" if self.variational else "newton",
             direction=None if constraints is None else partial(_constrained_step, constraints),
@@ -59,12 +59,16 @@ class Likelihood:
             return self.jeffreys.information(vector).under(objective.penalty)
         return Posterior(objective, vector, self.plan)
 
+    def log_likelihood(self, maximum: Minimum) -> float:
+        """At `maximum.refined`, by Taylor's expansion about the last point that was evaluated."""
+        loss, gradient = self.objective.replace(extra_penalty=None).slope_at(maximum.vector)
+        loss += (gradient - maximum.gradient / 2) @ (maximum.refined - maximum.vector)
+        return float(-self.plan.rows.total * loss)
+
     def separating_direction(self, posterior: Posterior) -> Array | None:
         """The direction in which the estimate would diverge without Firth's penalty, if any."""
-        objective, vector = (
-            self.objective.replace(extra_penalty=posterior.penalty),
-            posterior.vector,
-        )
+        vector = posterior.vector
+        objective = self.objective.replace(extra_penalty=posterior.penalty)
         step = -posterior.solve(objective.slope_at(vector)[1])
         if largest_move(self.plan.sampled(objective), vector, step) < FINITE_STEP:
             return None

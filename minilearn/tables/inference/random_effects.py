@@ -53,9 +53,11 @@ class LevelMeans(NamedTuple):
 
     @staticmethod
     def of(rows: Rows, span: slice, has_pool: bool, columns: Array) -> LevelMeans:
-        weights, sums, squares = rows.sum(partial(_level_sums, span, columns))
+        weights, sums, squares = rows.sum(
+            partial(in_pieces, partial(_level_sums, span, columns), len(columns) + 1)
+        )
         is_real, centre = weights > 0, sums.sum(axis=0) / weights.sum()
-        means = sums.toarray() / np.where(is_real, weights, 1)[:, None]
+        means = sums / np.where(is_real, weights, 1)[:, None]
         is_real[-1] &= not has_pool
         real_weights, squares = weights * is_real, is_real @ squares
         within = squares - real_weights @ means**2
@@ -81,11 +83,11 @@ def _levels(span: slice, x: Any) -> Any:
     return matrix(matrix(x).columns(np.arange(span.start, span.stop))).sparse()
 
 
-def _level_sums(span: slice, columns: Array, block: Batch) -> tuple[Array, Any, Any]:
+def _level_sums(span: slice, columns: Array, block: Batch) -> tuple[Array, Array, Array]:
     """Each level's weight, and its sums of the columns and of their squares."""
-    levels = _levels(span, block.x).T @ sparse.diags_array(block.weights)
-    x = matrix(matrix(block.x).columns(columns)).sparse()
-    return levels.sum(axis=1), levels @ x, levels @ x.power(2)
+    levels, x = _levels(span, block.x).T, matrix(matrix(block.x).columns(columns)).dense()
+    weighted = x * block.weights[:, None]
+    return levels @ block.weights, levels @ weighted, levels @ (weighted * x)
 
 
 def with_level_means(effects: list[LevelMeans], batch: Batch) -> Batch:

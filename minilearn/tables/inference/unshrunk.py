@@ -11,7 +11,8 @@ from functools import partial
 
 import numpy as np
 
-from minilearn.engine import Array, Batch, NotFiniteError, Penalty, Rows, budgets, matrix
+from minilearn.acceleration import memoized
+from minilearn.engine import Array, NotFiniteError, Penalty, Rows, budgets, matrix
 from minilearn.objective import Objective
 from minilearn.solvers import Minimum, Plan, Posterior
 from minilearn.tables.fitting.aliasing import (
@@ -23,8 +24,8 @@ from minilearn.tables.fitting.aliasing import (
     unpenalised_terms,
 )
 from minilearn.tables.fitting.fitted import Fit
-from minilearn.tables.fitting.logistic import log_losses, logits
 from minilearn.tables.fitting.priors.prior import SHARED
+from minilearn.tables.fitting.priors.search import FINAL_TOL, LAST_STEP_TOL
 from minilearn.tables.fitting.problem import base_rates, linear_model, objective_of
 from minilearn.tables.inference.complete_rows import RowCounts, complete_rows
 from minilearn.tables.inference.firth import Jeffreys
@@ -36,8 +37,8 @@ from minilearn.tables.inference.random_effects import (
     with_level_means,
 )
 
-# In log-likelihood: where Hessians are expensive, the fit stops at a twentieth of a standard error.
-EXPENSIVE_TOL = 1e-3
+# In log-likelihood. A small fit goes on to the last digits, which are compared with other tools'.
+EXACT_TOL = 1e-11
 # A sample's Hessian stands in for that of all rows if no row's leverage in it is this much above
 # the usual, and if each number's standard deviation is within this fraction of the whole column's.
 MAX_LEVERAGE, MAX_MISMATCH = 0.005, 0.03
@@ -78,13 +79,6 @@ class Unshrunk:
             mask[effect.span] = True
         return mask
 
-    def log_likelihood(self) -> float:
-        return -float(self.rows.sum(partial(_summed_loss, self.coefficients)))
-
-
-def _summed_loss(coefficients: Array, block: Batch) -> float:
-    return block.weights @ log_losses(logits(block.x, coefficients), block.y)
-
 
 def needs_sandwich(fit: Fit) -> bool:
     return fit.weight_kind == "sampling" or fit.objective.rows.head.groups is not None
@@ -105,7 +99,7 @@ def fit_unshrunk(fit: Fit, markers: Array, counts: RowCounts) -> Unshrunk:
     if added := sum(effect.means.shape[1] for effect in random):
         rows = rows.map(partial(with_level_means, random)).prepared()
     is_plain = np.pad(is_plain, (0, added), constant_values=True)
-    start = move_to_parts(fit.coefficients, encoding, aliased)
+    start = move_to_parts(fit.last_point, encoding, aliased)
     aliased |= (dependencies := find_dependencies(rows, encoding, is_plain))
     start = move_to_parts(np.insert(start, [-1] * added, 0, axis=0), encoding, dependencies)
     is_plain[list(aliased)] = False
@@ -114,20 +108,22 @@ def fit_unshrunk(fit: Fit, markers: Array, counts: RowCounts) -> Unshrunk:
     precisions = np.pad(priors.precisions * (priors.groups != SHARED) * can_move, (0, added))
     is_free = np.outer(is_plain, np.arange(outputs) >= (outputs > 1)) | (precisions > 0)[:, None]
     is_free, ridge = np.append(is_free, [True] * outputs), priors.per_entry(precisions) / rows.total
-    units = priors.per_entry(np.pad(priors.scales, (0, added), constant_values=1), bias=1)
+
+    unbounded, plan = fit.objective, fit.plan  # they remember the fit's last pass and its sample
+    if rows is not fit.objective.rows:
+        unbounded = memoized(objective_of(linear_model(start), rows))
+        plan = Plan.of(unbounded)
 
     def maximise_from(coefficients: Array) -> Unshrunk:
         vector = coefficients.ravel()
         bounds = np.where(is_free, -np.inf, vector), np.where(is_free, np.inf, vector)
-        objective = objective_of(linear_model(coefficients), rows)
-        objective = objective.replace(extra_penalty=Penalty(ridge, bounds=bounds))
-        likelihood = _likelihood(fit, objective, units, random, fractions)
-        if not (hessian := likelihood.posterior(vector)).is_formed:
+        objective = unbounded.replace(extra_penalty=Penalty(ridge, bounds=bounds))
+        likelihood = _likelihood(fit, objective, plan, coefficients, random, fractions)
+        if not (posterior := likelihood.posterior(vector)).is_formed:
             raise NoEstimate(NOT_COMPUTED)
-        is_cheap = likelihood.plan.has_cheap_hessian and not likelihood.variational
-        tol = None if is_cheap or priors.is_likelihood else EXPENSIVE_TOL
-        maximum = likelihood.maximise(vector, hessian, tol)
-        posterior = likelihood.posterior(maximum.vector if tol else maximum.refined)
+        maximum = likelihood.maximise(vector, posterior, _tolerance(likelihood))
+        if not np.array_equal(maximum.vector, vector):
+            posterior = likelihood.posterior(maximum.vector)
         direction = maximum.separating
         if not priors.is_likelihood:
             direction = likelihood.separating_direction(posterior)
@@ -169,7 +165,8 @@ def _is_nearly_separated(fit: Fit, terms: int, counts: RowCounts) -> bool:
         return True
     if work <= budgets.CHEAP_WORK:
         return False
-    return rows.sum(partial(_summed_loss, fit.coefficients)) < parameters
+    loss = fit.objective.replace(extra_penalty=None).value_at(fit.last_point.ravel())
+    return rows.total * loss < parameters
 
 
 def _levels_without_rows(
@@ -209,23 +206,37 @@ def _random_effects(fit: Fit, rows: Rows, plain: Array, counts: RowCounts) -> li
     return [LevelMeans.of(rows, span, pools[column], plain) for column, span in spans.items()]
 
 
+def _tolerance(likelihood: Likelihood) -> float:
+    """Where passes or Hessians are expensive, the fit stops as early as the classifier's does."""
+    if likelihood.plan.sample_size:
+        return LAST_STEP_TOL
+    is_expensive = likelihood.variational or not likelihood.plan.has_cheap_hessian
+    return FINAL_TOL if likelihood.jeffreys and is_expensive else EXACT_TOL
+
+
 def _likelihood(
-    fit: Fit, objective: Objective, units: Array, random: list[LevelMeans], fractions: Array
+    fit: Fit,
+    objective: Objective,
+    plan: Plan,
+    start: Array,
+    random: list[LevelMeans],
+    fractions: Array,
 ) -> Likelihood:
     """The likelihood, with its Hessians from a sample of the rows where that is accurate enough."""
-    plan, start, entropy = Plan.of(objective), objective.vector(), -fractions @ np.log(fractions)
+    scales, entropy = fit.priors.scales, -fractions @ np.log(fractions)
+    units = np.pad(scales, (0, len(start) - len(scales)), constant_values=1).repeat(start.shape[1])
     on_all_rows = replace(plan, sample_size=0)
     if fit.priors.is_likelihood:
         return Likelihood(objective, on_all_rows, entropy)
     jeffreys = Jeffreys(objective, on_all_rows if needs_sandwich(fit) else plan, units)
-    if jeffreys.plan.sample_size and not _is_fair_sample(fit, jeffreys, start):
+    if jeffreys.plan.sample_size and not _is_fair_sample(fit, jeffreys, start.ravel()):
         jeffreys = Jeffreys(objective, on_all_rows, units)
     likelihood = Likelihood(objective, jeffreys.plan, entropy, jeffreys)
     if not random:
         return likelihood
-    spans, coefficients = [effect.span for effect in random], start.reshape(-1, fit.priors.outputs)
+    spans = [effect.span for effect in random]
     rows, total, ridge = jeffreys.objective.rows, objective.rows.total, objective.penalty.diagonal
-    term = VariationalTerm(rows, total, spans, coefficients, ridge, fractions)
+    term = VariationalTerm(rows, total, spans, start, ridge, fractions)
     return replace(likelihood, variational=term if term.spans else None)
 
 
