@@ -1,10 +1,15 @@
-"""How often the summary's 95% interval holds the true log-odds, beside statsmodels' `Logit`.
+"""How often the summary's 95% interval holds the truth, and how often noise is significant.
 
-Each design is drawn 400 times, from the seeds 0 to 399. statsmodels gets the complete rows.
-A draw in which an interval is withheld, for too few clusters, does not count.
+    python -m benchmarks.coverage [WORD]    # only the designs whose name holds WORD
+
+Each design is drawn from the seeds 0, 1, 2 and so on. statsmodels' `Logit` gets the complete rows
+and the clusters, and its `ConditionalLogit` gets the levels of a column named "group". A draw in
+which the summary withholds the interval does not count.
 """
 
+import sys
 import warnings
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -14,7 +19,7 @@ from statsmodels.discrete.conditional_models import ConditionalLogit
 import minilearn as ml
 from benchmarks.common import print_header, print_row
 
-RUNS = 400
+RUNS, PEER_RUNS_WITH_GROUPS = 400, 50  # `ConditionalLogit` takes far longer than all else
 
 
 def table(rng, rows, columns):
@@ -27,6 +32,9 @@ def labels(rng, logits):
 
 def correlated(rng, x, correlation):
     return correlation * x + np.sqrt(1 - correlation**2) * rng.normal(size=len(x))
+
+
+# A design returns X, y, the true log-odds of the column "target", and perhaps clusters.
 
 
 def treatment(rng):
@@ -49,11 +57,22 @@ def rare(rng):
     return X, labels(rng, 2 * X["target"]), 2.0
 
 
-def gaps(rng):
+def often_separated(rng):
+    """In about two draws of five, none of the 30 treated rows has an event."""
+    X = pd.DataFrame({"target": (np.arange(330) < 30).astype(int)})
+    return X, labels(rng, -1.4 - 2 * X["target"]), -2.0
+
+
+def missing_confounder(rng):
     X = table(rng, 2000, 1)
     X["target"], y = correlated(rng, X["x0"], 0.7), labels(rng, X["x0"])
     X.loc[rng.random(2000) < 0.3, "x0"] = np.nan
     return X, y, 0.0
+
+
+def blank_rows(rng):
+    X = table(rng, 800, 30).rename(columns={"x0": "target"})
+    return X.mask(X.index.to_series() < 8, axis=0), labels(rng, X["target"] - 2.5), 1.0
 
 
 def clustered(rng):
@@ -64,7 +83,7 @@ def clustered(rng):
 
 
 def few_clusters(rng):
-    """Of unequal sizes, and with four numbers that are constant within them."""
+    """The clusters have unequal sizes, and four numbers are constant within them."""
     clusters = np.repeat(np.arange(10), np.geomspace(15, 120, 10).astype(int))
     X = table(rng, 10, 4).rename(columns={"x0": "target"}).iloc[clusters].reset_index(drop=True)
     return X, labels(rng, rng.normal(size=10)[clusters]), 0.0, clusters
@@ -73,49 +92,116 @@ def few_clusters(rng):
 def random_effect(rng):
     """The truth is the effect within a town."""
     towns = np.repeat(np.arange(200), 5)
-    X = table(rng, 1000, 0).assign(target=rng.normal(size=1000), town=pd.Categorical(towns))
+    X = table(rng, 1000, 0).assign(target=rng.normal(size=1000), group=pd.Categorical(towns))
     return X, labels(rng, X["target"] + 1.5 * rng.normal(size=200)[towns]), 1.0
 
 
-DESIGNS = [
-    ("300 rows; a treatment of log-odds 1; 10 null columns", treatment, "auto"),
-    ("300 rows; a null column correlated 0.8 with one of effect 0.8; 10 more", confounded, "auto"),
-    ("300 rows; 45 columns, four of effect 1", crowded, "auto"),
-    ("120 rows; an indicator on 10%, of effect 2", rare, "auto"),
-    ("2,000 rows; a null column correlated 0.7 with a real one that has 30% gaps", gaps, "auto"),
-    ("The same, with `l2=0`", gaps, 0),
-    ("40 clusters of 10 rows; a null treatment of whole clusters", clustered, "auto"),
-    ("10 clusters of 15 to 120 rows; four null numbers of whole clusters", few_clusters, "auto"),
-    ("200 towns of 5 rows as a random effect; a number of effect 1", random_effect, "auto"),
-]
+def policy(rng):
+    """Half of the states have a higher base rate, and later get a policy that has no effect."""
+    states, is_later = np.arange(2000) // 40, np.arange(2000) % 2
+    X = pd.DataFrame({"target": (states < 25) * is_later, "later": is_later})
+    return X.assign(group=pd.Categorical(states)), labels(rng, 1.5 * (states < 25) - 1), 0.0
 
 
-def ours(X, y, clusters, l2):
+def subjects(rng):
+    subject = np.arange(1200) // 4
+    effects = rng.normal(size=300)[subject]
+    X = pd.DataFrame({"target": effects + rng.normal(size=1200), "group": pd.Categorical(subject)})
+    return X, labels(rng, effects), 0.0
+
+
+def constant_in_towns(count, rng):
+    """statsmodels gets the towns as clusters, since a conditional likelihood has no estimate."""
+    towns = np.repeat(np.arange(count), 30)
+    X = table(rng, len(towns), 1).assign(target=rng.normal(size=count)[towns])
+    y = labels(rng, X["x0"] / 2 + rng.normal(size=count)[towns])
+    return X.assign(town=pd.Categorical(towns)), y, 0.0
+
+
+def from_summary(X, y, clusters=None, l2="auto"):
     summary = ml.LogisticClassifier(l2=l2).fit(X, y, clusters=clusters).summary()
     return summary.loc["target", ["ci_low", "ci_high"]].to_numpy(float)
 
 
-def theirs(X, y, clusters):
-    if "town" in X:  # its conditional likelihood, which is exact
-        with warnings.catch_warnings(action="ignore"):  # it drops towns that are of one class
-            return ConditionalLogit(y, X[["target"]], groups=X["town"]).fit().conf_int().iloc[0]
+def from_effect(X, y, clusters=None):
+    """The interval of `effect` for an indicator at 1, rescaled to its difference from 0."""
+    ends = ml.LogisticClassifier().fit(X, y).effect("target").loc[1, ["ci_low", "ci_high"]]
+    return ends.to_numpy(float) / (1 - X["target"].mean())
+
+
+def from_statsmodels(X, y, clusters=None):
+    if "town" in X:
+        X, clusters = X.drop(columns="town"), X["town"].cat.codes
     errors = {} if clusters is None else {"cov_type": "cluster", "cov_kwds": {"groups": clusters}}
-    with warnings.catch_warnings(action="ignore"):  # it warns where the rows are separated
-        found = sm.Logit(y, sm.add_constant(X), missing="drop").fit(disp=0, **errors)
+    with warnings.catch_warnings(action="ignore"):  # of separation, and of groups of one class
+        if "group" in X:
+            found = ConditionalLogit(y, X.drop(columns="group"), groups=X["group"]).fit(disp=0)
+        else:
+            found = sm.Logit(y, sm.add_constant(X), missing="drop").fit(disp=0, **errors)
     return found.conf_int().loc["target"].to_numpy()
 
 
-def run(design, l2, seed):
-    X, y, truth, clusters = (*design(np.random.default_rng(seed)), None)[:4]
-    return np.array([ours(X, y, clusters, l2), theirs(X, y, clusters)]) - truth
+DESIGNS = [
+    ("300 rows; a treatment of log-odds 1; 10 null columns", treatment),
+    ("The same, by the interval of `effect`", treatment, from_effect),
+    ("300 rows; a null column correlated 0.8 with one of effect 0.8; 10 more", confounded),
+    ("300 rows; 45 columns, four of effect 1", crowded),
+    ("120 rows; an indicator on 10%, of effect 2", rare),
+    ("30 treated rows against 300, often without an event", often_separated),
+    ("2,000 rows; a null column correlated 0.7 with one that is 30% missing", missing_confounder),
+    ("The same missing values, with `l2=0`", missing_confounder, partial(from_summary, l2=0)),
+    ("800 rows of 30 columns; 8 rows are blank", blank_rows),
+    ("40 clusters of 10 rows; a null treatment of whole clusters", clustered),
+    ("10 clusters of 15 to 120 rows; four null numbers of whole clusters", few_clusters),
+    ("200 towns of 5 rows as a random effect; a number of effect 1", random_effect),
+    ("50 states; a null policy in the 25 with a higher base rate", policy),
+    ("300 subjects of 4 rows; a null number that goes with their effects", subjects),
+    ("22 towns as a random effect; a null number of whole towns", partial(constant_in_towns, 22)),
+    ("60 towns as a random effect; a null number of whole towns", partial(constant_in_towns, 60)),
+]
+
+
+def coverage(design, interval, runs):
+    """The fraction of intervals that hold the truth, and their median width, as text."""
+    ends = []
+    for seed in range(runs):
+        X, y, truth, *clusters = design(np.random.default_rng(seed))
+        ends.append(interval(X, y, *clusters) - truth)
+    low, high = np.array([pair for pair in ends if not np.isnan(pair).any()]).T
+    return f"{np.mean((low <= 0) & (high >= 0)):.1%} of {len(low)}", f"{np.median(high - low):.2f}"
+
+
+def print_coverage(designs):
+    print_header("design", "covers", "median width", "statsmodels covers", "median width")
+    for name, design, *interval in designs:
+        has_groups = "group" in design(np.random.default_rng(0))[0]
+        theirs = coverage(design, from_statsmodels, PEER_RUNS_WITH_GROUPS if has_groups else RUNS)
+        print_row(name, *coverage(design, (*interval, from_summary)[0], RUNS), *theirs)
+
+
+def false_positives(rows, runs, x_matters_in_all_rows):
+    """The fraction of 20 noise columns with p below 0.05, where 40% of `income` is missing."""
+    p_values = []
+    for seed in range(runs):
+        rng = np.random.default_rng(seed)
+        X = table(rng, rows, 22).rename(columns={"x0": "x", "x1": "income"})
+        is_missing = rng.random(rows) < 0.4
+        y = labels(rng, X["x"] * (x_matters_in_all_rows | ~is_missing) + 2 * X["income"])
+        classifier = ml.LogisticClassifier().fit(X.assign(income=X["income"].mask(is_missing)), y)
+        p_values += classifier.summary()["p_value"].iloc[-20:].tolist()
+    return f"{np.mean(np.less(p_values, 0.05)):.1%} of {len(p_values):,}"
+
+
+def print_false_positives():
+    print_header("significant noise, with 40% of `income` missing", "2,000 rows", "200,000 rows")
+    for name, everywhere in (("`y ~ x + 2 * income`", True), ("`x` acts only if complete", False)):
+        print_row(
+            name, *(false_positives(*size, everywhere) for size in ((2000, 100), (200_000, 40)))
+        )
 
 
 if __name__ == "__main__":
-    print_header("design", "covers", "median width", "statsmodels covers", "median width")
-    for name, design, l2 in DESIGNS:
-        low, high = np.array([run(design, l2, seed) for seed in range(RUNS)]).T
-        widths, given = np.nanmedian(high - low, axis=1), np.sum(~np.isnan(low), axis=1)
-        covers = np.sum((low <= 0) & (high >= 0), axis=1) / given
-        print_row(
-            name, *(cell for c, w in zip(covers, widths) for cell in (f"{c:.1%}", f"{w:.2f}"))
-        )
+    word = "".join(sys.argv[1:])
+    print_coverage([design for design in DESIGNS if word in design[0]])
+    if word in "significant noise":
+        print_false_positives()

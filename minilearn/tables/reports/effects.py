@@ -8,6 +8,7 @@ from scipy import sparse
 from scipy.special import ndtri
 
 from minilearn.engine import Array
+from minilearn.tables.reading.levels import MISSING
 from minilearn.tables.reports.results import Results, wald
 from minilearn.tables.terms.effects import effect_grid
 
@@ -20,11 +21,7 @@ def effect_table(results: Results, effect: int) -> pd.DataFrame:
     The interval is the summary's, so it is centred on an unshrunk estimate. If the summary has
     no estimates, it is the posterior interval of the predicting model.
     """
-    encoding, posterior, contrasts = (
-        results.encoding,
-        results.inference.posterior,
-        results.contrasts,
-    )
+    encoding, contrasts = results.encoding, results.contrasts
     shown, design = effect_grid(encoding, encoding.effects[effect])
     axes = {name: values for name, values in shown.items() if name != "note"}
     columns = np.flatnonzero(encoding.sources == effect)
@@ -32,11 +29,15 @@ def effect_table(results: Results, effect: int) -> pd.DataFrame:
     for contrast, name in enumerate(contrasts.classes):
         weights = results.coefficients[columns] @ contrasts.matrix[:, contrast]
         values = design @ weights - means @ weights
-        if posterior:
+        if posterior := results.inference.posterior:
             errors = np.sqrt(posterior.effect_variances(effect, contrast, columns, design, means))
             _, low, high = wald(values, errors, np.inf, ALPHA)
         else:
             low, high = _summary_interval(results, effect, contrast, design)
+            if "second_value" in shown:  # a pair's columns are centred, so they mark no rows
+                cells = pd.DataFrame(axes)
+                is_missing = (cells.isna() | cells.isin([MISSING])).any(axis=1).to_numpy()
+                low[is_missing] = high[is_missing] = np.nan
         band = {"effect": values, "ci_low": low, "ci_high": high}
         tables.append(pd.DataFrame({"class": name} | axes | band | shown))
     return pd.concat(tables, ignore_index=True)
@@ -58,6 +59,7 @@ def _summary_interval(
     terms = np.flatnonzero(encoding.sources[encoding.reported] == effect)
     is_free = np.isfinite(inference.estimates[terms, contrast])
     is_unknown = ~known.has_rows[columns] | np.isin(columns, encoding.reported[terms[~is_free]])
+    is_unknown &= len(encoding.effects[effect]) == 1
     estimates[(abs(design) @ is_unknown > 0) | ~is_free.any()] = np.nan
     terms = terms[is_free]
     widening = inference.widening[terms, contrast].max(initial=1)

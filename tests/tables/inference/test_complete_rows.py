@@ -98,3 +98,10 @@ def test_blanks_in_a_tick_box_and_a_code_for_never_are_values():
     )
     table = fit(X, labels(rng, X["x0"] + ticked + called)).summary()
     assert table.attrs["rows"] == 2000 and table["p_value"]["text=X"] < 1e-6
+
+
+@pytest.mark.parametrize("column", ["x0", "ward", ("x1", "ward")])
+def test_an_effect_has_no_interval_at_a_missing_value(column):
+    table = fit(*patients(), interactions=[("x1", "ward")]).effect(column)
+    is_missing = table.filter(like="value").iloc[:, -1].isin([np.nan, "(missing)"])
+    assert is_missing.any() and table["ci_low"].isna().equals(is_missing)
