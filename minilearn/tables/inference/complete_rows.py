@@ -45,7 +45,7 @@ def missing_markers(encoding: Encoding) -> Array:
 
 
 def count_rows(fit: Fit, markers: Array) -> RowCounts:
-    rows, encoding, fractions = fit.objective.rows, fit.encoding, fit.labels.shares
+    rows, encoding, fractions = fit.objective.rows, fit.encoding, fit.labels.fractions
     if encoding.terms or encoding.numbers.is_two_valued.any() or fit.weight_kind != "counts":
         return RowCounts(*rows.sum(partial(_count_block, markers, len(fractions), fit.weight_kind)))
     # Only the sums of indicators are ever used, so a table of plain numbers saves the pass.
@@ -56,7 +56,7 @@ def count_rows(fit: Fit, markers: Array) -> RowCounts:
 def _count_block(markers: Array, classes: int, weight_kind: str, block: Batch) -> tuple[Array, ...]:
     counts = row_counts(block, weight_kind)
     complete = is_complete(markers, block) * 1.0
-    labels = (block.y.T == np.arange(classes)[:, None]) * complete  # (classes, rows)
+    labels = (np.arange(classes)[:, None] == block.y.T) * complete  # (classes, rows)
     sums = matrix(block.x).transposed_times(np.vstack([labels * counts, counts]).T)
     left_out = counts @ (1 - complete)
     return labels @ counts, labels @ block.weights, sums[:, :-1], left_out, sums[markers, -1]

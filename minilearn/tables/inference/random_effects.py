@@ -168,7 +168,7 @@ class VariationalTerm:
         df = curvatures * deviations**2
         self.spans = [span for span in spans if df[span].sum() > BIASING_DF * total**0.5]
         # By column, random effect and direction. Each solution starts from the previous one.
-        self.deviations = np.zeros((len(deviations), len(self.spans), len(self.directions)))
+        self.deviations: Array = np.zeros((len(deviations), len(self.spans), len(self.directions)))
         for i, span in enumerate(self.spans):
             self.deviations[span, i] = deviations[span]
         self._latest: Solution | None = None

@@ -36,7 +36,7 @@ def test_without_a_penalty_it_is_statsmodels_on_the_complete_rows():
     classifier = fit(X, y, l2=0)
     table = classifier.summary()
     found = table.loc[["intercept", "ward=a", "ward=c", "x0", "x1"], NUMBERS].to_numpy()
-    assert found.T == pytest.approx(np.array([expected.params, expected.bse, expected.pvalues]))
+    assert pytest.approx(np.array([expected.params, expected.bse, expected.pvalues])) == found.T
     assert [table.attrs["rows"], table.attrs["aic"]] == pytest.approx([expected.nobs, expected.aic])
     markers = table.loc[["x0=(missing)", "ward=(missing)"]]
     assert markers["coef"].isna().all() and markers["note"].str.contains("left out").all()
@@ -103,5 +103,5 @@ def test_blanks_in_a_tick_box_and_a_code_for_never_are_values():
 @pytest.mark.parametrize("column", ["x0", "ward", ("x1", "ward")])
 def test_an_effect_has_no_interval_at_a_missing_value(column):
     table = fit(*patients(), interactions=[("x1", "ward")]).effect(column)
-    is_missing = table.filter(like="value").iloc[:, -1].isin([np.nan, "(missing)"])
+    is_missing = table.filter(like="value").isin([np.nan, "(missing)"]).any(axis=1)
     assert is_missing.any() and table["ci_low"].isna().equals(is_missing)
