@@ -143,6 +143,7 @@ def _draw_sample(rows: Rows, size: int, has_classes: bool) -> Rows:
         totals = np.append(np.bincount(indices, weights), 0) + unseen_weight
         rows_per_class = BALANCED_FRACTION * size / max(2, len(classes))
         class_rates = np.maximum((1 - BALANCED_FRACTION) * rate, rows_per_class / totals)
+        class_rates *= size / (class_rates @ totals)
 
     rare, usual, column_rates = np.zeros(0, int), np.zeros(0), np.zeros(0)
     if isinstance(pilot.x, np.ndarray) and pilot.x.ndim == 2:

@@ -140,7 +140,7 @@ class Solver:
     """One minimisation. Call `start` or `restore`, and then `iterate` until there is a `reason`."""
 
     # With the measurement and the point, these are all that a checkpoint needs.
-    SAVED = ("pairs", "decrements", "needs_hessian", "needs_damping", "floor")
+    SAVED = ("step", "is_newton_step", "pairs", "decrements", "floor")
 
     point: Point
     step: Array  # `-B g` at the point
@@ -150,7 +150,6 @@ class Solver:
     decrements: list[float]  # relative to the value, at each point since the measurement
     floor: float  # a smaller value is rounding error, beside the value at the start
     is_newton_step = False  # `step` rests on the Hessian of all rows at this very point
-    needs_hessian = needs_damping = False  # the last step showed that B will not do
     reason: str | None = None
     separating: Array | None = None
 
@@ -168,37 +167,45 @@ class Solver:
         self.method, self.memory, self.direction_rule = method, memory, direction_rule
 
     def iterate(self) -> None:
-        """Measure the Hessian if that is due, take a step, and decide whether to stop."""
+        """Take one step. Then stop, or find the next step, with a new Hessian if one is due."""
         self.reason = self.separating = None
-        if self._is_hessian_due():
-            self.measure_here(self.needs_damping)
         start, predicted_gain = self.point, self.decrement
-        is_newton_step, is_damped = self.is_newton_step, self.measurement.is_damped
-        flatness = TIGHT if is_newton_step else LOOSE
+        was_newton_step, was_damped = self.is_newton_step, self.measurement.is_damped
+        flatness = TIGHT if was_newton_step else LOOSE
         is_capped = bool(self.direction_rule) or not self.penalty.is_smooth
         self.point = line_search(self.objective, start, self.step, flatness, is_capped)
+
+        gain = start.value - self.point.value
+        is_stuck = not gain > 0
+        is_poor = gain < POOR_GAIN * predicted_gain and predicted_gain > LOOSE_TOL * self.scale
+        needs_damping = is_poor and was_newton_step and self.plan.is_linear and not was_damped
+        if is_stuck and was_newton_step and not needs_damping:
+            # Rounding can defeat the line search before the decrement reaches a tight tolerance.
+            is_near = self.decrements[-1] <= max(self.tol, LOOSE_TOL) and not was_damped
+            self._stop("converged" if is_near else "stalled")
+        elif 0 <= self.point.value < PERFECT_LOSS:
+            self._stop(None)
 
         step, change = self.point.vector - start.vector, self.point.gradient - start.gradient
         if self.penalty.is_smooth and step @ change > 0:  # at a kink the gradient jumps
             self.pairs = [*self.pairs, (step, change)][-self.memory :]
         self._find_step()
+        if not self.reason:
+            self._review(is_stuck or needs_damping or was_damped, needs_damping)
 
-        gain = start.value - self.point.value
-        is_stuck = not gain > 0
-        is_poor = gain < POOR_GAIN * predicted_gain and predicted_gain > LOOSE_TOL * self.scale
-        self.needs_damping = is_poor and is_newton_step and self.plan.is_linear and not is_damped
-        self.needs_hessian = is_stuck or self.needs_damping or is_damped
-
-        # Rounding can defeat the line search before the decrement reaches a tight tolerance.
-        tol = max(self.tol, LOOSE_TOL) if is_stuck else self.tol
-        if not is_stuck and self._is_near_minimum():
-            self._stop_if_still()
-        elif is_newton_step and not is_damped and self.decrements[0] <= tol:
-            self._stop("converged")
-        elif is_newton_step and is_stuck and not self.needs_damping:
-            self._stop("stalled")
-        elif 0 <= self.point.value < PERFECT_LOSS:
-            self._stop(None)
+    def _review(self, needs_hessian: bool = False, needs_damping: bool = False) -> None:
+        """Test for convergence by the Hessian at hand if it can be trusted, or by a new one."""
+        if not needs_hessian and self.decrements[-1] <= self.tol:
+            needs_hessian = not self._is_trusted()
+            if not needs_hessian and not self.hessian.is_formed:
+                self.decrements.pop()  # it rested on the preconditioner alone
+                self._find_step(STEP_ACCURACY)
+            if not needs_hessian:
+                self._stop_if_converged()
+        if not self.reason and (needs_hessian or self._is_hessian_due()):
+            self.measure_here(needs_damping)
+            if not needs_damping:
+                self._stop_if_converged()
 
     @property
     def decrement(self) -> float:
@@ -233,8 +240,8 @@ class Solver:
 
     def _is_hessian_due(self) -> bool:
         steps = len(self.decrements) - 1
-        if self.needs_hessian or not steps:
-            return self.needs_hessian
+        if not steps:
+            return False
         if self.method == "lbfgs":  # it has no updates to go by under L1 or bounds
             is_affordable = len(self.step) <= self.plan.max_dense
             return (steps >= self.memory and is_affordable) or not self.penalty.is_smooth
@@ -281,7 +288,7 @@ class Solver:
         free = free_entries(self.penalty, self.point)
         self.measurement = measurement._replace(free=free)
         self.hessian = hessian.under(self.penalty, free) if hessian else self._measured_hessian()
-        self.decrements, self.needs_hessian = [], False
+        self.decrements = []
         if self.hessian.is_formed:  # otherwise the updates still improve the preconditioner
             self.pairs = []
 
@@ -300,20 +307,16 @@ class Solver:
     # Stopping
 
     def _is_trusted(self) -> bool:
-        """Whether B is near the true inverse Hessian, so that its decrement can end the fit."""
-        is_exact = self.plan.is_linear and self.hessian.is_formed and not self.measurement.is_damped
-        return is_exact and not self._has_drifted()
+        """Whether the Hessian still holds here. A damped or diagonal one never did."""
+        _, _, is_damped, max_dense, _ = self.measurement
+        return self.plan.is_linear and not (is_damped or max_dense == 0 or self._has_drifted())
 
-    def _is_near_minimum(self) -> bool:
-        """Whether a trusted decrement is within `tol`. An untrusted one asks for a new Hessian."""
+    def _stop_if_converged(self) -> None:
         if not self.decrements[-1] <= self.tol:
-            return False
-        self.needs_hessian = not self._is_trusted()
-        return not self.needs_hessian
-
-    def _stop_if_still(self) -> None:
-        """A rare column or a far outlier can hide a long way to go behind a small decrement."""
-        if self.tol > LOOSE_TOL or self._moves_at_most(saturation.VISIBLE_MOVE):
+            return
+        # A rare column or a far outlier can hide a long way to go behind a small decrement.
+        is_rough = self.tol > LOOSE_TOL or not self.plan.is_linear
+        if is_rough or self._moves_at_most(saturation.VISIBLE_MOVE):
             self._stop("converged")
         elif not saturation.count_moved(self.hessian.objective, self.point.vector, self.step)[1]:
             self._stop(None)  # only saturated scores are still moving
@@ -361,7 +364,8 @@ class Solver:
 
     def _is_one_step_away(self) -> bool:
         """Whether the decrement would be within `tol`, if it fell once more as it just did."""
-        if self.reason or not (self.plan.has_expensive_passes and self.penalty.is_smooth):
+        is_eligible = self.plan.has_expensive_passes and self.penalty.is_smooth
+        if self.reason or not (is_eligible and self.hessian.is_formed and self.decrements[1:]):
             return False
         *_, before, now = self.decrements
         is_promising = 0 < now**2 <= self.tol * before
@@ -374,8 +378,7 @@ class Solver:
         if hessian or self.direction_rule:
             vector = self.penalty.clipped(vector)
             self._set_out(Point(vector, *self.objective.slope_at(vector)), hessian)
-            if self._is_near_minimum():
-                self._stop_if_still()
+            self._review()
         elif not self._start_from_sample(vector):
             self._start_unsaturated(vector)
 
@@ -435,7 +438,8 @@ class Solver:
 
     def restore(self, point: Point, saved: dict[str, Any]) -> None:
         """Go on from `to_saved`. The Hessian is measured again where it was, to the same bits."""
-        vars(self).update({name: copy(saved[name]) for name in self.SAVED})
+        vars(self).update({name: copy(saved[name]) for name in self.SAVED if name in saved})
         self.point, self.measurement = point, Measurement(*saved["measurement"])
         self.hessian = self._measured_hessian()
-        self.step = self._direction()
+        if "step" not in saved:  # a file of format 2
+            self.step = self._direction()
