@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -28,27 +27,31 @@ class InverseHessian(NamedTuple):
     def times(self, target: Array, free: Array | None = None) -> Array:
         """`B target`, over the `free` entries if those differ from the Hessian's."""
         hessian = self.hessian if free is None else self.hessian.under(self.hessian.penalty, free)
-        guess, target = partial(self._two_loop_recursion, hessian), target * hessian.free
+        guess, target = self._updated_inverse(hessian), target * hessian.free
         if self.accuracy is None or (hessian.is_formed and not hessian.is_singular):
             return guess(target)
         return conjugate_gradients(hessian.product, guess, target, self.accuracy, self.negligible)[
             0
         ]
 
-    def _two_loop_recursion(self, hessian: Hessian, target: Array) -> Array:
-        """Apply the updates as L-BFGS does (Nocedal and Wright, algorithm 7.4)."""
-        updates = [(step, change, step @ change) for step, change in self.pairs]
-        target, weights = target.copy(), []
-        for step, change, curvature in reversed(updates):
-            weights.append(step @ target / curvature)
-            target -= weights[-1] * change
-        result = hessian.precondition(target)
+    def _updated_inverse(self, hessian: Hessian) -> Callable[[Array], Array]:
+        """The two-loop recursion of L-BFGS (Nocedal and Wright, algorithm 7.4)."""
+        updates, scale = [(step, change, step @ change) for step, change in self.pairs], 1.0
         if updates and not hessian.is_formed:  # scale the preconditioner to fit the latest update
             _, change, curvature = updates[-1]
-            result *= curvature / (change @ hessian.precondition(change))
-        for step, change, curvature in updates:
-            result += (weights.pop() - change @ result / curvature) * step
-        return result
+            scale = curvature / (change @ hessian.precondition(change))
+
+        def times(target: Array) -> Array:
+            target, weights = target.copy(), []
+            for step, change, curvature in reversed(updates):
+                weights.append(step @ target / curvature)
+                target -= weights[-1] * change
+            result = scale * hessian.precondition(target)
+            for step, change, curvature in updates:
+                result += (weights.pop() - change @ result / curvature) * step
+            return result
+
+        return times
 
 
 def free_entries(penalty: Penalty, point: Point) -> Array:
