@@ -179,10 +179,13 @@ class Solver:
         is_stuck = not gain > 0
         is_poor = gain < POOR_GAIN * predicted_gain and predicted_gain > LOOSE_TOL * self.scale
         needs_damping = is_poor and was_newton_step and self.plan.is_linear and not was_damped
-        if is_stuck and was_newton_step and not needs_damping:
-            # Rounding can defeat the line search before the decrement reaches a tight tolerance.
-            is_near = self.decrements[-1] <= max(self.tol, LOOSE_TOL) and not was_damped
-            self._stop("converged" if is_near else "stalled")
+        # Rounding can defeat the line search before the decrement reaches a tight tolerance.
+        tol = max(self.tol, LOOSE_TOL) if is_stuck else self.tol
+        was_near = was_newton_step and not was_damped and self.decrements[-1] <= tol
+        if was_near and (is_stuck or not self._can_estimate()):
+            self._stop("converged")
+        elif was_newton_step and is_stuck and not needs_damping:
+            self._stop("stalled")
         elif 0 <= self.point.value < PERFECT_LOSS:
             self._stop(None)
 
@@ -194,18 +197,16 @@ class Solver:
             self._review(is_stuck or needs_damping or was_damped, needs_damping)
 
     def _review(self, needs_hessian: bool = False, needs_damping: bool = False) -> None:
-        """Test for convergence by the Hessian at hand if it can be trusted, or by a new one."""
+        """Test for convergence by the Hessian at hand, and again by a new one if that is due."""
         if not needs_hessian and self.decrements[-1] <= self.tol:
-            needs_hessian = not self._is_trusted()
-            if not needs_hessian and not self.hessian.is_formed:
-                self.decrements.pop()  # it rested on the preconditioner alone
-                self._find_step(STEP_ACCURACY)
-            if not needs_hessian:
-                self._stop_if_converged()
+            if self._can_estimate() and not self._has_drifted():
+                self._stop_if_still()
+            else:
+                needs_hessian = True
         if not self.reason and (needs_hessian or self._is_hessian_due()):
             self.measure_here(needs_damping)
-            if not needs_damping:
-                self._stop_if_converged()
+            if self.decrements[-1] <= self.tol and self._can_estimate():
+                self._stop_if_still()
 
     @property
     def decrement(self) -> float:
@@ -306,17 +307,16 @@ class Solver:
 
     # Stopping
 
-    def _is_trusted(self) -> bool:
-        """Whether the Hessian still holds here. A damped or diagonal one never did."""
-        _, _, is_damped, max_dense, _ = self.measurement
-        return self.plan.is_linear and not (is_damped or max_dense == 0 or self._has_drifted())
+    def _can_estimate(self) -> bool:
+        """Whether B is accurate enough to end the fit by its decrement, without taking the step.
 
-    def _stop_if_converged(self) -> None:
-        if not self.decrements[-1] <= self.tol:
-            return
-        # A rare column or a far outlier can hide a long way to go behind a small decrement.
-        is_rough = self.tol > LOOSE_TOL or not self.plan.is_linear
-        if is_rough or self._moves_at_most(saturation.VISIBLE_MOVE):
+        Otherwise, the fit ends after a Newton step whose decrement was within `tol`.
+        """
+        return self.plan.is_linear and self.hessian.is_formed and not self.measurement.is_damped
+
+    def _stop_if_still(self) -> None:
+        """A rare column or a far outlier can hide a long way to go behind a small decrement."""
+        if self.tol > LOOSE_TOL or self._moves_at_most(saturation.VISIBLE_MOVE):
             self._stop("converged")
         elif not saturation.count_moved(self.hessian.objective, self.point.vector, self.step)[1]:
             self._stop(None)  # only saturated scores are still moving
@@ -365,11 +365,11 @@ class Solver:
     def _is_one_step_away(self) -> bool:
         """Whether the decrement would be within `tol`, if it fell once more as it just did."""
         is_eligible = self.plan.has_expensive_passes and self.penalty.is_smooth
-        if self.reason or not (is_eligible and self.hessian.is_formed and self.decrements[1:]):
+        if self.reason or not (is_eligible and self._can_estimate() and self.decrements[1:]):
             return False
         *_, before, now = self.decrements
         is_promising = 0 < now**2 <= self.tol * before
-        return is_promising and self._is_trusted() and self._moves_at_most(LAST_MOVE)
+        return is_promising and not self._has_drifted() and self._moves_at_most(LAST_MOVE)
 
     # Starting
 
