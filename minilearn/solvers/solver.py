@@ -197,7 +197,7 @@ class Solver:
             self._review(is_stuck or needs_damping or was_damped, needs_damping)
 
     def _review(self, needs_hessian: bool = False, needs_damping: bool = False) -> None:
-        """Test for convergence by the Hessian at hand, and again by a new one if that is due."""
+        """Stop if the Hessian at hand shows convergence. Otherwise measure one if that is due."""
         if not needs_hessian and self.decrements[-1] <= self.tol:
             if self._can_estimate() and not self._has_drifted():
                 self._stop_if_still()
@@ -205,8 +205,6 @@ class Solver:
                 needs_hessian = True
         if not self.reason and (needs_hessian or self._is_hessian_due()):
             self.measure_here(needs_damping)
-            if self.decrements[-1] <= self.tol and self._can_estimate():
-                self._stop_if_still()
 
     @property
     def decrement(self) -> float:
