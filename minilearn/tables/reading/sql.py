@@ -77,7 +77,7 @@ def as_number(reading: Reading, cell: str, may_be_boolean: bool, parts: Parts) -
 
 
 def is_missing_number(text: str) -> str:
-    """This searches one string, because DuckDB would plan a join for each long IN list."""
+    """This searches one string of all the words, which is quicker to plan than a long list."""
     words = f"|{'|'.join(sorted(MISSING_NUMBERS | {'-nan'}))}|"  # DuckDB gives NaN a sign
     rest = f"REPLACE({sql.string(words)}, '|' || LOWER({text}) || '|', '')"
     return f"(LENGTH({rest}) < {len(words)} AND {text} NOT LIKE '%|%')"
@@ -88,19 +88,17 @@ def _plain_number(text: str, cell: str = "") -> str:
 
     Leave `cell` out where the column may be boolean, which PostgreSQL refuses to cast to a float.
     """
-    value = _float(_replaced(text, {MINUS: "-"}))
-    if cell:
-        is_tidy = f"CAST({cell} AS TEXT) = {text} AND {text} NOT LIKE '{MINUS}%'"
-        value = f"CASE WHEN {is_tidy} THEN {_float(cell)} ELSE {value} END"
+    tidy = _replaced(text, {MINUS: "-"})
     boolean = f"CASE LOWER({text}) WHEN 'true' THEN 1 WHEN 'false' THEN 0 END"
-    return f"CASE WHEN {_is_plain(text)} THEN {value} ELSE {boolean} END"
+    typed = f"WHEN CAST({cell} AS TEXT) = {tidy} THEN {_float(cell)} " if cell else ""
+    return f"CASE WHEN NOT {_is_plain(text)} THEN {boolean} {typed}ELSE {_float(tidy)} END"
 
 
 def _is_plain(text: str) -> str:
     """Whether the text is a number. SQLite would cast the start of any text, such as 1.2.3."""
-    exponent = f"LOWER(LTRIM(LTRIM({text}, '+-{MINUS}'), '.{DIGITS}'))"
+    exponent = f"RTRIM(LOWER(LTRIM(LTRIM({text}, '+-{MINUS}'), '.{DIGITS}')), '{DIGITS}')"
     return (
-        f"(RTRIM({exponent}, '{DIGITS}') IN ('', 'e', 'e+', 'e-') AND {text} NOT LIKE '%.%.%' "
+        f"({_is_in(exponent, '', 'e', 'e+', 'e-')} AND {text} NOT LIKE '%.%.%' "
         f"AND SUBSTR({text}, 2, 1) NOT IN ('+', '-', '{MINUS}') AND RTRIM({text}, '+-eE') = {text} "
         f"AND SUBSTR(LTRIM({text}, '+-{MINUS}.'), 1, 1) NOT IN ('', 'e', 'E'))"
     )
@@ -168,7 +166,7 @@ def _days(text: str, parts: Parts) -> str:
     is_iso = (
         f"({local} IN ('0000-00-00', '0000-00-00 00:00', '0000-00-00 00:00:00') OR "
         f"RTRIM({local}, '0') = '0000-00-00 00:00:00.') AND "
-        f"REPLACE({_shape(offset)}, '-', '+') IN ('', 'Z', '+00', '+0000', '+000000')"
+        + _is_in(f"REPLACE({_shape(offset)}, '-', '+')", "", "Z", "+00", "+0000", "+000000")
     )
     month, day = field(text, 6), field(text, 9)
     hour, minute, second = field(time, 1), field(time, 4), field(time, 7, 9)
@@ -297,6 +295,11 @@ def _unambiguous(values: Iterable[Any], codes: Iterable[Any]) -> dict[float, int
 def _is_time(text: str) -> str:
     """Whether the text may be a database's spelling of a date or a time."""
     return f"({text} LIKE '____-__-__%' OR {text} LIKE '__:__:__%')"
+
+
+def _is_in(text: str, *options: str) -> str:
+    """DuckDB plans a join for each IN with over three options, which is slow on wide tables."""
+    return f"{sql.Joins().lookup(text, dict.fromkeys(options, 1), 0)} = 1"
 
 
 def _shape(text: str) -> str:

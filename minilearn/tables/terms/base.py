@@ -111,9 +111,7 @@ class Term:
 
     def effect(self, cells: Cells, weight: Array) -> Array:
         """The term's part of each row's logits, less its mean in training."""
-        indices, values = self.basis(cells)
-        heights = (self.transform @ weight)[indices]
-        return np.einsum("ne,nek->nk", values, heights) - self.means @ weight
+        return local_basis([self], cells) @ (self.transform @ weight) - self.means @ weight
 
     # Fitting
 
