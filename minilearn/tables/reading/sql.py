@@ -16,7 +16,7 @@ import numpy as np
 from minilearn.tables import sql
 from minilearn.tables.reading import amounts, dates
 from minilearn.tables.reading.cells import MISSING_NUMBERS
-from minilearn.tables.reading.levels import READ_AS_BOOLEANS, READ_AS_MISSING, UNSEEN, Levels
+from minilearn.tables.reading.levels import READ_AS_MISSING, UNSEEN, Levels
 from minilearn.tables.reading.readings import Reading
 
 DOUBTFUL = -2  # the code of a cell whose level SQL cannot settle
@@ -187,23 +187,27 @@ def _days(text: str, parts: Parts) -> str:
 
 
 def as_level(levels: Levels, cell: str, parts: Parts, joins: sql.Joins) -> str:
-    """The cell's code. It is looked up by its spelling, or else by its value or its loose form."""
+    """The cell's code: by its spelling, or else by its value, or else by its loose form.
+
+    The expression is built from the last of these outwards, and each falls back on `code`.
+    """
     if any("\0" in spelling for spelling in levels.codes):
         raise NotInSql("has a level with a NUL character, which SQL cannot hold. Remove it.")
     by_form = {k: DOUBTFUL if c == UNSEEN else c for k, c in levels.spellings.by_letters.items()}
     booleans = {word: by_form[digit] for word, digit in BOOLEANS.items() if digit in by_form}
-    # pandas reads n/a as missing, and DuckDB reads Yes as true. Where training has given such a
-    # word no code, as in older files, the word is in doubt.
-    codes = dict.fromkeys(READ_AS_MISSING if "" in levels.codes else (), DOUBTFUL)
-    if any(by_form.keys() & words for words in READ_AS_BOOLEANS):
-        codes |= dict.fromkeys(sorted(BOOLEANS.keys() - booleans), DOUBTFUL)
-    codes |= levels.codes
+    # pandas reads n/a as missing, and a database may hold Yes or Y as true. Such a word is in doubt
+    # unless training has given it a code.
+    in_doubt = [k for k in BOOLEANS if k not in booleans] + READ_AS_MISSING * ("" in levels.codes)
+    codes = dict.fromkeys(in_doubt, DOUBTFUL) | levels.codes
     text = parts.text(cell, levels.exact)
     unknown = _unknown_code(levels, text, joins)
     if levels.exact:
         code = joins.lookup(text, booleans, unknown)
     else:
         code = _by_loose_form(by_form | booleans, text, unknown, joins)
+    # A database may have made a date or a time of a level, and spell it in this way.
+    is_time = f"{text} LIKE '____-__-__%' OR {text} LIKE '__:__:__%'"
+    code = f"CASE WHEN {is_time} THEN {DOUBTFUL} ELSE {code} END"
     forms = {form: code for form, code in by_form.items() if code != levels.codes.get("")}
     value, by_value = _values(forms, cell, text, parts)
     if value:
@@ -211,16 +215,15 @@ def as_level(levels: Levels, cell: str, parts: Parts, joins: sql.Joins) -> str:
             codes = {k: c for k, c in codes.items() if amounts.as_number(k) not in by_value}
         # A new whole number is surely no level. A new fraction may be a level that was rounded.
         if_new = f"CASE WHEN {value} = FLOOR({value}) THEN {unknown} ELSE {DOUBTFUL} END"
-        by_text = f"CASE WHEN {_is_time(text)} THEN {DOUBTFUL} ELSE {code} END"
         found = joins.lookup(value, by_value, if_new)
-        code = f"CASE WHEN {value} IS NULL THEN {by_text} ELSE {found} END"
+        code = f"CASE WHEN {value} IS NULL THEN {code} ELSE {found} END"
     elif any(form.lstrip("-.")[:1].isdigit() for form in forms):
         # Among words, Python ignores only the leading zeros and the ".0" of a whole number.
         by_digits = {form.lstrip("0"): code for form, code in forms.items() if form.isdigit()}
         found = joins.lookup(f"LTRIM(REPLACE({text}, '.0', ''), '0')", by_digits, unknown)
         is_whole = f"LTRIM({text}, '{DIGITS}') IN ('', '.0') AND {text} NOT IN ('', '.0')"
-        is_typed = f"{_is_plain(text)} OR {_is_time(text)}"
-        code = f"CASE WHEN {is_whole} THEN {found} WHEN {is_typed} THEN {DOUBTFUL} ELSE {code} END"
+        code = f"CASE WHEN {_is_plain(text)} THEN {DOUBTFUL} ELSE {code} END"
+        code = f"CASE WHEN {is_whole} THEN {found} ELSE {code} END"
     return joins.lookup(text, codes, code)
 
 
@@ -228,12 +231,13 @@ def _unknown_code(levels: Levels, text: str, joins: sql.Joins) -> str:
     """The code of a cell that matches no level: the pool's, or UNSEEN."""
     if not all(isinstance(outline, str) for outline in levels.outlines):
         raise NotInSql("has rare levels that its file knows only by checksums. Fit it again.")
-    # Files of format 2 know a pooled value by its first character, length and last character.
-    whole, pool = f"REPLACE({text}, '.0', '')", len(levels.names) - 1
-    text = f"CASE LTRIM({text}, '-{DIGITS}') WHEN '.0' THEN {whole} ELSE {text} END"
-    outline = f"SUBSTR({text}, 1, 1) || LENGTH({text}) || SUBSTR({text}, LENGTH({text}))"
+    pool = len(levels.names) - 1
     if not levels.outlines:
         return str(pool if levels.has_pool else UNSEEN)
+    # Files of format 2 know a pooled value by its first character, length and last character.
+    whole = f"REPLACE({text}, '.0', '')"
+    text = f"CASE LTRIM({text}, '-{DIGITS}') WHEN '.0' THEN {whole} ELSE {text} END"
+    outline = f"SUBSTR({text}, 1, 1) || LENGTH({text}) || SUBSTR({text}, LENGTH({text}))"
     code = joins.lookup(outline, dict.fromkeys(levels.outlines, pool), UNSEEN)
     return f"CASE WHEN {text} LIKE '%  %' THEN {DOUBTFUL} ELSE {code} END"
 
@@ -249,7 +253,8 @@ def _by_loose_form(by_form: dict[str, int], text: str, unknown: str, joins: sql.
         is_normal = unicodedata.is_normalized("NFKC", c) and not unicodedata.combining(c)
         lower = c.casefold()
         is_foreign = len(lower) == 1 and lower not in known
-        safe += c * (is_normal and c.isprintable() and (c.isascii() or c == lower or is_foreign))
+        if is_normal and c.isprintable() and (c.isascii() or c == lower or is_foreign):
+            safe += c
     # A tab, which no safe text has, marks each space and the end of the text.
     single = _replaced(f"LOWER({text})", {"ß": "ss", " ": " \t", "\t ": "", "\t": ""})
     form = f"REPLACE({single} || '\t', '.\t', '\t')"
@@ -290,11 +295,6 @@ def _unambiguous(values: Iterable[Any], codes: Iterable[Any]) -> dict[float, int
     for value, code in zip(map(float, values), map(int, codes)):
         found[value] = code if found.get(value, code) == code else DOUBTFUL
     return found
-
-
-def _is_time(text: str) -> str:
-    """Whether the text may be a database's spelling of a date or a time."""
-    return f"({text} LIKE '____-__-__%' OR {text} LIKE '__:__:__%')"
 
 
 def _is_in(text: str, *options: str) -> str:

@@ -48,7 +48,6 @@ def reasons(
     pushes = parts[rows, likeliest] - parts.mean(axis=1) * (len(baseline) > 1)
     names = np.fromiter(effect_names(encoding), object)
     found: dict[str, Any] = {"class": pd.Series(classes[likeliest], dtype=object)}
-    found = found if len(classes) == len(baseline) else {}  # ALIAS
     for rank, effects in enumerate(np.argsort(-pushes, axis=1, kind="stable")[:, :top].T, 1):
         sizes, values = pushes[rows, effects], np.full(table.rows, None)
         for effect in np.unique(effects[sizes > 0]).tolist():

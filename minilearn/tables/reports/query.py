@@ -23,13 +23,13 @@ Step = dict[str, str]  # the expressions of one SELECT, by the names that it giv
 
 
 def to_sql(encoding: Encoding, coefficients: Array, classes: Array, table: Any, keep: Any) -> str:
-    """`coefficients` give the positive class's log-odds, or one logit for each of many classes."""
+    """`coefficients` has a column for each of `classes`: the positive class, or all of many."""
     path = [table] if isinstance(table, str) else table
     is_path = isinstance(path, tuple | list) and all(p and isinstance(p, str) for p in path)
     if not (is_path and path):
         raise ValueError(f"table must be a name, or a tuple of a schema and a name, not {table!r}.")
     keep = list(dict.fromkeys(keep)) if pd.api.types.is_list_like(keep) else [keep]
-    outputs = ["probability"] if len(classes) <= 2 else [f"probability_{c}" for c in classes]
+    outputs = ["probability"] if len(classes) == 1 else [f"probability_{c}" for c in classes]
     _check_names(encoding, keep, outputs)
 
     parts, reading_joins, logit_joins = cells.Parts(), sql.Joins(), sql.Joins()

@@ -73,7 +73,7 @@ def scored(run, classifier, stored, table="rows"):
 def predicted(classifier, X):
     """What the query should return."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Levels or gaps|These rows differ")
+        warnings.filterwarnings("ignore", "These rows differ")
         expected = classifier.predict_proba(X)
     if expected.shape[1] > 2:
         return expected
@@ -259,15 +259,23 @@ def test_dates_that_do_not_exist_get_null(run):
     assert_same(run, classifier, pd.DataFrame({"x": ["2020-02-29", "2021-12-31 23:59:59.5"]}))
 
 
+@pytest.mark.parametrize(
+    ("levels", "typed"),
+    [(["Y", "N"], ["true", "false"]), (["Jan 5, 2021", "Feb 5, 2021"], ["2021-01-05"])],
+)
+def test_a_typed_cell_that_may_stand_for_a_level_gets_null(run, levels, typed):
+    classifier, _ = fit_on(levels, categorical="x")
+    assert scored(run, classifier, pd.DataFrame({"x": typed}))["probability"].isna().all()
+
+
 def test_an_older_file_gives_null_for_words_that_it_has_no_code_for(run):
     classifier, X = fit_on(["Yes", "No", None])
     saved = classifier.to_saved()
     saved["encoding"]["terms"][0]["codes"] = {"Yes": 2, "No": 1, "": 0}
     older = ml.LogisticClassifier.from_saved(saved)
     assert_same(run, older, X)
-    for cells in ([True, False], ["n/a"]):
-        found = scored(run, older, pd.DataFrame({"x": cells}).astype(str).map(str.lower))
-        assert found["probability"].isna().all()
+    found = scored(run, older, pd.DataFrame({"x": ["true", "false", "n/a"]}))
+    assert found["probability"].isna().all()
 
 
 @pytest.mark.parametrize(

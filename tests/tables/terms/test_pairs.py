@@ -93,7 +93,8 @@ def test_the_grid_of_a_pair_is_what_explain_gives(fitted, pair):
     cells = grid[["value", "second_value"]].set_axis(pair, axis=1).replace("(missing)", None)
     rows = X.iloc[[1] * len(grid)].reset_index(drop=True).assign(**cells)
     assert grid.effect.to_numpy() == pytest.approx(classifier.explain(rows)[pair], abs=1e-9)
-    assert (grid.ci_low < grid.ci_high).all()
+    complete = grid[cells.notna().all(axis=1)]  # the summary leaves out rows with missing values
+    assert (complete.ci_low < complete.ci_high).all()
 
 
 @pytest.mark.filterwarnings("ignore:These rows differ")

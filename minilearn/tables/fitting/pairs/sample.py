@@ -29,9 +29,9 @@ class Sample(NamedTuple):
     def of(survey: Survey, labels: Labels, count: int) -> Sample:
         """`count` is the number of rows in the table."""
         most = max(budgets.PILOT_ROWS, budgets.MEMORY_CELLS // len(survey.encoding.names))
-        size, chances = min(budgets.SAMPLE_ROWS, most), np.ones(len(labels.shares))
+        size, chances = min(budgets.SAMPLE_ROWS, most), np.ones(len(labels.fractions))
         if count > size:
-            chances = np.minimum(size / count / len(labels.shares) / labels.shares, 1)
+            chances = np.minimum(size / count / len(labels.fractions) / labels.fractions, 1)
         cells, classes, weights, *_ = zip(*survey.cells.reduce(partial(_drawn, labels, chances)))
         y, weight = np.concatenate(classes), np.concatenate(weights)
         fractions = weight / chances[y]
