@@ -59,8 +59,9 @@ if TYPE_CHECKING:
     from minilearn.gradcheck.check import assert_gradients, check_gradients
     from minilearn.tables.classifier import LogisticClassifier
     from minilearn.tables.encoder import TableEncoder
+    from minilearn.tables.module_classifier import ModuleClassifier
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "LBFGS",
     "SGD",
@@ -84,6 +85,7 @@ __all__ = [
     "Loss",
     "MSELoss",
     "Module",
+    "ModuleClassifier",
     "Newton",
     "NotFiniteError",
     "Objective",
@@ -120,6 +122,7 @@ _LATER = {
     "assert_gradients": "gradcheck.check",
     "check_gradients": "gradcheck.check",
     "LogisticClassifier": "tables.classifier",
+    "ModuleClassifier": "tables.module_classifier",
     "TableEncoder": "tables.encoder",
 }
 

@@ -5,9 +5,18 @@ pandas, SciPy nor Dask.
 """
 
 from minilearn.engine import budgets, inputs, primitives
-from minilearn.engine.checks import Array, NotFiniteError, Seed, check_amount, check_count, listing
+from minilearn.engine.checks import (
+    Array,
+    NotFiniteError,
+    Seed,
+    check_amount,
+    check_count,
+    check_instance,
+    listing,
+)
 from minilearn.engine.encoded import Deferred, Encoded
 from minilearn.engine.frames import to_pandas
+from minilearn.engine.links import Output, output_of
 from minilearn.engine.matrix import Matrix, is_sparse, matrix
 from minilearn.engine.moments import Moments
 from minilearn.engine.penalty import Penalty
@@ -32,6 +41,9 @@ __all__ = [  # noqa: RUF022
     "Moments",
     # Regularisation and bounds on a vector of parameters.
     "Penalty",
+    # A model's output, as the logits that it was made of.
+    "Output",
+    "output_of",
     # Threads, the sizes at which work is split, and stable functions such as `primitives.sigmoid`.
     "map_and_add",
     "single_threaded_blas",
@@ -42,6 +54,7 @@ __all__ = [  # noqa: RUF022
     "to_pandas",
     "check_amount",
     "check_count",
+    "check_instance",
     "listing",
     "NotFiniteError",
     "Array",

@@ -71,8 +71,39 @@ def embedding():
     return train(model, torch.optim.Adam(model.parameters(), 0.05), X=torch.tensor(ours.TOKENS))
 
 
+def in_two_batches(loss, labels):
+    model, labels = started_as(ours.three_outputs(), nn.Linear(2, 3)), torch.tensor(labels)
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    for rows in [slice(20), slice(20, None)] * 10:
+        model.zero_grad()
+        loss(model(X[rows]), labels[rows]).backward()
+        optimizer.step()
+    return model
+
+
+WEIGHTS = torch.tensor(ours.WEIGHTS, dtype=torch.float64)
+
+
+def pos_weight():
+    return in_two_batches(nn.BCEWithLogitsLoss(pos_weight=WEIGHTS), ours.SEVERAL * 1.0)
+
+
+def class_weights():
+    return in_two_batches(nn.CrossEntropyLoss(WEIGHTS, label_smoothing=0.1), ours.CLASSES)
+
+
+def soft_labels():
+    return in_two_batches(nn.CrossEntropyLoss(WEIGHTS, label_smoothing=0.1), ours.SOFT)
+
+
+def rmsprop():
+    model = network()
+    return train(model, torch.optim.RMSprop(model.parameters(), 0.01))
+
+
 if __name__ == "__main__":
-    for case in (clipping_with_accumulation, adamw, two_optimizers, layer_norm, embedding):
+    cases = [clipping_with_accumulation, adamw, two_optimizers, layer_norm, embedding]
+    for case in [*cases, pos_weight, class_weights, soft_labels, rmsprop]:
         twin = case()
         values = torch.cat([view(twin, name).flatten() for name, _ in twin.named_parameters()])
         print(f'"{case.__name__}": """{" ".join(f"{value:.12f}" for value in values)}""",')

@@ -1,4 +1,4 @@
-"""Twenty steps end where PyTorch's do. by_pytorch.py computed the numbers, with PyTorch 2.13."""
+"""Twenty steps end where PyTorch's do. by_pytorch.py computed the numbers, with PyTorch."""
 
 import numpy as np
 import pytest
@@ -32,6 +32,22 @@ EXPECTED = {
         -0.279525839930 -0.179046677930 1.492574818668 -0.275103626689 0.888756301216
         -0.705241210950 0.031676594016 -0.123225981955
     """,
+    "pos_weight": """
+        0.198937058897 -0.140171589162 0.275468732529 -0.903501009994 0.242580172843
+        0.266677092649 -0.275195650853 0.750179086200 1.070256122769
+    """,
+    "class_weights": """
+        0.655833240783 -0.591294687162 1.433100858128 -0.515739895967 0.226712903659
+        0.337600199740 -0.877196464691 0.278117323110 1.007816406603
+    """,
+    "soft_labels": """
+        0.846590570365 0.141934061750 0.509114779634 -0.551846213706 0.485970854137
+        0.114448567002 -0.978780923556 0.356496028395 1.031022160183
+    """,
+    "rmsprop": """
+        1.115817879284 0.224476507037 0.920483233747 -1.637949816761 0.272996575918
+        -0.349792779435 -1.196849810063 1.006988199407 0.215794850510
+    """,
 }
 
 
@@ -64,6 +80,24 @@ def embedded():
 
 def gradient_on(model, rows=slice(None)):
     return ml.value_and_gradient(lambda m: ml.BCEWithLogitsLoss()(m(X[rows]), y[rows]), model)[1]
+
+
+CLASSES = noisy_rows(30, 2, classes=3)[1]
+SOFT = np.random.default_rng(0).dirichlet([1, 1, 1], 30)
+SEVERAL = np.random.default_rng(0).integers(0, 2, (30, 3))
+WEIGHTS = [0.5, 2.0, 3.0]
+
+
+def three_outputs():
+    return started(ml.Linear(2, 3))
+
+
+def in_two_batches(loss, labels, *link):
+    """Ten epochs, so twenty steps."""
+    model = ml.Sequential(*three_outputs(), *link)
+    batches = [(X[:20], labels[:20]), (X[20:], labels[20:])]
+    ml.Trainer(model, loss, ml.SGD(0.5)).fit(batches, epochs=10)
+    return flat(model)
 
 
 def fitted(model, optimizer, X=X):
@@ -101,3 +135,33 @@ def test_layer_norm():
 
 def test_embedding():
     assert fitted(embedded(), ml.Adam(0.05), TOKENS) == expected("embedding")
+
+
+def test_pos_weight():
+    assert in_two_batches(ml.BCEWithLogitsLoss(WEIGHTS), SEVERAL) == expected("pos_weight")
+    assert in_two_batches(ml.BCELoss(WEIGHTS), SEVERAL, ml.Sigmoid()) == expected("pos_weight")
+
+
+@pytest.mark.parametrize(("name", "labels"), [("class_weights", CLASSES), ("soft_labels", SOFT)])
+def test_class_weights_with_label_smoothing(name, labels):
+    loss = ml.CrossEntropyLoss(WEIGHTS, label_smoothing=0.1)
+    assert in_two_batches(loss, labels, ml.Softmax()) == expected(name)
+    model, optimizer = ml.Sequential(*three_outputs(), ml.Softmax()), ml.SGD(0.5)
+    for rows in [slice(20), slice(20, None)] * 10:
+        gradient = ml.value_and_gradient(lambda m, r=rows: loss(m(X[r]), labels[r]), model)[1]
+        optimizer.apply(model, gradient)
+    assert flat(model) == expected(name)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_rmsprop_on_the_public_base(is_compiled):
+    class RMSprop(ml.GradientOptimizer):
+        static_graph = is_compiled
+
+        def update(self, value, gradient, state, lr):
+            square = 0.99 * state.get("square", 0.0) + 0.01 * gradient**2
+            return value - lr * gradient / (np.sqrt(square) + 1e-8), {"square": square}
+
+    trainer = ml.Trainer(network(), ml.BCEWithLogitsLoss(), RMSprop(0.01))
+    trainer.fit([(X, y)], epochs=20)
+    assert flat(trainer.model) == expected("rmsprop")
