@@ -112,11 +112,3 @@ def map_cells(function: Callable[[Any], Any], values: Any, dtype: Any) -> Array:
         return np.array([function(value) for value in as_list(values)], dtype)
     codes, distinct = factorize(values)
     return np.array([function(value) for value in [*as_list(distinct), None]], dtype)[codes]
-
-
-is_gap, is_number_gap, NUMBER_GAPS, GAPS = (  # ALIAS
-    is_missing,
-    is_missing_number,
-    MISSING_NUMBERS,
-    MISSING_TEXTS,
-)

@@ -27,7 +27,7 @@ LIMIT = 1.5  # numbers are clipped here. For a normal column, it is about where 
 ABSURD = 20  # one such number is reported, however many rows come with it
 
 ODDS_RATIO = 5  # of new rows against training rows, from which a kind of cell is far more common
-ALPHA = 1e-5  # the significance level, low enough to score millions of ordinary rows one by one
+ALPHA = 1e-5  # the significance level, which is low because rows are often scored one by one
 ALPHA_IF_NEW = 0.1  # for a kind of cell that training never had, and so learned nothing about
 
 
@@ -54,54 +54,63 @@ class Baseline:
     @cached_property
     def limits(self) -> Array:
         """The bounds to which new numbers are clipped. No training value lies beyond them."""
-        return self._widened(LIMIT) if self.clips else unbounded(len(self.missing))
+        return self._bounds[1] if self.clips else unbounded(len(self.missing))
 
     @cached_property
-    def _finite_ranges(self) -> Array:
-        """An infinite cell lies outside these, even in a column that is not checked."""
-        return np.nan_to_num(self.ranges)
+    def _bounds(self) -> list[Array]:
+        """The ranges as they are, and widened by LIMIT and by ABSURD.
 
-    def _widened(self, widths: float) -> Array:
-        return self.ranges + widths * np.diff(self.ranges, axis=0) * [[-1], [1]]
+        The first is made finite, so that an infinite cell lies outside it in every column.
+        """
+        width = np.diff(self.ranges, axis=0) * [[-1], [1]]
+        return [np.nan_to_num(self.ranges), *(self.ranges + k * width for k in (LIMIT, ABSURD))]
 
     def check_numbers(
         self, values: Any, numbers: Numbers, first_row: int, names: list[Any]
     ) -> tuple[Any, bool, list[Tally]]:
         """The values within the limits, whether any is missing, and the unusual cells."""
-        cells, columns = unusual_cells(values, self._finite_ranges, first_row, names)
+        counts = np.zeros((4, values.shape[1]), int)
+        for rows in matrix(values).blocks():
+            self._count(matrix(values).block(rows), counts, first_row + rows.start, names)
         tallies = [
             Tally(numbers.columns[j], count, expected, "are within ±1%, as fractions would be")
             for j, expected in self.small_percentages.items()
             if not is_sparse(values) and (count := np.count_nonzero(np.abs(values[:, j]) <= 1))
         ]
-        is_missing = np.isnan(cells)
-        if has_missing := bool(len(cells) and is_missing.any()):
-            counts = np.bincount(columns[is_missing])
-            tallies += [
-                Tally(numbers.columns[j], counts[j], self.missing[j], "are missing")
-                for j in counts.nonzero()[0]
-            ]
-        is_beyond_limits = is_sparse(values) and np.clip(0, *self.limits).any()  # by its zeros
-        if len(cells) and not is_missing.all():
-            cells, columns = cells[~is_missing], columns[~is_missing]
-            tallies += self._out_of_range(cells, columns, numbers)
-            is_beyond_limits |= _is_outside(cells, self.limits[:, columns]).any()
-        return clipped(values, self.limits) if is_beyond_limits else values, has_missing, tallies
+        for j in (counts[0] + counts[1]).nonzero()[0].tolist():
+            tallies += self._tallies(j, numbers, *counts[:, j].tolist())
+        has_missing, has_far = bool(counts[0].any()), counts[2].any()
+        # The zeros of a sparse matrix are not counted, but they too may lie beyond the limits.
+        if self.clips and (has_far or (is_sparse(values) and np.clip(0, *self.limits).any())):
+            values = clipped(values, self.limits)
+        return values, has_missing, tallies
 
-    def _out_of_range(self, cells: Array, columns: Array, numbers: Numbers) -> Iterator[Tally]:
-        """For each column, the cells outside its range, and among those the far ones."""
-        outside, far, absurd = (
-            np.bincount(columns, _is_outside(cells, bounds[:, columns])).astype(int)
-            for bounds in (self.ranges, self._widened(LIMIT), self._widened(ABSURD))
-        )
-        for j in np.flatnonzero(outside).tolist():
-            column, show = numbers.columns[j], numbers.readings.get(j, NUMBER).show
+    def _count(self, block: Any, counts: Array, first_row: int, names: list[Any]) -> None:
+        """Add to each column's counts of cells that are missing, and outside each of `_bounds`."""
+        cells, columns = _unusual_cells(block, *self._bounds[0])
+        if not len(cells):
+            return
+        if is_sparse(block) or np.isinf(cells).any():
+            refuse_infinity(block, first_row, names)
+        is_missing = np.isnan(cells)
+        np.add.at(counts[0], columns[is_missing], 1)
+        cells, columns = cells[~is_missing], columns[~is_missing]
+        for count, (low, high) in zip(counts[1:], self._bounds if len(cells) else ()):
+            np.add.at(count, columns[(cells < low[columns]) | (cells > high[columns])], 1)
+
+    def _tallies(
+        self, j: int, numbers: Numbers, missing: int, outside: int, far: int, absurd: int
+    ) -> Iterator[Tally]:
+        column, show = numbers.columns[j], numbers.readings.get(j, NUMBER).show
+        if missing:
+            yield Tally(column, missing, self.missing[j], "are missing")
+        if outside:
             trained = f"the training range, {show(self.ranges[0, j])} to {show(self.ranges[1, j])}"
             # Two of the training rows lie outside the range of the others.
-            yield Tally(column, outside[j], 2 / max(self.rows, 2), f"lie outside {trained}")
-            if far[j]:
+            yield Tally(column, outside, 2 / max(self.rows, 2), f"lie outside {trained}")
+            if far:
                 fate = ", and are clipped" if self.clips else ""
-                yield Tally(column, far[j], 0, f"lie far outside {trained}{fate}", absurd[j] > 0)
+                yield Tally(column, far, 0, f"lie far outside {trained}{fate}", absurd > 0)
 
     def is_change(self, tally: Tally, rows: int, columns: int) -> bool:
         """Whether the cells are far more common among `rows` new rows than chance allows."""
@@ -137,29 +146,15 @@ def describe(changes: list[Tally], rows: int, names: list[Any]) -> str:
     )
 
 
-def unusual_cells(
-    values: Any, ranges: Array, first_row: int, names: list[Any]
-) -> tuple[Array, ...]:
-    """The cells that are missing or outside these finite ranges, and the column of each.
-
-    Infinity is an error, and in a sparse matrix so is NaN.
-    """
-    found = [(np.empty(0), np.empty(0, int))]
-    for rows in matrix(values).blocks():
-        block = matrix(values).block(rows)
-        if is_sparse(block):
-            low, high = (bound.take(block.indices) for bound in ranges)
-            unusual = np.flatnonzero(~((block.data >= low) & (block.data <= high)))
-            cells, columns = block.data[unusual], block.indices[unusual]
-        elif (is_usual := (block >= ranges[0]) & (block <= ranges[1])).all():
-            continue
-        else:
-            unusual_rows, columns = np.divmod(np.flatnonzero(~is_usual), block.shape[1])
-            cells = block[unusual_rows, columns]
-        if not np.isfinite(cells).all():
-            refuse_infinity(block, first_row + rows.start, names)
-        found.append((cells, columns))
-    return found[-1] if len(found) <= 2 else tuple(map(np.concatenate, zip(*found)))
+def _unusual_cells(block: Any, low: Array, high: Array) -> tuple[Array, Array]:
+    """The cells that are NaN or outside their column's bounds, and the column of each."""
+    if is_sparse(block):
+        cells, columns = block.data, block.indices
+        unusual = np.flatnonzero(~((cells >= low.take(columns)) & (cells <= high.take(columns))))
+        return cells[unusual], columns[unusual]
+    unusual = np.flatnonzero(~((block >= low) & (block <= high)))
+    rows, columns = np.divmod(unusual, max(1, block.shape[1]))
+    return block[rows, columns], columns
 
 
 def refuse_infinity(block: Any, first_row: int, names: list[Any]) -> None:
@@ -168,7 +163,3 @@ def refuse_infinity(block: Any, first_row: int, names: list[Any]) -> None:
         inputs.check_finite(block, "The sparse X", first_row, names)
     elif np.isinf(block).any():
         inputs.check_finite(np.where(np.isnan(block), 0, block), "X", first_row, names)
-
-
-def _is_outside(cells: Array, bounds: Array) -> Array:
-    return (cells < bounds[0]) | (cells > bounds[1])

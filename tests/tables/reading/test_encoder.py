@@ -65,7 +65,7 @@ def test_weights_count_as_rows():
         pd.array([1.5, None, None, 3, 4], "Float64"),
     ],
 )
-def test_numbers_as_text_with_gaps(values, repeats):
+def test_numbers_as_text_with_missing_values(values, repeats):
     _, encoded = encode(pd.Series(values).repeat(repeats).to_numpy())
     assert encoded["x"][::repeats].tolist() == pytest.approx([1.5, 8.5 / 3, 8.5 / 3, 3, 4])
     assert encoded["x=(missing)"][::repeats].tolist() == [0, 1, 1, 0, 0]
@@ -273,3 +273,11 @@ def test_curves_name_the_columns_of_an_array_by_position():
 def test_a_curve_needs_a_number_column(name, message):
     with pytest.raises(ValueError, match=f"curves names '{name}'.*{message}"):
         ml.TableEncoder(curves=[name]).fit(mixed()[0])
+
+
+def test_a_curve_for_one_column_is_saved_and_leaves_the_others_their_odds_ratios(tmp_path):
+    X, y = mixed()
+    ml.save(ml.LogisticClassifier(curves=["age"]).fit(X, y), tmp_path / "model")
+    loaded = ml.load(tmp_path / "model")
+    assert loaded.curves == ["age"]
+    assert loaded.summary()["odds_ratio"][["age", "member"]].isna().tolist() == [True, False]

@@ -250,7 +250,7 @@ def test_undecodable_bytes_are_text_like_any_other():
     )
 
 
-def test_failed_formulas_are_gaps():
+def test_failed_formulas_are_missing_values():
     assert_array_equal(encoded(["1.5", "#DIV/0!", "4", "#VALUE!"]), encoded([1.5, None, 4, None]))
 
 
