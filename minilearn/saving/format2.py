@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-# Old files do not say how many rows their ranges came from. It was a sample of 4,000 or more, or
-# else all rows. This modest guess makes the warning about changed rows need more evidence.
-ASSUMED_ROWS = 200
+SAMPLE_ROWS = 4000  # the ranges in an old file came from a sample of this size, or from all rows
+ASSUMED_ROWS = 200  # if a file does not count its rows. Fewer rows make warnings rarer
 
 
 def migrate(kind: str, content: dict[str, Any]) -> dict[str, Any]:
     """`kind` is "module", "checkpoint" or "classifier". The content is changed in place."""
     if kind == "classifier":
-        _migrate_encoding(content["encoding"])
+        counts = content["inference"]["counts"]
+        rows = ASSUMED_ROWS if counts is None else min(float(np.sum(counts)), SAMPLE_ROWS)
+        _migrate_encoding(content["encoding"], rows)
         _migrate_summary(content)
         content["labels"]["last"] = None
         if (coefficients := content["coefficients"]).shape[1] > 1:
@@ -23,7 +24,7 @@ def migrate(kind: str, content: dict[str, Any]) -> dict[str, Any]:
     return content
 
 
-def _migrate_encoding(encoding: dict[str, Any]) -> None:
+def _migrate_encoding(encoding: dict[str, Any], rows: float) -> None:
     for term in encoding["terms"]:
         if term["kind"] == "category":
             # `pooled` was null if the pool took every other value, and else listed outlines.
@@ -33,17 +34,17 @@ def _migrate_encoding(encoding: dict[str, Any]) -> None:
             term["rare_fraction"] = float(term["fractions"][-1]) if outlines != [] else 0.0
     for reading in encoding["numbers"]["readings"].values():
         reading["first_year"] = 1969  # two-digit years ran from 1969 to 2068
-    encoding["baseline"] = _baseline(encoding["numbers"], encoding["terms"])
+    encoding["baseline"] = _baseline(encoding["numbers"], encoding["terms"], rows)
 
 
-def _baseline(numbers: dict[str, Any], terms: list[dict[str, Any]]) -> dict[str, Any]:
-    """One that warns about changed rows, but clips nothing, so that no prediction changes."""
+def _baseline(numbers: dict[str, Any], terms: list[dict[str, Any]], rows: float) -> dict[str, Any]:
+    """A baseline that warns about changed rows, but clips nothing, so that no prediction changes."""
     missing = {term["column"]: term["share"] for term in terms if term.get("case") == "missing"}
     columns, varies = numbers["columns"].tolist(), numbers["std"] > 0
     # The range of a clipped column leaves out the far values that training had.
     is_checked = varies & np.isinf(numbers["bounds"]).all(axis=0)
     return {
-        "rows": ASSUMED_ROWS,
+        "rows": rows,
         "ranges": np.where(is_checked, numbers["ranges"], [[-np.inf], [np.inf]]),
         "missing": np.array([missing.get(i, 1 - v) for i, v in zip(columns, varies)], float),
         "small_percentages": {},

@@ -1,11 +1,14 @@
 """New rows that differ from the training rows. Any warning that a test does not expect fails it."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
 
 import minilearn as ml
+from tests.saving import pinned_tables
 
 
 def loans(rows, seed):
@@ -114,3 +117,14 @@ def test_a_saved_classifier_bounds_and_warns_alike(classifier, tmp_path):
         found, expected = ml.load(tmp_path / "model").predict_proba(X), classifier.predict_proba(X)
     assert np.array_equal(found, expected)
     assert str(caught[0].message) == str(caught[1].message)
+
+
+def test_a_file_of_format_2_warns_but_does_not_clip():
+    loaded = ml.load(
+        Path(pinned_tables.__file__).parent / "format2/classifier-far-values.safetensors"
+    )
+    X = pinned_tables.training_table("far-values")[0]
+    usual = loaded.decision_function(X)
+    with pytest.warns(UserWarning, match="'age' lie far outside"):
+        far = loaded.decision_function(X.assign(age=X["age"] + 1e6))
+    assert far - usual == pytest.approx(np.full(len(X), 1e6 * loaded.coef_[0, 0]))
