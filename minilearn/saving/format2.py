@@ -38,7 +38,7 @@ def _migrate_encoding(encoding: dict[str, Any], rows: float) -> None:
 
 
 def _baseline(numbers: dict[str, Any], terms: list[dict[str, Any]], rows: float) -> dict[str, Any]:
-    """A baseline that warns about changed rows, but clips nothing, so that no prediction changes."""
+    """A baseline that warns about changed rows, but clips nothing and changes no prediction."""
     missing = {term["column"]: term["share"] for term in terms if term.get("case") == "missing"}
     columns, varies = numbers["columns"].tolist(), numbers["std"] > 0
     # The range of a clipped column leaves out the far values that training had.
