@@ -22,8 +22,7 @@ from dask_ml.linear_model.utils import add_intercept
 
 import minilearn as ml
 from benchmarks.common import best_times, print_header, print_row
-from minilearn.engine import pickling
-from minilearn.engine.dask import OnDask
+from minilearn.engine.dask import OnDask, dumps
 
 WIDTH, GAP = 50, 1e-8
 TRUTH = np.random.default_rng(0).normal(size=WIDTH) * 1.5 / WIDTH**0.5
@@ -48,7 +47,7 @@ def traffic(fit):
     def counted(self, function):
         start = time.perf_counter()
         result = original(self, function)
-        seconds, sent = time.perf_counter() - start, pickling.dumps((*self.steps, function))
+        seconds, sent = time.perf_counter() - start, dumps((*self.steps, function))
         rounds.append((seconds, len(sent), len(pickle.dumps(result))))
         return result
 

@@ -23,7 +23,6 @@ from autograd.core import JVPNode, VJPNode, backward_pass, primitive_vjps
 from autograd.extend import primitive
 from autograd.tracer import box_types, isbox, new_box, notrace_primitives
 
-from minilearn.engine import pickling
 from minilearn.engine.checks import Array
 from minilearn.engine.tracing import as_float, getval, map_leaves, named
 
@@ -236,6 +235,3 @@ def _empty_primitive(key: Any) -> Any:
 
 def _fill_primitive(made: Any, state: tuple[Any, Any]) -> None:
     made.fun, primitive_vjps[made] = state
-
-
-pickling.REDUCERS.append(reduce_primitive)

@@ -7,12 +7,14 @@ partition alive: it is a `Future` under a `Client`, and a persisted `Delayed` wi
 from __future__ import annotations
 
 import copy
+import io
 import pickle
 import sys
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from typing import Any, Self
 
+import cloudpickle
 import dask
 import dask.array
 import dask.dataframe
@@ -22,7 +24,8 @@ from dask.base import collections_to_expr
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 
-from minilearn.engine import inputs, pickling
+from minilearn.engine import inputs
+from minilearn.engine.autodiff import reduce_primitive
 from minilearn.engine.rows import Batch, BatchFunction, InMemory, Rows, pilot_size, sample_to_send
 from minilearn.engine.threads import add_up
 
@@ -56,7 +59,7 @@ class OnDask(Rows):
         partitions = _to_delayed(lazy)
         _check_same_shuffles(partitions, local)
         parts = _persist_by_partition(partitions)
-        lengths = _partition_lengths(lazy, parts)
+        lengths = _partition_lengths(parts)
         inputs.check_total(count := sum(lengths), 1)
         for name, data in local.items():
             inputs.check_aligned(None, count, data, name)
@@ -91,7 +94,7 @@ class OnDask(Rows):
             raise next(filter(None, errors), error) from None
 
     def _submit(self, *functions: Callable[..., Any]) -> list[Any]:
-        run = partial(_run, pickling.dumps((*self.steps, *functions)))
+        run = partial(_run, dumps((*self.steps, *functions)))
         return _client(self.handle).map(run, self.parts, key="minilearn", pure=False)
 
     def prepared(self) -> Self:
@@ -121,7 +124,7 @@ class OnDask(Rows):
 def map_partitions(function: Callable[[Any], Any], X: Any) -> Any:
     """`function` of each partition, as a lazy Dask array, or a frame if it returns frames."""
     example, call = function(_example(X)), dask.delayed(_run, name="minilearn")
-    pickled = pickling.dumps((partial(_naming_partition, function),))
+    pickled = dumps((partial(_naming_partition, function),))
     parts = [call(pickled, (part, i)) for i, part in enumerate(_to_delayed({"X": X})["X"])]
     if inputs.is_pandas(example):
         return dask.dataframe.from_delayed(parts, example, getattr(X, "divisions", None))
@@ -129,6 +132,17 @@ def map_partitions(function: Callable[[Any], Any], X: Any) -> Any:
     shapes = [(length, *example.shape[1:]) for length in lengths]
     blocks = [dask.array.from_delayed(p, shape, example.dtype) for p, shape in zip(parts, shapes)]
     return dask.array.concatenate(blocks)
+
+
+def dumps(value: Any) -> bytes:
+    """Pickle functions for the workers. Plain cloudpickle would drop a primitive's gradient."""
+    _Pickler(buffer := io.BytesIO()).dump(value)
+    return buffer.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, item: Any) -> Any:
+        return reduce_primitive(item) or super().reducer_override(item)
 
 
 def _example(X: Any) -> Any:
@@ -201,14 +215,10 @@ def _persist_by_partition(partitions: dict[str, list[Delayed]]) -> list[dict[str
     return [dict(zip(partitions, handles[i::count])) for i in range(count)]
 
 
-def _partition_lengths(lazy: dict[str, Any], parts: list[dict[str, Any]]) -> list[int]:
+def _partition_lengths(parts: list[dict[str, Any]]) -> list[int]:
     """The rows of each partition, which must be the same for every argument."""
-    chunks = [data.chunks[0] for data in lazy.values() if isinstance(data, dask.array.Array)]
-    if len(chunks) == len(lazy) and not np.isnan(chunks).any():  # known without a round
-        lengths = [dict(zip(lazy, sizes)) for sizes in zip(*chunks)]
-    else:
-        client = _client(parts[0]["X"])
-        lengths = client.gather(client.map(_lengths, parts, pure=False))
+    client = _client(parts[0]["X"])
+    lengths = client.gather(client.map(_lengths, parts, pure=False))
     for i, length in enumerate(lengths):
         for name, rows in length.items():
             if rows != length["X"]:

@@ -27,7 +27,6 @@ CELLS_PER_COLUMN = 8  # in a sparser block, adding its dense gradient costs more
 
 # The choice of a routine for a product.
 SPARSE_COST = 80  # one product of sparse entries takes as long as this many in BLAS
-MAX_DENSITY = 0.1  # with more cells filled, BLAS is faster than SciPy for a result of many columns
 FEW_OUTPUTS = 50  # results up to this width are column-major, which speeds up sums over classes
 GIL_CELLS = 500  # NumPy's `@` keeps the GIL, and so blocks other threads, up to this result size
 
@@ -197,11 +196,7 @@ class Dense(Matrix):
 
     def first_not_finite(self) -> tuple[tuple[int, ...], float] | None:
         x = np.atleast_1d(self.x)
-        if x.dtype.kind != "f":
-            return None
-        with np.errstate(all="ignore"):  # BLAS sums the rows faster than `isfinite` tests them
-            sums = _product(x, np.ones((x.shape[1], 1), x.dtype)) if x.ndim == 2 else x
-        if np.isfinite(sums).all() or np.isfinite(x).all():
+        if x.dtype.kind != "f" or np.isfinite(x).all():
             return None
         index = tuple(np.argwhere(~np.isfinite(x))[0])
         return index, x[index]
@@ -243,8 +238,7 @@ class Sparse(Matrix):
         return self.x.toarray()
 
     def times(self, b: Array) -> Array:
-        is_full = self.cells > MAX_DENSITY * math.prod(self.x.shape)
-        product = self.dense() @ b if is_full and b.shape[1] > SPARSE_COST else self.x @ b
+        product = self.x @ b
         return np.asfortranarray(product) if b.shape[1] <= FEW_OUTPUTS else product
 
     def gram(self, h: Array) -> Array:
@@ -263,10 +257,7 @@ class Sparse(Matrix):
         return type(x)((x.data * weights.repeat(np.diff(x.indptr)), x.indices, x.indptr), x.shape)
 
     def squared(self) -> Any:
-        x = self.x  # entries in one cell add up before they are squared
-        if not x.has_canonical_format:
-            return x.multiply(x)
-        return type(x)((x.data * x.data, x.indices, x.indptr), x.shape)
+        return self.x.multiply(self.x)
 
     def moments(self, weights: Array) -> Moments:
         return Moments.of_sparse(self.x, weights)

@@ -149,13 +149,17 @@ class Rows:
         return result
 
     def mean(self, function: BatchFunction, values: list[Array], class_weights: Any) -> Any:
-        """The weighted mean of a loss, or of a loss and its gradient, in the type of `values`."""
+        """The weighted mean of a loss, or of a loss and its gradient, in the type of `values`.
+
+        `function(block)` returns a weighted sum of losses, or that and a dict of its gradients.
+        """
         dtype = values[0].dtype if values else float
         summed = self.sum(function, dtype)
         if type(summed) is not tuple:
             return summed / self.divisor(class_weights)
         if not recording.get() and not all(map(is_finite, summed[1].values())):
-            summed = self.sum(partial(_on_weighted_rows, function), dtype)  # 0 times NaN is NaN
+            # A row of weight 0 may be the cause, since 0 times NaN is NaN. Try without such rows.
+            summed = self.sum(partial(_on_weighted_rows, function), dtype)
         divisor = self.divisor(class_weights)
         return summed[0] / divisor, {name: array / divisor for name, array in summed[1].items()}
 
@@ -163,15 +167,15 @@ class Rows:
         """`total`, times the mean of `class_weights(y)` if that is not None."""
         if class_weights(self.head.y) is None:
             return self.total
-        weighed, plain = self.sum(partial(_weights_of_classes, class_weights))
-        return self.total * (weighed + (weighed == 0)) / (plain + (plain == 0))
+        weighted, plain = self.sum(partial(_weights_of_classes, class_weights))
+        # A sum of 0 counts as 1. There is no `if`, because `jit` records only one branch.
+        return self.total * (weighted + (weighted == 0)) / (plain + (plain == 0))
 
     def gather(self, function: BatchFunction) -> Any:
         """As `sum`, for lists that grow with the rows. Data outside memory is sampled first."""
         self.verify()
-        sum_part = partial(
-            _sum_blocks, partial(_on_block, function, None, float), self.widest, self.work
-        )
+        on_block = partial(_on_block, function, None, float)
+        sum_part = partial(_sum_blocks, on_block, self.widest, self.work)
         return self.reduce(partial(_on_sample, sum_part, GATHERED_ROWS / self.shape[0]))
 
     def sample(self, size: int, probability: BatchFunction | None = None) -> InMemory:
@@ -190,11 +194,6 @@ class Rows:
     def pilot(self) -> InMemory:
         """A small sample, which shows the usual values of the data."""
         return self.sample(pilot_size(self.shape))
-
-    @cached_property
-    def samples(self) -> dict[Any, InMemory]:
-        """A cache for samples that were expensive to draw."""
-        return {}
 
     def require(self, check: BatchFunction) -> None:
         """Make every block pass `check`: now, or for large data during the next `sum`."""

@@ -169,7 +169,8 @@ def test_ones_own_module_loads_into_a_fresh_one(tmp_path):
         round_trip(model, tmp_path)
     fresh = ml.Sequential(ml.Standardize(X + 1), Net())
     assert ml.load(tmp_path / "model", into=fresh) is fresh
-    assert np.array_equal(fresh(X), model(X)) and fresh[1].gain.frozen
+    assert np.array_equal(fresh(X), model(X))
+    assert not fresh[1].gain.frozen  # the model keeps its own settings
 
 
 def test_a_mismatch_lists_the_differences_and_changes_nothing(tmp_path):
