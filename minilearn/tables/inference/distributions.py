@@ -60,9 +60,11 @@ class JointEstimate:
             explained = np.sum(slopes * between, axis=1)
             residual_variances = (model.posterior.variances(of_levels) - explained).clip(0)
 
+        has_rows = known.is_free[:size] | counts.column_sums.any(axis=1)
+        has_rows[[c for c, parts in model.aliased.items() if c < size and len(parts) > 1]] = True
         return JointEstimate(
             coefficients,
-            known.is_free[:size] | counts.column_sums.any(axis=1),
+            has_rows,
             known.covariance(of_kept),
             _indices(np.minimum(dense, size), count),
             _indices(levels, count),

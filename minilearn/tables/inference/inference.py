@@ -22,7 +22,7 @@ FIRTH, LIKELIHOOD = "Firth", "maximum likelihood"
 AVERAGE_LEVEL = "at a random effect of 0, where model_coef is at its reference level"
 LEFT_OUT = "no estimate: its rows are left out"
 NEW_REFERENCE = "the reference level here, since the usual one has no complete rows"
-NOT_PROFILED = "Wald's test and interval, since its profile was too slow or had several peaks"
+NOT_PROFILED = "Wald's test and interval, since its profile was too hard to compute"
 
 
 @dataclass
@@ -166,7 +166,7 @@ def _note_terms(found: Inference, known: Uncertainty, markers: Array) -> None:
             _add(found.notes, term, note)
             _add(found.effect_notes, effect, f"without {names[column]!r}, which is {note}")
         elif known.is_separating[term]:
-            is_wald = np.isfinite(known.errors[term, 0]) and term not in known.profiles
+            is_wald = known.needs_profile[term] and term not in known.profiles
             note = f"separating; {NOT_PROFILED}" if is_wald else "separating"
             _add(found.notes, term, note)
             _add(found.effect_notes, effect, note)

@@ -12,14 +12,14 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.interpolate import CubicHermiteSpline
 
-from minilearn.engine import Array
+from minilearn.engine import Array, NotFiniteError
 from minilearn.solvers import Minimum
 from minilearn.tables.inference.joint_tests import Test, chi2_test
 from minilearn.tables.inference.unshrunk import Unshrunk
 
 TOL = 1e-6  # in log-likelihood, for each fit along the profile
 # The profile is measured in steps of this size in its signed root, as far as a 99.9% interval.
-ROOT_STEP, LAST_ROOT, MAX_POINTS = 0.7, 3.3, 12
+ROOT_STEP, LAST_ROOT, MAX_POINTS = 0.7, 3.3, 15
 
 
 @dataclass
@@ -37,25 +37,13 @@ class Profile:
     @staticmethod
     def of(model: Unshrunk, combination: Array) -> Profile:
         """For the coefficient `combination @ parameters`."""
-        constraint, peak = combination[None], model.maximum
-        error = np.sqrt(model.posterior.variances(constraint)[0])
-        points = []
-        for side in (-1, 1):
-            found, root, slope = peak, 0.0, error
-            for _ in range(MAX_POINTS):
-                value = combination @ found.refined + side * ROOT_STEP * slope
-                found = _maximum_at(model, constraint, np.array([value]), found)
-                last, root = root, np.sqrt(_statistic(model, found))
-                # At a constrained maximum, the gradient is `combination` times the profile's slope.
-                normal = found.hessian.solve(combination)
-                rise = side * model.rows.total * (normal @ found.gradient) / (normal @ combination)
-                if not (root > last and rise > 0):
-                    raise np.linalg.LinAlgError("The profile has more than one peak.")
-                points.append((side * root, value, slope := root / rise))
-                if root > LAST_ROOT:
-                    break
+        points = [point for side in (-1, 1) for point in _one_side(model, combination, side)]
         roots, values, slopes = np.array(sorted(points)).T
-        return Profile(roots, values, slopes, likelihood_ratio_test(model, constraint).p_value)
+        # Fritsch and Carlson's limit on the slopes keeps the spline from overshooting.
+        secants = np.pad(np.diff(values) / np.diff(roots), 1, "edge")
+        slopes = np.minimum(slopes, 3 * np.minimum(secants[:-1], secants[1:]))
+        p_value = likelihood_ratio_test(model, combination[None]).p_value
+        return Profile(roots, values, slopes, p_value)
 
     def value_at(self, root: float) -> float:
         """Past the last point the log-likelihood continues straight, which is conservative."""
@@ -63,6 +51,28 @@ class Profile:
         spline = CubicHermiteSpline(self.roots, self.values, self.slopes)
         beyond = (root**2 - inside**2) / (2 * inside) if root != inside else 0
         return float(spline(inside) + beyond * spline(inside, 1))
+
+
+def _one_side(model: Unshrunk, combination: Array, side: int) -> list[tuple[float, float, float]]:
+    """The (root, value, slope) of points below the estimate if `side` is -1, or above it if 1."""
+    found, estimate = model.maximum, combination @ model.maximum.refined
+    distance = ROOT_STEP * np.sqrt(model.posterior.variances(combination[None])[0])
+    points: list[tuple[float, float, float]] = []
+    for _ in range(MAX_POINTS):
+        value = estimate + side * distance
+        found = _maximum_at(model, combination[None], np.array([value]), found)
+        root = np.sqrt(_statistic(model, found))
+        # At a constrained maximum, the gradient is `combination` times the profile's own slope.
+        normal = found.hessian.solve(combination)
+        rise = side * model.rows.total * (normal @ found.gradient) / (normal @ combination)
+        slope = root / rise if rise > 0 and root > 0 else np.inf
+        # If the profile has another peak, an interval ends at its outermost crossing.
+        points = [point for point in points if 0 < abs(point[0]) < root]
+        points.append((side * root, value, slope))
+        if root > LAST_ROOT:
+            return points
+        distance += min(ROOT_STEP * slope, 2 * distance)
+    raise NotFiniteError("The profile does not fall off.")
 
 
 def likelihood_ratio_test(model: Unshrunk, combinations: Array) -> Test:

@@ -156,12 +156,12 @@ class VariationalTerm:
 
         Of `spans`, it keeps the random effects that would visibly bias the other estimates.
         """
-        self.rows, self.total, self.shape = rows, total, start.shape
+        self.rows, self.total, self.outputs = rows, total, start.shape[1]
         self.directions = np.ones((1, 1))
         if len(fractions) > 2:  # the first eigenvector moves all logits alike, to no effect
             covariance = np.diag(fractions) - np.outer(fractions, fractions)
             self.directions = np.linalg.eigh(covariance)[1].T[1:]
-        self.precisions: Array = ridge.reshape(self.shape) * total
+        self.precisions: Array = ridge.reshape(-1, self.outputs) * total
         curvatures = rows.sum(partial(_curvatures, start, self.directions)) * total / rows.total
         posterior = curvatures + self.precisions[:-1, :1]
         deviations = np.where(posterior > 0, posterior, 1) ** -0.5
@@ -180,8 +180,8 @@ class VariationalTerm:
 
     def _solve(self, vector: Array) -> Solution:
         """Update the levels' deviations and their priors' precisions in turn."""
-        rows, coefficients, updated = self.rows, vector.reshape(self.shape), self.deviations
-        precisions, cells = self.precisions.copy(), updated[0].size + coefficients.shape[1]
+        rows, coefficients, updated = self.rows, vector.reshape(-1, self.outputs), self.deviations
+        precisions, cells = self.precisions.copy(), updated[0].size + self.outputs
         for _ in range(MAX_ROUNDS):
             deviations, updated = updated, np.zeros_like(updated)
             of_rows = partial(_added_loss, coefficients, deviations, self.directions)

@@ -82,6 +82,10 @@ class Uncertainty:
         for effect, reason in self.untestable.items():
             self.untested |= dict.fromkeys(np.flatnonzero(self.effects == effect).tolist(), reason)
         self.errors = self._errors()
+        # A profile takes the variances as known, so a term that needs Student's t keeps that.
+        self.needs_profile = self.is_separating & np.isfinite(self.errors[:, 0])
+        self.needs_profile &= np.isinf(self.degrees_of_freedom[:, 0])
+        self.needs_profile &= ~np.isin(self.effects, self.effects[self.is_penalised[self.columns]])
         self.profiles = self._profiles()
 
     def _padded(self, mask: Array) -> Array:
@@ -177,12 +181,8 @@ class Uncertainty:
         return errors
 
     def _profiles(self) -> dict[int, list[Profile]]:
-        """A profile for each contrast of each separating term, unless that would take too long.
-
-        A term that needs Student's t keeps that, since a profile takes the variances as known.
-        """
-        is_normal = np.isinf(self.degrees_of_freedom[:, 0])
-        terms = np.flatnonzero(self.is_separating & np.isfinite(self.errors[:, 0]) & is_normal)
+        """A profile for each contrast of each separating term, unless that would take too long."""
+        terms = np.flatnonzero(self.needs_profile)
         unpenalised = np.sum(self.posterior.free & (self.precisions == 0))
         work = self.model.rows.shape[0] * unpenalised**2 + self.posterior.dense_size**3
         work = (work + budgets.CHEAP_WORK) * len(

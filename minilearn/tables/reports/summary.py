@@ -286,7 +286,7 @@ def _odds_cell(log_odds: Array) -> str:
         ratio, low, high = np.exp(log_odds)
     if np.isnan(low):
         return "" if np.isnan(ratio) else _rounded(ratio, 2)
-    decimals = int(np.clip(np.ceil(-np.log10((high - low) / 2 / min(ratio, 1))), 2, 12))
+    decimals = int(np.clip(np.ceil(-np.log10(np.ptp(log_odds) / 2)), 2, 12))
     return "{} ({} to {})".format(*(_rounded(value, decimals) for value in (ratio, low, high)))
 
 
