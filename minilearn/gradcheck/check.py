@@ -95,24 +95,26 @@ def _function_under_test(subject: Any, reference: Any, at: Any) -> FunctionUnder
             f"The reference must be a function that returns the gradients, not a "
             f"{type(reference).__name__}: it is called at several points."
         )
-    if isinstance(subject, Objective):
-        if at is not None:
-            raise TypeError("An Objective is checked where its model is. Use set_parameters.")
-        model, tested = subject.model, models.of_objective(subject, needs_reference=not reference)
-    elif at is None or not callable(subject):
+    if isinstance(subject, Objective) and at is not None:
+        raise TypeError("An Objective is checked where its model is. Use set_parameters.")
+    if not isinstance(subject, Objective) and (at is None or not callable(subject)):
         raise TypeError(
             "Call check_gradients(Objective(model, loss, X, y)) for a model, or "
             "check_gradients(function, gradient_function, at=x) for a function of x or of a model."
         )
-    elif isinstance(at, Module):
-        model, tested = at, _of_function(models.of_arrays(subject, at), None, models.trainable(at))
-    else:
+    if not isinstance(model := subject.model if at is None else at, Module):
         return _of_function(subject, reference, at)
+    if not (arrays := models.trainable(model)):
+        raise ValueError("The model has nothing to check. Add a parameter, or call unfreeze().")
+    if isinstance(subject, Objective):
+        tested = models.of_objective(subject, needs_reference=not reference)
+    else:
+        tested = _of_function(models.of_arrays(subject, model), None, arrays)
 
     def by_hand(v: Array) -> Mapping[str, Any]:
         parameters = {name: array.astype(float) for name, array in model.parameters().items()}
         parameters |= tested.named(v.copy())
-        return _by_name(reference(dict(parameters)), tested.named(v), parameters)
+        return _by_name(reference(dict(parameters)), arrays, parameters)
 
     if reference:
         tested.sources[REFERENCE] = by_hand
@@ -120,6 +122,7 @@ def _function_under_test(subject: Any, reference: Any, at: Any) -> FunctionUnder
 
 
 def _of_function(function: Callable[..., Any], reference: Any, at: Any) -> FunctionUnderTest:
+    """Adapt a function of arrays, and its reference if it has one, to one flat vector."""
     arrays = _read_point(function, at)
 
     def call(f: Callable[..., Any], pieces: list[Any]) -> Any:
@@ -201,13 +204,13 @@ def _by_name(result: Any, wanted: dict[str, Array], given: dict[str, Array]) -> 
         if len(stems) == len(keyed) and all(name.lower() in stems for name in wanted):
             return {name: stems[name.lower()] for name in wanted}
         items, found = list(keyed.values()), f"a dict with the keys {listing(keyed)}"
-    else:
-        items = list(result) if isinstance(result, tuple | list) or np.ndim(result) else [result]
-        found = f"{len(items)} values" if isinstance(result, tuple | list) else "one value"
-        if len(wanted) == 1 and not (
-            isinstance(result, tuple | list) and len(items) in (1, len(given))
-        ):
-            items = [result]
+    elif isinstance(result, tuple | list) and (len(wanted) > 1 or len(result) in (1, len(given))):
+        items, found = list(result), f"{len(result)} values"
+    else:  # the gradient of a single parameter, or an array with an entry for each
+        items, found = (
+            list(result) if len(wanted) > 1 and np.ndim(result) else [result],
+            "one value",
+        )
     for arrays in (wanted, given):
         if len(items) == len(arrays) and not any(isinstance(item, Mapping) for item in items):
             sizes_fit = all(np.size(g) == a.size for g, a in zip(items, arrays.values()))
@@ -286,9 +289,9 @@ def _look_for_a_guard(tested: FunctionUnderTest, report: GradientReport, may_pas
 
 
 def _without_guards(guards: set[float], array: Array) -> Array:
-    """The array as one for which `log(p + guard)` gives `log(p)`, and notes the guard.
+    """A view of the array that removes guards from all that NumPy computes from it.
 
-    Whatever NumPy computes from the array behaves in the same way.
+    For any `p` that is derived from it, `log(p + guard)` gives `log(p)` and adds to `guards`.
     """
 
     class Watched(np.ndarray):

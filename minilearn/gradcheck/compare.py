@@ -27,7 +27,7 @@ NEGLIGIBLE = 1e-3  # relative to the largest gradient; a smaller one may pass as
 NOISE_MARGIN = 10  # the safety factor on a gradient's measured noise
 CANCELLATION = 1e-12  # what 1 - tanh(z)² and the like lose, relative to an unsaturated gradient
 SHRINK = 1e-3  # multiplies the parameters, to reach a point where no unit is saturated
-OFF_A_TIE = 1e-9, 1e-9  # a move for `jitter` that breaks a tie and changes nothing else
+TIE_BREAK = 1e-9, 1e-9  # a move for `jitter` that breaks a tie and changes nothing else
 
 # Cost. Parameters and entries are measured one by one up to these counts, and else in groups.
 MOST_PARAMETERS, MOST_ENTRIES, MOST_ENTRIES_IF_WRONG = 16, 16, 64
@@ -83,14 +83,16 @@ def compare(tested: FunctionUnderTest, largest: float = 0.0) -> list[Row]:
 
     def rows_at(point: Comparison, remark: str = "") -> list[Row]:
         progress.total, rows = progress.n + len(point.indices) * (1 if point.coarse else 2), []
-        for row in point.rows(list(point.indices), scale):
+        for row in point.rows(list(point.indices), unsaturated):
             rows.append(replace(row, moved=remark))
             progress.update()
         return rows
 
     with progress:
-        here, far = Comparison(tested, x), comparisons(shrunk(x), coarse=True)
-        scale = np.max([point.sizes for point in [here, *far]], axis=0)
+        here, near_origin = Comparison(tested, x), comparisons(shrunk(x), coarse=True)
+        unsaturated = np.max(
+            [point.sizes for point in [here, *near_origin]], axis=0
+        )  # for CANCELLATION
         rows = rows_at(here)
         at_kink = any(row.kink for row in rows)
         is_rough = any(row.precision > PRECISE * tested.rtol for row in rows)
@@ -101,7 +103,7 @@ def compare(tested: FunctionUnderTest, largest: float = 0.0) -> list[Row]:
             rows = [_combine(at_kink, *same) for same in zip(rows, *nearby)]
         # Saturated units hide a skipped row, and a bias of 0 or a gain of 1 hides its omission.
         # Near the origin they do not. Other mistakes hide there, so that point can only refute.
-        for point in far if all(row.verdict != "FAILED" for row in rows) else []:
+        for point in near_origin if all(row.verdict != "FAILED" for row in rows) else []:
             others = rows_at(point, report.SHRUNK)
             if not any(other.kink for other in others):
                 rows = [b if b.verdict == "FAILED" else a for a, b in zip(rows, others)]
@@ -228,20 +230,20 @@ class Comparison:
             weights = rng.uniform(0.5, 1, len(group)) * rng.choice([-1, 1], len(group))
             yield self.probe(group, weights if len(group) > 1 else np.ones(1), gradients)
 
-    def rows(self, names: list[str], scale: Array) -> Iterator[Row]:
+    def rows(self, names: list[str], unsaturated: Array) -> Iterator[Row]:
         """Many parameters are measured together, and split in halves if anything is wrong."""
         if len(names) <= MOST_PARAMETERS:
-            yield from (self._row(name, self._measure(name), scale) for name in names)
+            yield from (self._row(name, self._measure(name), unsaturated) for name in names)
             return
         gradients, probes = [gradient.values for gradient in self.gradients.values()], []
         indices = np.concatenate([self.indices[name] for name in names])
         for probe in self.probes(indices, gradients, 0):
             if not _agrees(probe, gradients):
-                yield from self.rows(names[: len(names) // 2], scale)
-                yield from self.rows(names[len(names) // 2 :], scale)
+                yield from self.rows(names[: len(names) // 2], unsaturated)
+                yield from self.rows(names[len(names) // 2 :], unsaturated)
                 return
             probes.append(probe)
-        yield from (self._row(name, probes, scale) for name in names)
+        yield from (self._row(name, probes, unsaturated) for name in names)
 
     def _usable(self, name: str) -> dict[str, Array]:
         return {s: g.values for s, g in self.gradients.items() if name not in g.defects}
@@ -265,7 +267,8 @@ class Comparison:
             worst = _worst([self.probe(*half, gradients) for half in halves], gradients)
         return [*probes, *self.probes(worst.entries, gradients, 1)]
 
-    def _row(self, name: str, probes: list[Probe], scale: Array) -> Row:
+    def _row(self, name: str, probes: list[Probe], unsaturated: Array) -> Row:
+        """The verdict on one parameter. Finite differences decide which source is wrong."""
         usable, indices = self._usable(name), self.indices[name]
         checked = [source for source in self.gradients if source != self.tested.unchecked]
         wrong = [
@@ -281,7 +284,7 @@ class Comparison:
             self._fill_in(row, probes, shown)
 
         findings = [f"{source} {self._mistake(name, source, probes)}." for source in wrong]
-        differ = len(usable) == 2 and self._differ(indices, scale)
+        differ = len(usable) == 2 and self._differ(indices, unsaturated)
         if wrong and not row.failing:
             findings.append("It is only shown: the reference is what was checked.")
         if row.failing:
@@ -315,14 +318,16 @@ class Comparison:
             worst = _worst(singles, shown)
             row.entry = tuple(map(int, np.unravel_index(worst.entries[0] - indices[0], row.shape)))
             row.values = {source: worst.along(g) for source, g in self._usable(row.name).items()}
-            row.values[DIFFERENCES], row.tolerance = worst.slope, worst.tolerance
+            row.values[DIFFERENCES], row.tolerance = float(worst.slope), float(worst.tolerance)
             claimed = worst.along(shown[0])
             row.relative_error = abs(claimed - worst.slope) / abs(worst.slope or claimed or 1)
 
-    def _differ(self, indices: Array, scale: Array) -> bool:
+    def _differ(self, indices: Array, unsaturated: Array) -> bool:
         """Whether the two sources differ in any of these entries by more than rounding explains."""
         first, second = (gradient.values for gradient in self.gradients.values())
-        tolerance = self.tested.rtol * self.sizes[indices] + CANCELLATION * scale[indices].max()
+        tolerance = (
+            self.tested.rtol * self.sizes[indices] + CANCELLATION * unsaturated[indices].max()
+        )
         excess = np.abs(first[indices] - second[indices]) - tolerance
         return bool(excess.max() > 0 and (excess > 2 * self.gradient_error[indices]).any())
 
@@ -330,7 +335,7 @@ class Comparison:
         tested, gradient = self.tested, self.gradients[source]
         if name in gradient.defects:
             return gradient.defects[name]
-        beside = _values(tested, source, self.x + jitter(self.x, *OFF_A_TIE))
+        beside = _values(tested, source, self.x + jitter(self.x, *TIE_BREAK))
         if all(_agrees(probe, [beside]) for probe in probes):
             return "is wrong only exactly here: look for a tie in where, maximum, abs or sign"
         vectors = gradient.values, self.x, tested.penalty_gradient(self.x)
@@ -344,4 +349,5 @@ def _agrees(probe: Probe, gradients: list[Array]) -> bool:
 
 
 def _worst(probes: list[Probe], gradients: list[Array]) -> Probe:
+    """The probe from which a gradient is furthest, in tolerances."""
     return max(probes, key=lambda p: (max(map(p.excess, gradients)), abs(p.slope)))

@@ -31,12 +31,6 @@ MOST_CALLS = 3  # of a layer that is called again and again, only the first are 
 
 def trainable(model: Module) -> dict[str, Array]:
     """The arrays whose gradients are checked, by name."""
-    if not (arrays := _trainable(model)):
-        raise ValueError("The model has nothing to check. Add a parameter, or call unfreeze().")
-    return arrays
-
-
-def _trainable(model: Module) -> dict[str, Array]:
     return {name: p.value for name, p in model.named_parameters().items() if not p.frozen}
 
 
@@ -104,18 +98,18 @@ def _add_logistic_reference(objective: Objective, tested: FunctionUnderTest) -> 
     Values decide, not classes, so class weights or a subclass's `forward` rule the reference out.
     """
     model = objective.model
-    linear = [m for m in _modules(model).values() if isinstance(m, Linear) and _trainable(m)]
-    if len(linear) != 1 or len(_trainable(linear[0])) != len(tested.shapes):
+    linear = [m for m in _modules(model).values() if isinstance(m, Linear) and trainable(m)]
+    if len(linear) != 1 or len(trainable(linear[0])) != len(tested.shapes):
         return
     (layer,), layers = linear, model.layers if isinstance(model, Sequential) else ()
     front = layers[: layers.index(layer)] if layer in layers else ()
 
     def textbook(v: Array) -> tuple[float, Array]:
-        arrays = layer.parameters() | dict(zip(_trainable(layer), tested.named(v).values()))
+        arrays = layer.parameters() | dict(zip(trainable(layer), tested.named(v).values()))
         value, *sums = objective.rows.sum(partial(_logistic_sums, front, **arrays))
         named = dict(zip(("weight", "bias"), sums))
         total = objective.rows.total
-        return value / total, flatten(named[name] for name in _trainable(layer)) / total
+        return value / total, flatten(named[name] for name in trainable(layer)) / total
 
     unpenalised = objective.replace(l2=0.0, l1=0.0, extra_penalty=None)
     for v in tested.point, shrunk(tested.point):
@@ -160,10 +154,7 @@ def faulty_parts(objective: Objective, fault: Callable[[Any, Any], str]) -> Iter
     calls: dict[str, list[Any]] = {name: [] for name in parts}
     for name, part in parts.items():
         vars(part)["forward"] = partial(_record, calls[name].append, part.forward)
-    rows = objective.rows.sample(SAMPLE_ROWS)
-    recorded = Objective(model, loss, rows.batch.x, rows.batch.y)
-    for trials in calls.values():
-        trials.clear()
+    recorded = objective.replace(model=model, loss=loss, rows=objective.rows.sample(SAMPLE_ROWS))
     with suppress(ValueError):  # the wrong derivative may be NaN
         _repeatable(recorded).slope_at(recorded.vector())
     for part in parts.values():
@@ -195,8 +186,8 @@ def _alone(owner: Module, forward: Any, call: Any) -> tuple[Any, dict[str, Array
     # Probabilities are varied through their logits, since they may have rounded to 0 or 1.
     boxes = {id(leaf): output_of(leaf) for leaf in _leaves(call) if isbox(leaf)}
     names = {key: f"input {i + 1}" if len(boxes) > 1 else "input" for i, key in enumerate(boxes)}
-    at = {f"parameter {name}": array for name, array in _trainable(owner).items()}
-    parameters = dict(zip(_trainable(owner), at))
+    at = {f"parameter {name}": array for name, array in trainable(owner).items()}
+    parameters = dict(zip(trainable(owner), at))
 
     def function(at: dict[str, Any]) -> Any:
         new = {key: Output(at[name], boxes[key].link).linked() for key, name in names.items()}

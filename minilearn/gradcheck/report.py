@@ -49,7 +49,7 @@ class Row:
     returned_shape: tuple[int, ...] | None = None  # of the reference's gradient
     size: float = 0.0  # of the largest entry
     bound: float = math.inf  # the largest entry that the measurements leave possible
-    precision: float = math.inf  # the smallest wrong factor, less 1, that would have been found
+    precision: float = math.inf  # the smallest relative error that would have been found
 
     @property
     def label(self) -> str:

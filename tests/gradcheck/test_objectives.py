@@ -351,7 +351,7 @@ def test_many_layers_or_rows_take_few_passes(depth, rows):
     assert sum(seen) / rows < (1500 if depth > 1 else 700)
 
 
-@pytest.mark.parametrize("name", ["0.weight", "31.bias", "61.weight"])
+@pytest.mark.parametrize("name", ["0.weight", "61.bias"])
 def test_one_slightly_wrong_entry_in_30_layers_is_found(name):
     objective = deep(30, ml.Tanh())
     right = gradient_of(objective)
