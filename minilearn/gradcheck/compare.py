@@ -26,7 +26,9 @@ COARSEST = 0.03  # a measurement that would miss a mistake of this relative size
 NEGLIGIBLE = 1e-3  # relative to the largest gradient; a smaller one may pass as zero
 NOISE_MARGIN = 10  # the safety factor on a gradient's measured noise
 CANCELLATION = 1e-12  # what 1 - tanh(z)² and the like lose, relative to an unsaturated gradient
-SHRINK = 1e-3  # multiplies the parameters, to reach a point where no unit is saturated
+VANISHED = 1e-7  # in a log loss much smaller than this, p - y keeps fewer digits than RTOL needs
+SHRINK = 1e-3, 1e-6, 1e-9  # factors on the parameters, to reach a point where nothing saturates
+ALIKE = 0.1  # the first factor is used whose value is within this fraction of the origin's
 TIE_BREAK = 1e-9, 1e-9  # a move for `jitter` that breaks a tie and changes nothing else
 
 # Cost. Parameters and entries are measured one by one up to these counts, and else in groups.
@@ -64,9 +66,12 @@ def flatten(arrays: Any) -> Array:
     return np.concatenate([np.ravel(array) for array in arrays], dtype=float)
 
 
-def shrunk(x: Array) -> Array:
-    """A point near the origin, with no entry of exactly 0."""
-    return SHRINK * x + jitter(SHRINK * x, *SMALL_MOVE)
+def shrunk(tested: FunctionUnderTest) -> Array:
+    """A point with no entry of exactly 0, so near the origin that the value is about the same."""
+    value = or_nan(tested.value)
+    origin, points = value(0 * tested.point), [factor * tested.point for factor in SHRINK]
+    x = next((v for v in points if math.isclose(value(v), origin, rel_tol=ALIKE)), points[0])
+    return x + jitter(x, *SMALL_MOVE)
 
 
 def compare(tested: FunctionUnderTest, largest: float = 0.0) -> list[Row]:
@@ -75,6 +80,9 @@ def compare(tested: FunctionUnderTest, largest: float = 0.0) -> list[Row]:
     `largest` is the size of a gradient that was measured before, beside which these may be zero.
     """
     x = tested.point
+    if (here := Comparison(tested, x)).is_perfect_fit():
+        rows = compare(replace(tested, point=x / 2), largest)
+        return [replace(row, moved=row.moved or report.HALVED) for row in rows]
     progress = tqdm(desc="Checking gradients", unit=" parameters", delay=PATIENCE, leave=False)
 
     def comparisons(*points: Array, coarse: bool = False) -> list[Comparison]:
@@ -89,7 +97,7 @@ def compare(tested: FunctionUnderTest, largest: float = 0.0) -> list[Row]:
         return rows
 
     with progress:
-        here, near_origin = Comparison(tested, x), comparisons(shrunk(x), coarse=True)
+        near_origin = comparisons(shrunk(tested), coarse=True)
         unsaturated = np.max(
             [point.sizes for point in [here, *near_origin]], axis=0
         )  # for CANCELLATION
@@ -178,6 +186,15 @@ class Comparison:
         self.sizes = np.nan_to_num(np.abs([g.values for g in self.gradients.values()])).max(axis=0)
         indices = tested.named(np.arange(x.size))
         self.indices = {name: array.ravel() for name, array in indices.items() if array.size}
+
+    def is_perfect_fit(self) -> bool:
+        """Whether the value and every gradient have vanished, beside the value at the origin.
+
+        That is so for a classifier that separates its rows, where `p - y` has no digits left.
+        """
+        gradients = np.array([gradient.values for gradient in self.gradients.values()])
+        size = np.abs(gradients * self.x).max(initial=abs(self.centre))
+        return size < VANISHED and size < VANISHED * abs(self.value(0 * self.x)) < math.inf
 
     @cached_property
     def value_noise(self) -> float:

@@ -112,7 +112,7 @@ def _add_logistic_reference(objective: Objective, tested: FunctionUnderTest) -> 
         return value / total, flatten(named[name] for name in trainable(layer)) / total
 
     unpenalised = objective.replace(l2=0.0, l1=0.0, extra_penalty=None)
-    for v in tested.point, shrunk(tested.point):
+    for v in tested.point, shrunk(tested):
         if not math.isclose(textbook(v)[0], unpenalised.value_at(v), rel_tol=SAME_VALUE):
             return
     tested.sources[REFERENCE] = lambda v: tested.named(textbook(v)[1] + tested.penalty_gradient(v))

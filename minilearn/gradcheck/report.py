@@ -15,6 +15,7 @@ from minilearn.engine.checks import Array
 from minilearn.gradcheck.differences import Probe
 
 NEARBY = "checked about 1% away from the given point, which could not tell."
+HALVED = "checked with the parameters scaled down, since the given ones fit every row perfectly."
 SHRUNK = (
     "the given point hides this mistake. The values shown are for a second point, with the "
     "parameters scaled nearly to 0."

@@ -40,8 +40,10 @@ def test_autograd_agrees_with_logistic_gradients(seed, m, d, k, unit, logit, wei
     model = ml.Sequential(ml.Linear(d, k), ml.Sigmoid())
     model.set_parameters({"0.weight": W, "0.bias": b})
     found = ml.Objective(model, ml.BCELoss(), X, y, weights, l2).gradient()
-    for ours, by_hand in zip(found.values(), ml.logistic_gradients(X, y, W, b, weights, l2)):
-        np.testing.assert_allclose(ours, by_hand, rtol=0, atol=1e-12 * np.abs(by_hand).max())
+    expected = ml.logistic_gradients(X, y, W, b, weights, l2)
+    for ours, by_hand, size in zip(found.values(), expected, (np.abs(X).max(), 1)):
+        atol = 1e-12 * np.abs(by_hand).max() + 4e-16 * size  # the second is the rounding of p - y
+        np.testing.assert_allclose(ours, by_hand, rtol=0, atol=atol)
 
 
 def sigmoid(z):

@@ -158,3 +158,10 @@ def test_a_doubt_that_finite_differences_cannot_settle_fails():
 
     ml.assert_gradients(function, np.cos, at=a)
     assert not ml.check_gradients(function, lambda x: 1.00001 * np.cos(x), at=a).passed
+
+
+def test_a_tiny_value_is_checked_where_it_is_unless_its_gradient_has_vanished_too():
+    def clipped(x):
+        return -np.maximum(np.exp(-x), 1e-8)
+
+    assert not ml.check_gradients(lambda x: np.exp(-x), clipped, at=30.0).passed

@@ -358,7 +358,7 @@ def test_one_slightly_wrong_entry_in_30_layers_is_found(name):
 
     def reference(p):
         gradient = right(p)
-        gradient[name].flat[2] *= 1.001
+        gradient[name].flat[-1] *= 1.001
         return gradient
 
     report = ml.check_gradients(objective, reference)

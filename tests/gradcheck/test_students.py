@@ -47,6 +47,28 @@ def test_a_slip_on_unscaled_columns_fails_for_every_seed_and_no_guard_is_blamed(
             assert "divides by 568, but the number of rows is 569" in words(report)
 
 
+@pytest.mark.parametrize("weight", [20, 24, 27, 30, 40, 100, 1000])
+def test_on_separated_rows_right_gradients_pass_and_slips_fail(weight):
+    X, y = np.array([[-2.0], [-1], [1], [2]]), np.array([[0], [0], [1], [1]])
+    objective = ml.Objective(logistic(1, weight=weight, bias=0.3), ml.BCELoss(), X, y)
+    ml.assert_gradients(objective)
+    for slip in None, *planted.SLIPS:
+        report = ml.check_gradients(
+            objective, lambda p, slip=slip: planted.backward(X, y, list(p.values()), slip)
+        )
+        assert report.passed == (slip is None), report
+
+
+def test_a_skipped_row_is_found_however_saturated_it_is():
+    X, y = np.array([[-2.0], [0.1], [1], [5e4]]), np.array([[0], [0], [1], [1]])
+    objective = ml.Objective(logistic(1, weight=1.0, bias=0.3), ml.BCELoss(), X, y)
+    report = ml.check_gradients(
+        objective, lambda p: planted.backward(X, y, list(p.values()), "skipped row")
+    )
+    assert not report.passed
+    assert "the given point hides this mistake" in words(report)
+
+
 # Guards
 
 
