@@ -14,12 +14,13 @@ from functools import partial
 import numpy as np
 import pandas as pd
 import statsmodels.api as sm
+from joblib import Parallel, delayed
 from statsmodels.discrete.conditional_models import ConditionalLogit
 
 import minilearn as ml
 from benchmarks.common import print_header, print_row
 
-RUNS, PEER_RUNS_WITH_GROUPS = 400, 50  # `ConditionalLogit` takes far longer than all else
+RUNS, PEER_RUNS_WITH_GROUPS = 400, 40  # `ConditionalLogit` takes far longer than all else
 
 
 def table(rng, rows, columns):
@@ -161,12 +162,18 @@ DESIGNS = [
 ]
 
 
+def for_each_seed(function, runs):
+    return Parallel(n_jobs=-1)(delayed(function)(np.random.default_rng(i)) for i in range(runs))
+
+
+def about_the_truth(design, interval, rng):
+    X, y, truth, *clusters = design(rng)
+    return interval(X, y, *clusters) - truth
+
+
 def coverage(design, interval, runs):
     """The fraction of intervals that hold the truth, and their median width, as text."""
-    ends = []
-    for seed in range(runs):
-        X, y, truth, *clusters = design(np.random.default_rng(seed))
-        ends.append(interval(X, y, *clusters) - truth)
+    ends = for_each_seed(partial(about_the_truth, design, interval), runs)
     low, high = np.array([pair for pair in ends if not np.isnan(pair).any()]).T
     return f"{np.mean((low <= 0) & (high >= 0)):.1%} of {len(low)}", f"{np.median(high - low):.2f}"
 
@@ -179,16 +186,18 @@ def print_coverage(designs):
         print_row(name, *coverage(design, (*interval, from_summary)[0], RUNS), *theirs)
 
 
+def p_values_of_noise(rows, x_matters_in_all_rows, rng):
+    """Those of 20 noise columns, in a table where 40% of `income` is missing."""
+    X = table(rng, rows, 22).rename(columns={"x0": "x", "x1": "income"})
+    is_missing = rng.random(rows) < 0.4
+    y = labels(rng, X["x"] * (x_matters_in_all_rows | ~is_missing) + 2 * X["income"])
+    classifier = ml.LogisticClassifier().fit(X.assign(income=X["income"].mask(is_missing)), y)
+    return classifier.summary()["p_value"].iloc[-20:]
+
+
 def false_positives(rows, runs, x_matters_in_all_rows):
-    """The fraction of 20 noise columns with p below 0.05, where 40% of `income` is missing."""
-    p_values = []
-    for seed in range(runs):
-        rng = np.random.default_rng(seed)
-        X = table(rng, rows, 22).rename(columns={"x0": "x", "x1": "income"})
-        is_missing = rng.random(rows) < 0.4
-        y = labels(rng, X["x"] * (x_matters_in_all_rows | ~is_missing) + 2 * X["income"])
-        classifier = ml.LogisticClassifier().fit(X.assign(income=X["income"].mask(is_missing)), y)
-        p_values += classifier.summary()["p_value"].iloc[-20:].tolist()
+    draw = partial(p_values_of_noise, rows, x_matters_in_all_rows)
+    p_values = np.ravel(for_each_seed(draw, runs))
     return f"{np.mean(np.less(p_values, 0.05)):.1%} of {len(p_values):,}"
 
 

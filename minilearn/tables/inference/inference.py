@@ -35,22 +35,23 @@ class Inference:
     method: str
     hidden: Array  # the other terms that joint rows stand for
     joint: dict[int, Array]  # by term: a joint row's p-value for each contrast
-    counts: Array | None = None  # the complete rows of each class
+    counts: Any = None  # the complete rows of each class
     left_out: float = 0  # the incomplete rows
     missing: dict[int, float] = field(default_factory=dict)  # by input column: the rows it lacks
     caveat: str = ""  # a note for every row
     notes: dict[int, str] = field(default_factory=dict)  # by term
     effect_notes: dict[int, str] = field(default_factory=dict)
-    estimates: Array | None = None  # this and the next three have the shape (terms, contrasts)
-    errors: Array | None = None
-    degrees_of_freedom: Array | None = None  # of Student's t, or infinity
-    widening: Array | None = None  # the factor for the error in tests and intervals
+    # Four arrays of shape (terms, contrasts). Each is None if the summary has no such numbers.
+    estimates: Any = None
+    errors: Any = None
+    degrees_of_freedom: Any = None  # of Student's t, or infinity
+    widening: Any = None  # the factor for the error in tests and intervals
     profiles: dict[int, list[Profile]] = field(default_factory=dict)  # by term, then by contrast
     tests: dict[int, Array] = field(default_factory=dict)  # by effect: chi2, df and p-value
     clusters: int | None = None
     log_likelihood: float | None = None
     aic: float | None = None
-    column_sums: Array | None = None  # see `RowCounts`
+    column_sums: Any = None  # see `RowCounts`
     distribution: JointEstimate | None = None
     posterior: ModelPosterior | None = None  # only if there is no `distribution`
 

@@ -55,13 +55,15 @@ class Profile:
 
 def _one_side(model: Unshrunk, combination: Array, side: int) -> list[tuple[float, float, float]]:
     """The (root, value, slope) of points below the estimate if `side` is -1, or above it if 1."""
-    found, estimate = model.maximum, combination @ model.maximum.refined
+    found, root, estimate = model.maximum, 0.0, combination @ model.maximum.refined
     distance = ROOT_STEP * np.sqrt(model.posterior.variances(combination[None])[0])
     points: list[tuple[float, float, float]] = []
     for _ in range(MAX_POINTS):
         value = estimate + side * distance
         found = _maximum_at(model, combination[None], np.array([value]), found)
-        root = np.sqrt(_statistic(model, found))
+        previous, root = root, np.sqrt(_statistic(model, found))
+        if root > previous + LAST_ROOT:  # so large a jump shows that the constrained fit has failed
+            break
         # At a constrained maximum, the gradient is `combination` times the profile's own slope.
         normal = found.hessian.solve(combination)
         rise = side * model.rows.total * (normal @ found.gradient) / (normal @ combination)
@@ -72,7 +74,7 @@ def _one_side(model: Unshrunk, combination: Array, side: int) -> list[tuple[floa
         if root > LAST_ROOT:
             return points
         distance += min(ROOT_STEP * slope, 2 * distance)
-    raise NotFiniteError("The profile does not fall off.")
+    raise NotFiniteError("The profile could not be followed.")
 
 
 def likelihood_ratio_test(model: Unshrunk, combinations: Array) -> Test:

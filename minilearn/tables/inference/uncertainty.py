@@ -63,15 +63,14 @@ class Uncertainty:
         self.terms = self._term_combinations()
         self.estimates = self.terms @ model.coefficients @ self.contrasts
         self.is_separating = self._separating_terms()
-        self._tests: dict[tuple[int, bytes], Test] = {}
 
         # An entry's effective degrees of freedom are the fraction that the rows decide, and not its
         # prior. The biases of several classes have one less, since only their differences count.
         self.precisions = posterior.penalty.diagonal * model.rows.total
-        self.variances = np.zeros(len(self.precisions))  # of the penalised entries
+        variances = np.zeros(len(self.precisions))
         penalised = np.flatnonzero(posterior.free * self.precisions)
-        self.variances[penalised] = posterior.variances(penalised)
-        self.effective_df = (posterior.free - self.precisions * self.variances).reshape(-1, outputs)
+        variances[penalised] = posterior.variances(penalised)
+        self.effective_df = (posterior.free - self.precisions * variances).reshape(-1, outputs)
         self.parameters = float(self.effective_df.sum() - (outputs > 1))
 
         self.degrees_of_freedom = np.full(self.estimates.shape, np.inf)
@@ -185,9 +184,9 @@ class Uncertainty:
         terms = np.flatnonzero(self.needs_profile)
         unpenalised = np.sum(self.posterior.free & (self.precisions == 0))
         work = self.model.rows.shape[0] * unpenalised**2 + self.posterior.dense_size**3
-        work = (work + budgets.CHEAP_WORK) * len(
-            self.model.maximum.values
-        )  # with Python's overhead
+        # Python's overhead counts too, and a variational step takes several passes.
+        work += budgets.CHEAP_WORK * (4 if self.model.likelihood.variational else 1)
+        work *= len(self.model.maximum.values)
         profiles: dict[int, list[Profile]] = {}
         if len(terms) * self.contrasts.shape[1] * work <= MAX_PROFILE_WORK:
             for term in terms.tolist():
@@ -252,24 +251,20 @@ class Uncertainty:
 
     def _penalised_test(self, effect: int, outputs: Array) -> Test:
         """The columns of `outputs` are orthonormal, so that each has one coefficient's prior."""
-        if (key := (effect, np.abs(outputs).tobytes())) in self._tests:
-            return self._tests[key]
         columns, error_df = self._joint_columns(effect), self._error_df(effect)
         rows = _for_outputs(sparse.eye_array(self.size, format="csr")[columns], outputs)
         estimates = rows @ self.model.coefficients.ravel()
         precisions = self.precisions[columns * self.fit.priors.outputs].repeat(outputs.shape[1])
         if error_df < MIN_CLUSTER_DF or not precisions.any():
-            test = Test()
-        elif self.is_large[columns].any():
-            is_level, is_known = precisions > 0, outputs.size == 1
-            variances = self.variances[columns] if is_known else self.posterior.variances(rows)
-            test = many_levels_test(estimates[is_level], variances[is_level], precisions[is_level])
-        else:
-            widening = self.widening[self.effects == effect].mean()
-            sandwich = self.sandwich.covariance(rows) * widening**2 if self.sandwich else None
-            posterior = self.posterior.covariance(rows)
-            test = penalised_test(estimates, posterior, precisions, sandwich, error_df)
-        return self._tests.setdefault(key, test)
+            return Test()
+        if self.is_large[columns].any():
+            levels = precisions > 0
+            variances = self.posterior.variances(rows[levels])
+            return many_levels_test(estimates[levels], variances, precisions[levels])
+        widening = self.widening[self.effects == effect].mean()
+        sandwich = self.sandwich.covariance(rows) * widening**2 if self.sandwich else None
+        posterior = self.posterior.covariance(rows)
+        return penalised_test(estimates, posterior, precisions, sandwich, error_df)
 
 
 def _for_outputs(combinations: Any, outputs: Array) -> Any:

@@ -87,12 +87,15 @@ def needs_sandwich(fit: Fit) -> bool:
 def fit_unshrunk(fit: Fit, markers: Array, counts: RowCounts) -> Unshrunk:
     """Fit the complete rows, which are those without any of the `markers`."""
     encoding, priors, outputs = fit.encoding, fit.priors, fit.priors.outputs
-    is_plain = unpenalised_terms(encoding, priors)
+    is_plain = unpenalised_terms(encoding, priors)  # the columns to estimate without a prior
     is_plain[markers] = False
-    _check_estimable(fit, is_plain.sum(), counts)
-    rows, fractions = complete_rows(fit.objective.rows, markers), counts.weights
-    fractions = fractions / fractions.sum()
+    if not counts.by_class.all():
+        raise NoEstimate("a class has no complete rows")
+    if not priors.is_likelihood:
+        _check_size(fit, is_plain.sum(), counts)
+    rows = complete_rows(fit.objective.rows, markers)
 
+    # Add Mundlak's means, and hold the aliased columns. `start` keeps the classifier's log-odds.
     aliased, references = _levels_without_rows(fit, is_plain, counts)
     is_plain[list(aliased)] = False
     random = _random_effects(fit, rows, np.flatnonzero(is_plain), counts)
@@ -104,6 +107,7 @@ def fit_unshrunk(fit: Fit, markers: Array, counts: RowCounts) -> Unshrunk:
     start = move_to_parts(np.insert(start, [-1] * added, 0, axis=0), encoding, dependencies)
     is_plain[list(aliased)] = False
 
+    # The plain columns are free except in the first of several classes, and so are all biases.
     can_move = (priors.bounds[0] < priors.bounds[1]).any(axis=1)
     precisions = np.pad(priors.precisions * (priors.groups != SHARED) * can_move, (0, added))
     is_free = np.outer(is_plain, np.arange(outputs) >= (outputs > 1)) | (precisions > 0)[:, None]
@@ -118,7 +122,9 @@ def fit_unshrunk(fit: Fit, markers: Array, counts: RowCounts) -> Unshrunk:
         vector = coefficients.ravel()
         bounds = np.where(is_free, -np.inf, vector), np.where(is_free, np.inf, vector)
         objective = unbounded.replace(extra_penalty=Penalty(ridge, bounds=bounds))
-        likelihood = _likelihood(fit, objective, plan, coefficients, random, fractions)
+        likelihood = _likelihood(
+            fit, objective, plan, coefficients, random, counts.weights / rows.total
+        )
         if not (posterior := likelihood.posterior(vector)).is_formed:
             raise NoEstimate(NOT_COMPUTED)
         maximum = likelihood.maximise(vector, posterior, _tolerance(likelihood))
@@ -135,38 +141,20 @@ def fit_unshrunk(fit: Fit, markers: Array, counts: RowCounts) -> Unshrunk:
         return maximise_from(base_rates(len(start) - 1, fit.labels))
 
 
-def _check_estimable(fit: Fit, terms: int, counts: RowCounts) -> None:
-    """Raise `NoEstimate` if these complete rows cannot give this many unpenalised terms."""
-    if not counts.by_class.all():
-        raise NoEstimate("a class has no complete rows")
-    if not fit.priors.is_likelihood and has_too_many_terms(terms, counts.weights):
+def _check_size(fit: Fit, terms: int, counts: RowCounts) -> None:
+    """Raise `NoEstimate` if Firth's method cannot give this many terms, or not in good time."""
+    if has_too_many_terms(terms, counts.weights):
         raise NoEstimate(TOO_MANY)
-    if not fit.priors.is_likelihood and _is_nearly_separated(fit, terms, counts):
-        raise NoEstimate(f"{TOO_MANY}, since they separate a class")
-    if terms * fit.priors.outputs > budgets.DENSE_PARAMETERS + _most_levels(fit):
-        raise NoEstimate(NOT_COMPUTED)
-
-
-def _most_levels(fit: Fit) -> int:
-    """The parameters of the largest category, which need no room in a dense Hessian."""
-    sizes = (len(category.means) for category in fit.encoding.categories.values())
-    return max(sizes, default=0) * fit.priors.outputs
-
-
-def _is_nearly_separated(fit: Fit, terms: int, counts: RowCounts) -> bool:
-    """Whether a large model's deviance is below twice its number of parameters, or a very large
-    model has more terms than a class has rows.
-
-    Firth's estimate would then take dozens of Hessians, for intervals too wide to say anything.
-    """
+    # A large model that nearly separates the classes takes dozens of Hessians, for intervals too
+    # wide to say anything. Its deviance is below twice its number of parameters.
     rows, parameters = fit.objective.rows, terms * (len(counts.weights) - 1)
     work = rows.shape[0] * parameters**2
-    if work > LONG_WORK and counts.weights.min() < terms:
-        return True
-    if work <= budgets.CHEAP_WORK:
-        return False
-    loss = fit.objective.replace(extra_penalty=None).value_at(fit.last_point.ravel())
-    return rows.total * loss < parameters
+    loss = rows.total * fit.objective.replace(extra_penalty=None).value_at(fit.last_point.ravel())
+    has_small_class = work > LONG_WORK and counts.weights.min() < terms
+    if has_small_class or (work > budgets.CHEAP_WORK and loss < parameters):
+        raise NoEstimate(f"{TOO_MANY}, since they separate a class")
+    if parameters > fit.plan.max_dense:
+        raise NoEstimate(NOT_COMPUTED)
 
 
 def _levels_without_rows(

@@ -48,8 +48,6 @@ def _summary_interval(
 ) -> Array:
     """The ends of the summary's interval at each row of the effect's `design`."""
     encoding, inference, known = results.encoding, results.inference, results.distribution("effect")
-    assert inference.estimates is not None and inference.errors is not None
-    assert inference.degrees_of_freedom is not None and inference.widening is not None
     columns = np.flatnonzero(encoding.sources == effect)
     indices = columns * known.coefficients.shape[1] + contrast
     selection = sparse.eye_array(known.coefficients.size, format="csr")[indices]
@@ -82,7 +80,6 @@ def _summary_interval(
 def is_withheld(results: Results) -> Array:
     """For each term, whether the summary estimates it and yet has no valid error for it."""
     inference = results.inference
-    assert inference.estimates is not None and inference.errors is not None
     withheld = np.isfinite(inference.estimates[:, 0]) & np.isnan(inference.errors[:, 0])
     withheld[[*inference.hidden, *inference.joint]] = False  # their errors are only not shown
     return withheld

@@ -5,6 +5,8 @@ Their errors are by the delta method. Both use only complete rows, as the summar
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,7 +25,8 @@ from minilearn.tables.reports.effects import is_withheld
 from minilearn.tables.reports.results import Results, Summary, check_alpha, term_index, wald
 from minilearn.tables.reports.summary import reference_level, term_names
 from minilearn.tables.terms.base import Cells
-from minilearn.tables.terms.effects import design_derivative
+
+STEP = 1e-5  # of a number's standard deviation, for its derivative by central differences
 
 
 class Change(NamedTuple):
@@ -38,12 +41,10 @@ def marginal_effects(results: Results, X: Any, alpha: float, sample_weight: Any)
     """Each term's effect on the probability, averaged over the complete rows of X."""
     check_alpha(alpha)
     inference, known = results.inference, results.distribution("marginal_effects")
-    assert inference.degrees_of_freedom is not None and inference.widening is not None
     changes, classes = _changes(results, known.has_rows), _reported_classes(results)
     rows = rows_of(X, None, sample_weight).map(partial(checked_batch, False))
-    count, weight, sums, gradients = rows.reduce(
-        partial(_sums, results, known, list(changes.values()))
-    )
+    of_batch = partial(_sums, results, known, list(changes.values()))
+    count, weight, sums, gradients = rows.reduce(of_batch)
     if not weight:
         raise ValueError(
             "X has no complete row to average over. Pass rows without missing values, and with "
@@ -53,7 +54,7 @@ def marginal_effects(results: Results, X: Any, alpha: float, sample_weight: Any)
     variances = known.variances(gradients.reshape(effects.size, known.coefficients.size) / weight)
     errors = np.sqrt(variances).reshape(effects.shape)
     errors[is_withheld(results)[terms]] = np.nan
-    is_redundant = np.isnan(np.asarray(inference.estimates)[terms, 0])
+    is_redundant = np.isnan(inference.estimates[terms, 0])
     effects[is_redundant] = errors[is_redundant] = np.nan
     df = inference.degrees_of_freedom[terms].min(axis=1, keepdims=True)
     widening = inference.widening[terms].max(axis=1, keepdims=True)
@@ -97,7 +98,7 @@ def _changes(results: Results, has_rows: Array) -> dict[int, Change]:
     return {term: by_column[column] for term, column in enumerate(reported) if column in by_column}
 
 
-def _blocks(results: Results, known: JointEstimate, table: Table) -> list[tuple[Array, Cells]]:
+def _blocks(results: Results, known: JointEstimate, table: Table) -> Iterator[tuple[Array, Cells]]:
     """The complete rows of a table in blocks: their indices, and their cells."""
     encoding, numbers = results.encoding, results.encoding.numbers
     cells, has_missing = encoding.cells(table, "LogisticClassifier")
@@ -107,9 +108,11 @@ def _blocks(results: Results, known: JointEstimate, table: Table) -> list[tuple[
         is_complete &= codes != UNSEEN
     if has_missing:  # also in the columns that had no missing values in training
         is_complete &= ~np.isnan(cells.numbers[:, numbers.std > 0]).any(axis=1)
-    size = budgets.MAX_BLOCK_CELLS // (len(known.covariance) + len(results.classes) ** 2)
-    pieces = np.array_split(np.flatnonzero(is_complete), 1 + table.rows // size)
-    return [(rows, cells.take(rows)) for rows in pieces if len(rows)]
+    width = len(numbers.std) + len(known.covariance) + len(results.classes) ** 2
+    count = 1 + table.rows * width // budgets.MAX_BLOCK_CELLS
+    for rows in filter(len, np.array_split(np.flatnonzero(is_complete), count)):
+        block = cells.take(rows)
+        yield rows, replace(block, numbers=matrix(block.numbers).dense())
 
 
 def _sums(
@@ -119,65 +122,53 @@ def _sums(
 
     The gradients are by the coefficients: (changes, classes, design columns and bias, contrasts).
     """
-    encoding, classes = results.encoding, _reported_classes(results)
+    classes = _reported_classes(results)
     count, weight, sums = 0, 0.0, np.zeros((len(changes), len(classes)))
     gradients = np.zeros((*sums.shape, *known.coefficients.shape))
     for rows, cells in _blocks(results, known, Table(batch.x, batch.first_row)):
         weights = np.ones(len(rows)) if batch.weights is None else batch.weights[rows]
         count, weight = count + int(np.sum(weights > 0)), weight + weights.sum()
-        observed = Averages(known, classes, encoding.design(cells, True), weights)
-        for i, (column, start, end) in enumerate(changes):
-            if start is None or end is None:
-                effect, gradient = observed.derivative(design_derivative(encoding, cells, column))
-            else:
-                designs = (encoding.design(cells.replace(column, x), True) for x in (start, end))
-                before, after = (Averages(known, classes, x, weights).value() for x in designs)
-                effect, gradient = after[0] - before[0], after[1] - before[1]
-            sums[i] += effect
-            gradients[i] += gradient
+        for i, (column, *ends) in enumerate(changes):
+            values, factors = _ends_of(results, cells, column, *ends)
+            for value, sign in zip(values, (-1, 1)):
+                x = results.encoding.design(cells.replace(column, value), True)
+                total, gradient = _summed_probabilities(known, classes, x, weights * factors)
+                sums[i] += sign * total
+                gradients[i] += sign * gradient
     return count, weight, sums, gradients
 
 
-class Averages:
-    """Weighted sums over rows of the classes' probabilities and their derivatives, with gradients.
+def _ends_of(results: Results, cells: Cells, column: int, start: Any, end: Any) -> tuple[Any, Any]:
+    """The two values to compare in each row, and the factor for the difference that they make."""
+    if start is not None:
+        return (start, end), 1
+    numbers, x = results.encoding.numbers, cells.number(column)
+    j = numbers.places[column]
+    # The difference is one-sided at the ends of the training range, beyond which a curve is flat.
+    start = x - STEP * numbers.std[j] * (x != numbers.ranges[0, j])
+    end = x + STEP * numbers.std[j] * (x != numbers.ranges[1, j])
+    return (start, end), 1 / (end - start)
+
+
+def _summed_probabilities(
+    known: JointEstimate, classes: list[int], x: Any, weights: Array
+) -> tuple[Array, Array]:
+    """Each class's weighted sum of probabilities, and its gradient: (classes, columns, contrasts).
 
     The estimate of a random effect's level is shrunk, which would exaggerate the slopes. So each
     row is averaged over the uncertainty of its levels, by Gauss-Hermite quadrature.
     """
-
-    def __init__(self, known: JointEstimate, classes: list[int], x: Any, weights: Array) -> None:
-        self.coefficients, self.classes, self.x = known.coefficients, classes, x
-        z, self.weights = logits(x, known.coefficients)[None], weights[None]
-        if known.is_random.any():
-            variances = np.zeros(known.coefficients.size)
-            variances[known.levels] = known.residual_variances * known.is_random
-            deviations = np.sqrt(logits(x, variances.reshape(known.coefficients.shape)))
-            z = z + np.multiply.outer([-NODE, 0, NODE], deviations)
-            self.weights = np.outer([NODE_WEIGHT, 1 - 2 * NODE_WEIGHT, NODE_WEIGHT], weights)
-        self.p = special.softmax(_with_first_class(z), axis=2)  # (nodes, rows, all classes)
-        # The derivative of each reported class's probability by each contrast's logit.
-        self.jacobian = np.stack([curvatures(p)[:, classes, 1:] for p in self.p])
-
-    def value(self) -> tuple[Array, Array]:
-        total = np.einsum("qn,qnc->c", self.weights, self.p[:, :, self.classes])
-        return total, self._gradient(self.x, self.jacobian, bias=1)
-
-    def derivative(self, design_change: Any) -> tuple[Array, Array]:
-        """Of `value`, where the design matrix changes at the given rate."""
-        logit_change = _with_first_class(design_change @ self.coefficients[:-1])
-        centred = logit_change - np.sum(self.p * logit_change, axis=2, keepdims=True)
-        effects = self.p * centred
-        by_logits = self.jacobian * centred[:, :, self.classes, None]
-        by_logits -= self.p[:, :, self.classes, None] * effects[:, :, None, 1:]
-        gradient = self._gradient(self.x, by_logits, bias=1)
-        gradient += self._gradient(design_change, self.jacobian, bias=0)
-        return np.einsum("qn,qnc->c", self.weights, effects[:, :, self.classes]), gradient
-
-    def _gradient(self, x: Any, by_logits: Array, bias: float) -> Array:
-        """The chain rule from the logits to the coefficients: (classes, columns, contrasts)."""
-        by_row = np.einsum("qn,qnca->nca", self.weights, by_logits).reshape(x.shape[0], -1)
-        gradient = np.vstack([matrix(x).transposed_times(by_row), bias * by_row.sum(axis=0)])
-        return gradient.reshape(len(gradient), len(self.classes), -1).transpose(1, 0, 2)
+    variances = np.zeros(known.coefficients.shape)
+    variances.flat[known.levels] = known.residual_variances * known.is_random
+    z, distances = logits(x, known.coefficients), NODE * np.sqrt(logits(x, variances))
+    nodes = {-1: NODE_WEIGHT, 0: 1 - 2 * NODE_WEIGHT, 1: NODE_WEIGHT} if variances.any() else {0: 1}
+    total, by_logits = np.zeros(len(classes)), np.zeros((len(z), len(classes) * z.shape[1]))
+    for side, fraction in nodes.items():
+        p = special.softmax(_with_first_class(z + side * distances), axis=1)
+        total += fraction * weights @ p[:, classes]
+        by_logits += fraction * curvatures(p)[:, classes, 1:].reshape(len(z), -1) * weights[:, None]
+    gradient = np.vstack([matrix(x).transposed_times(by_logits), by_logits.sum(axis=0)])
+    return total, gradient.reshape(len(gradient), len(classes), -1).transpose(1, 0, 2)
 
 
 def _with_first_class(log_odds: Array) -> Array:
@@ -188,11 +179,9 @@ def _with_first_class(log_odds: Array) -> Array:
 def predict_interval(results: Results, alpha: float, X: Any) -> pd.DataFrame:
     """Each row's probability with an interval, which is found on the scale of its log-odds."""
     check_alpha(alpha)
+    known = results.distribution("predict_interval")
     table, classes = Table(X), _reported_classes(results)
-    known, found = (
-        results.distribution("predict_interval"),
-        np.full((table.rows, len(classes), 3), np.nan),
-    )
+    found = np.full((table.rows, len(classes), 3), np.nan)
     for rows, cells in _blocks(results, known, table):
         x = matrix(results.encoding.design(cells, True)).sparse()
         x = sparse.hstack([x, np.ones((len(rows), 1))], "csr")
@@ -200,6 +189,7 @@ def predict_interval(results: Results, alpha: float, X: Any) -> pd.DataFrame:
         for i, number in enumerate(classes):
             others = np.where(np.arange(z.shape[1]) == number, -np.inf, z)
             log_odds = z[:, number] - special.logsumexp(others, axis=1)
+            # The derivative of those log-odds by each contrast, and so by each coefficient.
             slopes = ((others == -np.inf) - special.softmax(others, axis=1))[:, 1:]
             gradients = sparse.kron(x, np.ones((1, slopes.shape[1])), "coo")
             gradients.data = gradients.data * slopes[gradients.row, gradients.col % slopes.shape[1]]
@@ -215,13 +205,11 @@ def predict_interval(results: Results, alpha: float, X: Any) -> pd.DataFrame:
 def _row_corrections(results: Results, x: Any) -> tuple[Array, Array]:
     """For each row of x, the fewest degrees of freedom and the largest widening among its terms."""
     inference, columns = results.inference, np.append(results.encoding.reported, -1)
-    assert inference.degrees_of_freedom is not None and inference.widening is not None
     df, widening = np.full(x.shape[1], np.inf), np.ones(x.shape[1])
     df[columns], widening[columns] = inference.degrees_of_freedom.min(1), inference.widening.max(1)
     # A model-based variance shows by itself which rows a separating term leaves unknown.
     is_model_based = np.isinf(df[columns]) & (inference.aic is not None)
     widening[columns[is_withheld(results) & ~is_model_based]] = np.nan
     starts = x.indptr[:-1]  # no row is empty, since each has the intercept
-    return np.minimum.reduceat(df[x.indices], starts), np.maximum.reduceat(
-        widening[x.indices], starts
-    )
+    df, widening = df[x.indices], widening[x.indices]
+    return np.minimum.reduceat(df, starts), np.maximum.reduceat(widening, starts)

@@ -237,7 +237,6 @@ def _report_rows(results: Results) -> dict[int, tuple[Array, bool]]:
     reference level. A level or an indicator counts the rows that have it, and a number all rows."""
     encoding, inference, numbers = results.encoding, results.inference, results.encoding.numbers
     has_rows = results.distribution("report").has_rows
-    assert inference.column_sums is not None and inference.counts is not None
     counts = np.tile(inference.counts, (encoding.size, 1))
     for j in np.flatnonzero(numbers.is_two_valued & (numbers.std > 0)):
         low, high = (numbers.ranges[:, j] - numbers.shift[j]) * numbers.factor[j]
@@ -264,7 +263,7 @@ def _report_rows(results: Results) -> dict[int, tuple[Array, bool]]:
 def reference_level(results: Results, column: int) -> int:
     """The level that the summary compares a column's other levels with."""
     category = results.encoding.categories[column]
-    assert results.inference.column_sums is not None and category.reference is not None
+    assert category.reference is not None
     sizes = results.inference.column_sums[results.encoding.spans[category]].sum(axis=1)
     return category.reference if sizes[category.reference] else int(sizes.argmax())
 

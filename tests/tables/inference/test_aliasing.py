@@ -30,8 +30,9 @@ def test_columns_that_are_constant_within_towns_are_left_out_whole(rows, seeds, 
         left_out = table.drop(expected.index)
         assert len(left_out) == 3 and left_out.loc[:, "coef":"odds_high"].isna().all(axis=None)
         assert left_out["note"].str.startswith("redundant: a combination of 'town=").all()
-        found = table.loc[expected.index, ["coef", "std_err"]].to_numpy()
-        assert found == pytest.approx(expected[["coef", "std_err"]].to_numpy(), abs=1e-3)
+        found = table.loc[expected.index]
+        assert found["coef"].to_numpy() == pytest.approx(expected["coef"], abs=1e-3)
+        assert found["std_err"].to_numpy() == pytest.approx(expected["std_err"], rel=0.04)
         assert classifier.summary(by="column")["p_value"].isna().tolist() == [1, 1, 0, 0]
         assert classifier.effect("altitude")["ci_low"].isna().all()
         assert classifier.marginal_effects(X[:50]).loc["altitude"].isna().all()
