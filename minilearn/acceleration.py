@@ -11,7 +11,7 @@ import numpy as np
 from minilearn import validation
 from minilearn.engine.checks import Array, UndefinedGradientError, has_static_graph, is_built_in
 from minilearn.engine.forward import EVALUATION, Mode
-from minilearn.engine.jit import COST, jit_if_possible
+from minilearn.engine.jit import jit_if_possible
 from minilearn.engine.layout import layout_of
 from minilearn.engine.memoize import Memo
 from minilearn.engine.primitives import ones
@@ -92,7 +92,7 @@ def _compiled_block(function: Callable[..., Any], fitted: Any) -> Callable[..., 
         mode, batch = Mode(training, more[size:]), Batch(x, y, weights, row)
         return in_forward_pass(function, fitted, loss, more[:size], mode, batch)
 
-    fast = jit_if_possible(of_arrays)
+    fast = jit_if_possible(of_arrays, after=30)  # by then, compiling would have paid
 
     def of_block(model: Any, loss: Any, values: Any, mode: Mode | None, block: Batch) -> Any:
         training, seeds = mode = mode or EVALUATION
@@ -113,7 +113,7 @@ def _compiled_step(step: Step, optimizer: Any, objective: Objective) -> Step:
         batch = Batch(x, y, ones(len(y), y.dtype) if weights is None else weights)
         return step(optimizer, objective.replace(rows=Block(batch, total), is_batch=True))
 
-    fast = jit_if_possible(of_arrays, credit=COST - 4, ignored=(Rows,))  # minibatches are many
+    fast = jit_if_possible(of_arrays, after=3, ignored=(Rows,))  # an epoch has many minibatches
 
     is_unweighted = isinstance(objective.rows, InMemory) and objective.rows.batch.weights is None
 

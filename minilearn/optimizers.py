@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -20,7 +21,8 @@ from minilearn.engine.checks import (
 )
 from minilearn.engine.layout import layout_of
 from minilearn.engine.primitives import clipping_factor
-from minilearn.engine.state import ModelState, restore_attributes, saved_attributes
+from minilearn.engine.state import HasLiveRate, ModelState, restore_attributes, saved_attributes
+from minilearn.engine.tracing import effect, named
 from minilearn.module import Module, Parameter
 from minilearn.objective import Gradient, Objective
 
@@ -111,7 +113,7 @@ class RandomPerturbation(Optimizer):
         return best_loss
 
 
-class GradientOptimizer(Optimizer):
+class GradientOptimizer(Optimizer, HasLiveRate):
     """Subclass this and define `update`, the rule for one parameter.
 
     `lr` is a number, or a function of the step counted from 0. With `max_norm`, the gradient first
@@ -174,8 +176,7 @@ class GradientOptimizer(Optimizer):
 
     def rate(self, step: int) -> float:
         """The learning rate of this step."""
-        lr = refusals.scheduled_rate(self.lr, step) if callable(self.lr) else self.lr
-        return self.lr_factor * (lr if callable(self.lr) else check_amount("lr", lr))
+        return self.lr_factor * named(learning_rate(self.lr, step), "lr")
 
     def decayed(self, parameter: Parameter, lr: float) -> Array:
         """The value that `update` starts from. Only `AdamW` changes it."""
@@ -193,7 +194,7 @@ class SGD(GradientOptimizer):
     """
 
     static_graph = True
-    checkpoint_keys = ("lr", "max_norm", "momentum", "nesterov", "state")
+    checkpoint_keys = ("max_norm", "momentum", "nesterov", "state")
 
     def __init__(
         self, lr: Rate, momentum: float = 0, nesterov: bool = False, max_norm: float | None = None
@@ -287,6 +288,12 @@ class AdamW(Adam):
     def decayed(self, parameter: Parameter, lr: float) -> Array:
         penalty = 1.0 if parameter.penalty is None else np.array(parameter.penalty, parameter.dtype)
         return parameter.value * (1 - lr * self.weight_decay * penalty)
+
+
+@partial(effect, example=0.5)  # compiled code calls this in each step
+def learning_rate(lr: Rate, step: int) -> float:
+    rate = lr(step) if callable(lr) else lr
+    return rate if type(rate) is float and 0 <= rate < math.inf else check_amount("lr", rate)
 
 
 def clip_gradient(gradient: Mapping[str, Any], max_norm: float) -> Gradient:

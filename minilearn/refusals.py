@@ -19,7 +19,6 @@ from minilearn.engine.checks import (
     Array,
     NotFiniteError,
     UndefinedGradientError,
-    check_amount,
     is_built_in,
     is_finite,
     listing,
@@ -462,14 +461,6 @@ def check_step(name: str, value: Array, gradient: Any) -> None:
 def check_square(square: Array) -> None:
     if not is_finite(square) and not np.isnan(square).any():  # `check_step` reports a NaN
         raise NotFiniteError("The square of the gradient overflows.")
-
-
-def _scheduled_rate(schedule: Any, step: int) -> float:
-    lr = schedule(step)
-    return lr if type(lr) is float and 0 <= lr < math.inf else check_amount(f"lr({step})", lr)
-
-
-scheduled_rate = effect(_scheduled_rate, example=0.5)
 
 
 # The trainer

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import operator
 import pickle
 import random
@@ -27,9 +28,9 @@ from minilearn.engine.tracing import (
 )
 from minilearn.engine.watch import Reachable, Watch
 
-# Compiling takes about as long as COST plain calls. Each call earns one credit, and without enough
-# credit the plain function runs. So a function that changes in every call is never much slowed.
-COST, MAX_CREDIT = 32, 512
+# Compiling takes about as long as 30 plain calls. It costs COST credits, each call earns one, and
+# without credit the plain function runs. So even a function that always changes is hardly slowed.
+COST, MAX_CREDIT = 256, 4096
 MAX_PROGRAMS = 32  # for different shapes of the arguments
 
 DRAWS = (
@@ -60,7 +61,7 @@ def jit(function: Callable[..., Any]) -> Any:
     def step(x, y):
         return np.exp(x) * y
     """
-    programs = Programs(function, credit=MAX_CREDIT)
+    programs = Programs(function)
 
     @wraps(function)
     def compiled(*args: Any, **kwargs: Any) -> Any:
@@ -76,15 +77,15 @@ def jit(function: Callable[..., Any]) -> Any:
     return compiled
 
 
-def jit_if_possible(function: Any, credit: int = 0, ignored: tuple[type, ...] = ()) -> Any:
-    """As `jit`, but only once the calls have earned it, and the plain function where it would fail.
+def jit_if_possible(function: Any, after: int, ignored: tuple[type, ...] = ()) -> Any:
+    """As `jit`, but only `after` so many calls, and the plain function wherever `jit` would fail.
 
     Objects of the `ignored` types are not watched for changes.
     """
-    programs = Programs(function, credit, ignored, is_optional=True)
+    programs, calls = Programs(function, ignored, is_optional=True), itertools.count()
 
     def compiled(*args: Any) -> Any:
-        if (program := programs.find(args)) is None:
+        if next(calls) < after or (program := programs.find(args)) is None:
             return function(*args)
         return program.context.copy().run(program.function, *args)
 
@@ -104,9 +105,9 @@ class Programs:
     __slots__ = ("by_key", "credit", "function", "ignored", "is_optional")
 
     def __init__(
-        self, function: Any, credit: int, ignored: tuple[type, ...] = (), is_optional: bool = False
+        self, function: Any, ignored: tuple[type, ...] = (), is_optional: bool = False
     ) -> None:
-        self.function, self.credit = function, credit
+        self.function, self.credit = function, MAX_CREDIT
         self.ignored, self.is_optional = ignored, is_optional
         self.by_key: dict[Any, Program] = {}
 

@@ -9,6 +9,25 @@ from weakref import WeakKeyDictionary, ref
 
 from minilearn.engine.checks import restore_attribute
 from minilearn.engine.forward import Variable
+from minilearn.engine.tracing import effect, recording, refuse
+
+
+class HasLiveRate:
+    """Keeps `lr` where compiled code reads it in each call, so a new rate needs no new code."""
+
+    __slots__ = ("_lr",)  # `jit` does not watch the slots of the library's classes
+
+    @property
+    def lr(self) -> Any:
+        if recording.get() is None:
+            return self._lr
+        return effect(getattr, example=self._lr)(self, "lr")
+
+    @lr.setter
+    def lr(self, lr: Any) -> None:
+        if recording.get() is not None:
+            refuse("an optimizer that is made, or given a new lr, in the function. Do it outside")
+        self._lr = lr
 
 
 class ModelState:
@@ -70,6 +89,7 @@ class ModelState:
 
 def saved_attributes(owner: Any, names: Any) -> dict[str, Any]:
     """These attributes as a checkpoint keeps them. Functions are left out."""
+    names = [*names, "lr"] if isinstance(owner, HasLiveRate) else names
     values = {name: value for name in names if not callable(value := getattr(owner, name))}
     return {name: v.to_saved() if isinstance(v, ModelState) else v for name, v in values.items()}
 
@@ -86,4 +106,5 @@ def settings_of(owner: Any) -> dict[str, Any]:
     """The arguments of its constructor that an object keeps as plain numbers, flags or text."""
     names = inspect.signature(type(owner).__init__).parameters
     plain = int | float | str | None
-    return {k: v for k, v in vars(owner).items() if k in names and isinstance(v, plain)}
+    kept = [name for name in names if name in vars(owner) or name == "lr"]
+    return {name: v for name in kept if isinstance(v := getattr(owner, name, ...), plain)}

@@ -9,6 +9,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
+from operator import call, is_
 from types import (
     BuiltinMethodType,
     CellType,
@@ -48,7 +49,7 @@ class Watch:
         try:
             return (
                 self._containers == self._copies
-                and all(map(operator.is_, map(operator.call, self._getters), self._references))
+                and (not self._getters or all(map(is_, map(call, self._getters), self._references)))
                 and (not self._arrays or all(_cells(a) == cells for a, cells in self._arrays))
             )
         except Exception:  # an array was compared with its replacement, or a name was deleted

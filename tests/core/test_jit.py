@@ -60,7 +60,9 @@ def with_dropout():
 CHANGES = {
     "nothing": lambda parts, i: None,
     "freezing": lambda parts, i: parts.model.unfreeze().freeze("03"[i // 2 % 2]),
-    "the rate": lambda parts, i: setattr(parts.optimizer, "lr", 0.1 * (i // 2)),
+    "the rate": lambda parts, i: setattr(
+        parts.optimizer, "lr", [0.1, 1, np.float32(0.3), -1][i // 2]
+    ),
     "a schedule": lambda parts, i: i == 3 and setattr(parts.optimizer, "lr", lambda t: 1 / (1 + t)),
     "momentum": lambda parts, i: setattr(parts.optimizer, "momentum", 0.3 * (i // 2 % 2)),
     "the optimizer": lambda parts, i: i == 3 and setattr(parts, "optimizer", ml.AdamW(0.1)),
