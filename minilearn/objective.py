@@ -44,8 +44,9 @@ def value_and_gradient(
 
     # This is the one call to autograd. It runs the function, notes each operation on the arrays,
     # and then applies the chain rule backwards through those operations.
-    value, gradients = autodiff.value_and_grad(function_of_arrays, layout.values(), has_aux)
-    return value, layout.by_name(gradients)
+    arrays = layout.values()
+    value, gradients = autodiff.value_and_grad(function_of_arrays, arrays, has_aux)
+    return value, layout.by_name(gradients, arrays)
 
 
 def batch_loss(model: Module, loss: Loss, batch: Batch) -> Any:
@@ -152,8 +153,11 @@ class Objective:
         """
         validation.match_columns(self)
         mode = self.mode or EVALUATION
-        of_block = partial(in_forward_pass, function, self.model, self.loss, values, mode)
+        of_block = partial(self.on_block(function), self.model, self.loss, values, mode)
         return self.rows.mean(of_block, values, self.loss.class_weights)
+
+    def on_block(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return partial(in_forward_pass, function)
 
     def in_training(self) -> Self:
         """This objective for one training step, in which every pass sees the same dropout."""

@@ -68,8 +68,8 @@ def arrays_for(parameters: Mapping[str, Any], values: Mapping[str, Any], what: s
     for name, value in values.items():
         if (parameter := parameters.get(name)) is None:
             raise ValueError(f"No parameter is named {name!r}. Use {listing(parameters, 30)}.")
-        arrays[name] = array = as_dtype(inputs.as_numbers(value, name), parameter.dtype)
-        if array.shape != parameter.shape:
+        arrays[name] = array = as_dtype(inputs.as_numbers(value, name), parameter.stored.dtype)
+        if array.shape != parameter.stored.shape:
             raise ValueError(
                 f"The {what} of {name} needs shape {parameter.shape}, not {array.shape}."
             )
@@ -443,8 +443,8 @@ def checked_update(name: str, parameter: Any, gradient: Array, update: Any) -> t
     """What `update` returned, with the value in the parameter's type."""
     if not (type(update) is tuple and len(update) == 2 and type(update[1]) is dict):
         raise TypeError("update must return (value, state), where the state is a dict.")
-    value = named(as_dtype(update[0], parameter.dtype), f"new {name}")
-    if value.shape != parameter.shape:
+    value = named(as_dtype(update[0], parameter.stored.dtype), "new " + name)
+    if value.shape != parameter.stored.shape:
         raise ValueError(f"update gave {name} the shape {value.shape}, not {parameter.shape}.")
     check_step(name, value, gradient)
     return value, update[1]

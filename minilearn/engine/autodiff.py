@@ -24,7 +24,7 @@ from autograd.extend import primitive
 from autograd.tracer import box_types, isbox, new_box, notrace_primitives
 
 from minilearn.engine.checks import Array
-from minilearn.engine.tracing import as_float, getval, map_leaves, named
+from minilearn.engine.tracing import as_float, getval, map_leaves, named, recording
 
 Function = Callable[[list[Any]], Any]  # of a list of arrays
 
@@ -57,7 +57,7 @@ def value_and_grad(
         raise TypeError("With has_aux=True, the function must return a pair: (loss, extra).")
     value = _one_number(result[0] if has_aux else result)
     # A mean is differentiated as it is by hand: sum over the rows first, and divide last.
-    is_traced = isbox(value) and value._trace == level
+    is_traced = type(value) in box_types and value._trace == level
     count = getattr(value._node.vjp, "divisor", 1.0) if is_traced else 1.0
     gradients = [gradient / count for gradient in backward(value, count)]
     value = _unboxed(level, value)
@@ -130,23 +130,29 @@ def _add_hint(error: Exception) -> None:
 
 
 def fused(function: Callable[..., Any]) -> Any:
-    """autograd's `primitive`, for positional arguments alone and at a third of its overhead."""
+    """autograd's `primitive`, for positional arguments alone and at a third of its overhead.
+
+    An `opaque` function stays so, and is called directly when nothing is being recorded.
+    """
+    plain = getattr(function, "__wrapped__", function)
 
     @wraps(function)
     def traced(*args: Any) -> Any:
-        top = None  # a box of the innermost trace
+        top, boxes = None, 0  # a box of the innermost trace, and how many boxes there are
         for arg in args:
-            if type(arg) in box_types and (top is None or arg._trace > top._trace):
-                top = arg
+            if type(arg) in box_types:
+                top, boxes = arg if top is None or arg._trace > top._trace else top, boxes + 1
+        call = plain if recording.get() is None else function
         if top is None:
-            return function(*args)
+            return call(*args)
         values, argnums, parents = list(args), [], []
         for i, arg in enumerate(args):
             if type(arg) in box_types and arg._trace == top._trace:
                 values[i] = arg._value
                 argnums.append(i)
                 parents.append(arg._node)
-        result, kind = traced(*values), type(top._node)
+                boxes -= type(arg._value) not in box_types
+        result, kind = (traced if boxes else call)(*values), type(top._node)
         if traced in notrace_primitives[kind]:
             return result
         return new_box(result, top._trace, kind(result, traced, values, {}, argnums, parents))

@@ -74,7 +74,7 @@ class Mode(NamedTuple):
     seeds: tuple[Any, ...] | None = ()
 
 
-EVALUATION = Mode()
+EVALUATION, TRAINING = Mode(), Mode(training=True)
 
 
 class Call(NamedTuple):

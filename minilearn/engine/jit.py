@@ -13,7 +13,7 @@ from functools import wraps
 from typing import Any, NamedTuple
 
 import numpy as np
-from autograd.tracer import isbox
+from autograd.tracer import box_types, isbox
 
 from minilearn.engine.compiler import Source, write_source
 from minilearn.engine.forward import current
@@ -143,8 +143,10 @@ def _is_traced(argument: Any) -> bool:
 
 def _key(argument: Any) -> Any:
     kind = type(argument)
-    if argument is None or kind is float or isbox(argument):
+    if argument is None or kind is float or kind in box_types:
         return kind
+    if kind is bool:
+        return argument
     if isinstance(argument, tuple | list | dict):
         items = argument.items() if isinstance(argument, dict) else enumerate(argument)
         return kind, *[(name, _key(item)) for name, item in items]

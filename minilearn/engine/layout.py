@@ -15,6 +15,7 @@ from minilearn.engine.checks import Array, is_built_in
 from minilearn.engine.forward import (
     EVALUATION,
     NOT_IN_THE_MODEL,
+    TRAINING,
     ForwardPass,
     Mode,
     Variable,
@@ -22,7 +23,7 @@ from minilearn.engine.forward import (
     draw_seed,
 )
 from minilearn.engine.primitives import as_dtype
-from minilearn.engine.tracing import named
+from minilearn.engine.tracing import named, recording
 from minilearn.engine.watch import Watch
 
 
@@ -82,7 +83,8 @@ class Layout:
 
     def values(self) -> list[Any]:
         """The array of each trainable parameter."""
-        return [named(parameter.read(), name) for name, parameter in self.trainable.items()]
+        values = [parameter.read() for parameter in self.trainable.values()]
+        return list(map(named, values, self.trainable)) if recording.get() else values
 
     def read(self) -> Array:
         return self.flat(self.values())
@@ -97,17 +99,17 @@ class Layout:
     def named(self, vector: Array) -> dict[str, Array]:
         return dict(zip(self.trainable, self.split(vector)))
 
-    def by_name(self, gradients: Iterable[Any]) -> dict[str, Array]:
-        """autograd's gradients, one for each trainable parameter, under the parameters' names."""
-        found = dict(zip(self.trainable, gradients))
-        for (name, gradient), shape in zip(found.items(), self.shapes):
-            if gradient.shape != shape:
+    def by_name(self, gradients: Iterable[Any], values: Iterable[Any]) -> dict[str, Array]:
+        """autograd's gradients for these values, under the parameters' names and in their type."""
+        found = {}
+        for name, gradient, value in zip(self.trainable, gradients, values):
+            if gradient.shape != value.shape:
                 raise ValueError(
-                    f"{name} has shape {shape}, but its gradient has shape {gradient.shape}: a "
-                    "derivative rule does not undo broadcasting. That of anp.where is one such: "
+                    f"{name} has shape {value.shape}, but its gradient has shape {gradient.shape}: "
+                    "a derivative rule does not undo broadcasting. That of anp.where is one such: "
                     "broadcast its branches first, as in b + 0 * x."
                 )
-            named(gradient, f"d {name}")
+            found[name] = named(as_dtype(gradient, value.dtype), "d " + name)
         return found
 
     def flat(self, arrays: Iterable[Array]) -> Array:
@@ -116,7 +118,9 @@ class Layout:
 
     def training_mode(self) -> Mode:
         """The mode of a new step. Each random layer draws one seed for all the step's passes."""
-        return Mode(True, tuple([draw_seed(layer.rng) for layer in self.random_layers]))
+        if not self.random_layers:
+            return TRAINING
+        return Mode(True, tuple(draw_seed(layer.rng) for layer in self.random_layers))
 
     def fixed_training_mode(self) -> Mode:
         """The mode for trials and checks. It is always the same, and uses up no generator."""

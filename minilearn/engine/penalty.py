@@ -126,8 +126,8 @@ class PenaltyFunction:
         return as_float(self._of_arrays(self.layout.split(vector)))
 
     def gradient(self, vector: Array) -> Array:
-        gradients = value_and_grad(self._of_arrays, self.layout.split(vector))[1]
-        return self.layout.flat(self.layout.by_name(gradients).values())
+        gradients = value_and_grad(self._of_arrays, arrays := self.layout.split(vector))[1]
+        return self.layout.flat(self.layout.by_name(gradients, arrays).values())
 
     def product(self, vector: Array, directions: Array) -> Array:
         times = hvp(self._of_arrays, self.layout.split(vector))

@@ -30,7 +30,7 @@ NORM_GUARD = 1e-6  # PyTorch adds this to the norm when it clips, so we do, to g
 
 def as_dtype(value: Any, dtype: Any) -> Any:
     """`value` as an array of this type. It is not copied if it already is one."""
-    if isbox(value) or (value.__class__ is np.ndarray and value.dtype == dtype):
+    if (value.__class__ is np.ndarray and value.dtype == dtype) or isbox(value):
         return value
     return _as_array(value, dtype)
 

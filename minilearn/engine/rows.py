@@ -121,6 +121,7 @@ class Rows:
     shape: tuple[int, ...]
     head: Batch  # a few rows, to try a model on
     total = 0.0  # the weight by which sums are divided; 0 until the rows are prepared
+    is_weighted = True  # False if it is known that all rows weigh the same
     widest = 1  # the outputs of the model's widest layer, which limit the rows in a block
     work = 1  # the model's multiplications for one row, which decide whether threads are used
     check: BatchFunction | None = None  # raises on a bad block; None once every block has passed
@@ -157,7 +158,7 @@ class Rows:
         summed = self.sum(function, dtype)
         if type(summed) is not tuple:
             return summed / self.divisor(class_weights)
-        if not recording.get() and not all(map(is_finite, summed[1].values())):
+        if self.is_weighted and not recording.get() and not all(map(is_finite, summed[1].values())):
             # A row of weight 0 may be the cause, since 0 times NaN is NaN. Try without such rows.
             summed = self.sum(partial(_on_weighted_rows, function), dtype)
         divisor = self.divisor(class_weights)
@@ -220,7 +221,8 @@ class Rows:
         count = batch.x.shape[0]
         if max(matrix(batch.x).cells, count * self.widest) > MAX_BLOCK_CELLS:
             return self._subset(batch, total)
-        return Block(batch._replace(first_row=0).block(slice(0, count), dtype), total)
+        block = batch._replace(first_row=0).block(slice(0, count), dtype)
+        return Block(block, total, batch.weights is not None)
 
     def _subset(self, batch: Batch, total: float | None = None) -> InMemory:
         """Some of these rows, prepared. By default, `total` counts each at the mean weight of all.
@@ -251,7 +253,7 @@ class InMemory(Rows):
     def prepared(self) -> Self:
         self.shape, self.total = self.batch.x.shape, self.batch.total_weight
         check_total(self.shape[0], self.total)
-        self.head = self.batch.head()
+        self.head, self.is_weighted = self.batch.head(), self.batch.weights is not None
         return self
 
     def gather(self, function: BatchFunction) -> Any:
@@ -278,15 +280,15 @@ class InMemory(Rows):
             x, y, weights, *_ = self.batch.take(chosen).block(slice(0, count), dtype)
             for rows in _slices(count, size):
                 total = self.total * (rows.stop - rows.start) / len(order)
-                yield Block(Batch(x[rows], y[rows], weights[rows]), total)
+                yield Block(Batch(x[rows], y[rows], weights[rows]), total, self.is_weighted)
 
 
 class Block(InMemory):
     """A minibatch that is already checked and converted. It is not split, so BLAS uses threads."""
 
-    def __init__(self, batch: Batch, total: float) -> None:
+    def __init__(self, batch: Batch, total: float, is_weighted: bool) -> None:
         self.batch = self.head = batch
-        self.shape, self.total = batch.x.shape, total
+        self.shape, self.total, self.is_weighted = batch.x.shape, total, is_weighted
 
     @np.errstate(all="ignore")
     def sum(self, function: BatchFunction, dtype: Any = float) -> Any:

@@ -67,6 +67,7 @@ HIDDEN = {
     "standardize": lambda rng: ml.Standardize(rng.normal(size=(5, 3))),
     "dropout": lambda rng: ml.Dropout(0.3, int(rng.integers(9))),
     "declared": lambda rng: Residual(3),
+    "undeclared": lambda rng: type("Undeclared", (Residual,), {})(3),
 }
 ENDS = [
     (1, [ml.Sigmoid], ml.BCELoss),
