@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from minilearn.engine.checks import Array, UndefinedGradientError, has_static_graph, is_built_in
+from minilearn.engine.checks import Array, has_static_graph, is_built_in
 from minilearn.engine.forward import Mode
-from minilearn.engine.jit import jit_if_possible
+from minilearn.engine.jit import Compiled
 from minilearn.engine.layout import layout_of
 from minilearn.engine.memoize import Memo
 from minilearn.engine.primitives import ones
@@ -91,7 +91,7 @@ def _compiled_block(function: Callable[..., Any], fitted: Any) -> Callable[..., 
         batch = Batch(x, y, weights, first_row)
         return in_forward_pass(function, fitted, loss, values, Mode(training, tuple(seeds)), batch)
 
-    fast = jit_if_possible(of_arrays, after=30)  # by then, compiling would have paid for itself
+    fast = Compiled(of_arrays, after=30)  # by then, compiling would have paid for itself
 
     def on_block(model: Any, loss: Any, values: Any, mode: Mode, block: Batch) -> Any:
         if recording.get() and not _is_static(model, loss):
@@ -127,16 +127,17 @@ def _compiled_step(step: Step, optimizer: Any, objective: Objective) -> Step:
         batch = Batch(x, y, ones(len(y), y.dtype) if weights is None else weights)
         return step(optimizer, objective.replace(rows=Block(batch, total, True), is_batch=True))
 
-    fast = jit_if_possible(of_arrays, after=3, ignored=(Rows,))  # an epoch has many minibatches
+    fast = Compiled(of_arrays, after=3, ignored=(Rows,))  # an epoch has many minibatches
 
-    def fast_step(optimizer: Any, batch: Objective) -> float:
-        rows = batch.rows
-        if type(rows) is not Block or not hasattr(rows.batch.x, "dtype"):  # not an encoded table
-            return step(optimizer, batch)
+    def fast_step(current: Any, batch: Objective) -> float:
+        rows = batch.rows  # an encoded table has no dtype, and a callback may swap the optimizer
+        if (
+            type(rows) is not Block
+            or not hasattr(rows.batch.x, "dtype")
+            or current is not optimizer
+        ):
+            return step(current, batch)
         x, y, weights, *_ = rows.batch
-        try:
-            return fast(x, y, weights if rows.is_weighted else None, rows.total)
-        except UndefinedGradientError:  # the plain step tries again without the rows of no weight
-            return step(optimizer, batch)
+        return fast(x, y, weights if rows.is_weighted else None, rows.total)
 
     return fast_step if has_static_graph(optimizer) else step

@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from minilearn.engine.budgets import SAMPLE_ROWS
 from minilearn.engine.checks import Array, as_call, check_amount, check_count, check_fraction
 from minilearn.history import describe, not_logged
 from minilearn.metrics import LESS_IS_BETTER, NAMES, measure
 from minilearn.objective import Objective
 from minilearn.optimizers import GradientOptimizer
+
+EXACT_ROWS = 10_000  # on more rows, the loss before training is measured on a sample
 
 
 class Callback:
@@ -93,7 +94,7 @@ class Run:
         setup: Mapping[str, Any] | None,
     ) -> None:
         self.trainer, self.objective, self.validation = trainer, objective, validation
-        self.model, self.optimizer, self.history = trainer.model, trainer.optimizer, trainer.history
+        self.model, self.history = trainer.model, trainer.history
         self.callbacks = callbacks
         self.epochs = check_count("epochs", epochs, least=0)
         self.batch_size = None if batch_size is None else check_count("batch_size", batch_size)
@@ -102,6 +103,14 @@ class Run:
         self.last_epoch, self.step = self.epoch + epochs, self.history.steps
         self.loss = self.first_loss = math.nan
         self.setup = dict(setup or {})  # what else a checkpoint must match to resume this run
+
+    @property
+    def optimizer(self) -> Any:
+        return self.trainer.optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Any) -> None:
+        self.trainer.optimizer = optimizer
 
     @property
     def lr(self) -> float | None:
@@ -120,7 +129,7 @@ class Run:
         row = {}
         for prefix, objective in (("", self.objective), ("val_", self.validation)):
             if objective is not None:
-                if on_sample and objective.rows.shape[0] > SAMPLE_ROWS:
+                if on_sample and objective.rows.shape[0] > EXACT_ROWS:
                     objective = objective.replace(rows=objective.rows.pilot)
                 for name, value in measure(objective, self.trainer.metrics).items():
                     row[prefix + name] = value

@@ -1,4 +1,8 @@
-"""The built-in layers. Each `forward` is the layer's formula, and is what runs in training."""
+"""The built-in layers. Each `forward` is the layer's formula, and is what runs in training.
+
+`affine`, `sigmoid` and the like are NumPy formulas that autograd differentiates in one step. They
+are in engine/primitives.py, each beside its derivative.
+"""
 
 from __future__ import annotations
 
@@ -75,7 +79,8 @@ class Sigmoid(Module):
     static_graph = True
 
     def forward(self, z: Any) -> Any:
-        return apply_link(sigmoid, z)  # sigmoid(z), from which a loss can find z again
+        # This is sigmoid(z). It also notes z beside the result, where `logits_of` looks it up.
+        return apply_link(sigmoid, z)
 
 
 class Softmax(Module):
@@ -88,7 +93,7 @@ class Softmax(Module):
     static_graph = True
 
     def forward(self, z: Any) -> Any:
-        return apply_link(softmax, z)  # softmax(z), from which a loss can find z again
+        return apply_link(softmax, z)  # softmax(z), with z noted as in Sigmoid
 
 
 class Sequential(Module):

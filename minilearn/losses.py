@@ -49,7 +49,7 @@ class Loss:
         raise NotImplementedError(f"{type(self).__name__} must define forward(self, output, y).")
 
     def __call__(self, output: Any, y: Any, sample_weight: Any = None) -> Any:
-        output, y, weights, total = refusals.loss_arguments(self, output, y, sample_weight)
+        output, y, weights, total = refusals.checked_loss_arguments(self, output, y, sample_weight)
         if (class_weights := self.class_weights(y)) is not None:
             total = weighted_sum(class_weights, weights)
         mean = weighted_mean(row_losses(self, output, y), weights, total)
@@ -70,8 +70,8 @@ class Loss:
 
 def row_losses(loss: Loss, output: Any, y: Array) -> Any:
     """`loss.forward` on a model's output, with one number for each row."""
-    output = refusals.output_for(loss, output, len(y))
-    losses = loss.forward(output, refusals.labels_for(loss, y, output))
+    output = refusals.checked_output(loss, output, len(y))
+    losses = loss.forward(output, refusals.declared_labels(loss, y, output))
     columns = refusals.columns_of_losses(loss, losses, output)
     return losses if columns == 1 else anp.sum(losses, axis=1) / columns
 
@@ -93,8 +93,8 @@ class BCELoss(Loss):
         self.pos_weight = refusals.class_weights("pos_weight", pos_weight)
 
     def forward(self, p: Any, y: Array) -> Any:
-        # p rounds to 1 long before the gradient vanishes. So if p came from a Sigmoid, the same
-        # formula is computed from the logits z. Its derivative by z is p - y.
+        # p rounds to 1 long before the gradient vanishes. So if a Sigmoid made p, and noted its
+        # input z, the same formula is computed as log(1 + exp(z)) - y z. Its derivative is p - y.
         if (z := logits_of(p, sigmoid)) is not None:
             return _log_loss(z, y, self.pos_weight)
         refusals.check_probabilities(p, y, "Sigmoid")

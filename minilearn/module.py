@@ -32,6 +32,9 @@ class Parameter(Variable):
     `penalty` multiplies `l2` and `l1` for this parameter: a number, or an array that broadcasts to
     its shape. Left as None, it is 0 for a parameter whose name ends in "bias", and otherwise 1.
 
+    The base class keeps the array in `stored`. `read()` returns it, and `store(array)` replaces it
+    without the copy and the conversion that setting `.value` makes.
+
     >>> Parameter([1, 2]).value
     array([1., 2.])
     """
@@ -122,20 +125,20 @@ class Module(Tree):
     def set_parameters(self, values: Mapping[str, Any]) -> None:
         """Replace some or all of the arrays. After an error, none has changed."""
         parameters = self.named_parameters()
-        values = refusals.arrays_for(parameters, values, "new value")
+        values = refusals.checked_arrays(parameters, values, "new value")
         refusals.check_arrays(values, "new value")
         for name, value in values.items():
             parameters[name].value = value
 
     def freeze(self, *names: str) -> Self:
         """Keep the named parameters or layers out of training. With no names, freeze all."""
-        for parameter in refusals.parameters_under(self, names):
+        for parameter in refusals.chosen_parameters(self, names):
             parameter.frozen = True
         return self
 
     def unfreeze(self, *names: str) -> Self:
         """Undo `freeze`."""
-        for parameter in refusals.parameters_under(self, names):
+        for parameter in refusals.chosen_parameters(self, names):
             parameter.frozen = False
         return self
 
@@ -149,8 +152,3 @@ class Module(Tree):
     def __setattr__(self, name: str, value: Any) -> None:
         refusals.check_assignment(self, name, value)
         super().__setattr__(name, value)
-
-    def __dir__(self) -> list[str]:
-        """Tab completion leaves out what only the library asks of a module."""
-        internal = {"buffers", "children", "input_width", "is_random", "static_graph"}
-        return [name for name in super().__dir__() if name not in internal or name in vars(self)]

@@ -1,4 +1,8 @@
-"""The gradient of a function of a model, and `Objective`: the loss over data, to be minimised."""
+"""The gradient of a function of a model, and `Objective`: the loss over data, to be minimised.
+
+An optimizer calls `Objective.value_and_gradient`. That calls `batch_loss_and_gradient` for each
+block of rows, adds the results up, divides them by the total weight, and adds the penalty.
+"""
 
 from __future__ import annotations
 
@@ -42,8 +46,8 @@ def value_and_gradient(
         with layout.gradient_pass(arrays):  # in here, each parameter's .value is one of `arrays`
             return refusals.warn_if_constant(function(model), arrays)
 
-    # This is the one call to autograd. It runs the function, notes each operation on the arrays,
-    # and then applies the chain rule backwards through those operations.
+    # This is the one call to autograd: `autograd.value_and_grad`, in a form that threads can share.
+    # It runs the function, notes each operation, and then applies the chain rule backwards.
     arrays = layout.values()
     value, gradients = autodiff.value_and_grad(function_of_arrays, arrays, has_aux)
     return value, layout.by_name(gradients, arrays)
@@ -157,10 +161,11 @@ class Objective:
         return self.rows.mean(of_block, values, self.loss.class_weights)
 
     def on_block(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """What runs on each block of rows. The trainer overrides this with compiled code."""
         return partial(in_forward_pass, function)
 
     def in_training(self) -> Self:
-        """This objective for one training step, in which every pass sees the same dropout."""
+        """This objective with dropout on, and the same mask in every pass. It may be so already."""
         if self.mode is not None:
             return self
         validation.match_columns(self, remember=True)

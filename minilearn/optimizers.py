@@ -91,7 +91,7 @@ class RandomPerturbation(Optimizer):
         refusals.check_trainable(layout.trainable)
         if self.state.is_new(layout.parameters):  # a new model gets the same noise as the first
             self.rng = np.random.default_rng(self.seed)
-        width, _ = self.state.of(layout.parameters)
+        width, _ = self.state.of(layout.parameters)  # a variable that is kept for this model
         scale = width.read() if self.scale is None else self.scale
 
         best = objective.vector()
@@ -157,9 +157,12 @@ class GradientOptimizer(Optimizer, HasLiveRate):
         """Update the parameters that `gradient` names. After an error, nothing has changed."""
         check_instance("model", model, Module, "Sequential(Linear(8, 1), Sigmoid())")
         parameters = layout_of(model).parameters
-        gradient = refusals.gradient_for(self, parameters, gradient)  # without frozen parameters
+        gradient = refusals.checked_gradient(
+            self, parameters, gradient
+        )  # without frozen parameters
         if self.max_norm is not None:
             gradient = clip_gradient(gradient, self.max_norm)
+        # Variables that are kept for this model: its count of steps, and each parameter's State.
         steps, states = self.state.of(parameters)
         lr = self.rate(steps.read())
 

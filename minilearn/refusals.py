@@ -51,7 +51,7 @@ def check_assignment(module: Any, name: str, value: Any) -> None:
         )
 
 
-def parameters_under(module: Any, names: tuple[str, ...]) -> list[Any]:
+def chosen_parameters(module: Any, names: tuple[str, ...]) -> list[Any]:
     """The parameters that have these names, or that belong to layers of these names."""
     known = {n: part for n, part in layout_of(module).parts.items() if isinstance(part, Variable)}
     chosen = [] if names else list(known)
@@ -62,7 +62,7 @@ def parameters_under(module: Any, names: tuple[str, ...]) -> list[Any]:
     return [known[name] for name in chosen]
 
 
-def arrays_for(parameters: Mapping[str, Any], values: Mapping[str, Any], what: str) -> Any:
+def checked_arrays(parameters: Mapping[str, Any], values: Mapping[str, Any], what: str) -> Any:
     """`values` as arrays, if each has the name and the shape of a parameter."""
     arrays = {}
     for name, value in values.items():
@@ -137,7 +137,7 @@ def class_weights(name: str, weights: Any) -> Array | None:
     return array
 
 
-def loss_arguments(loss: Any, output: Any, y: Any, sample_weight: Any) -> tuple[Any, ...]:
+def checked_loss_arguments(loss: Any, output: Any, y: Any, sample_weight: Any) -> tuple[Any, ...]:
     """The output, the labels, a weight for each row, and the sum of the weights."""
     given = output
     if not isbox(output):
@@ -200,7 +200,7 @@ def as_columns(output: Any, rows: int) -> Any:
     return Output(values.reshape((rows, shape[-1] if len(shape) == 3 else 1)), link).linked()
 
 
-def output_for(loss: Any, output: Any, rows: int) -> Any:
+def checked_output(loss: Any, output: Any, rows: int) -> Any:
     """The output with shape `(rows, k)`, if it is of the kind that the loss takes."""
     output = as_columns(output, rows)
     link, logits = link_of(output)
@@ -219,7 +219,7 @@ def output_for(loss: Any, output: Any, rows: int) -> Any:
     return output
 
 
-def labels_for(loss: Any, y: Array, output: Any) -> Array:
+def declared_labels(loss: Any, y: Array, output: Any) -> Array:
     """The labels in the form that the loss declares."""
     if loss.labels is None:
         return y
@@ -430,10 +430,12 @@ def gradient_arrays(gradient: Any) -> dict[str, Array]:
     return {name: inputs.as_numbers(values, name) for name, values in gradient.items()}
 
 
-def gradient_for(optimizer: Any, parameters: Mapping[str, Any], gradient: Any) -> dict[str, Array]:
+def checked_gradient(
+    optimizer: Any, parameters: Mapping[str, Any], gradient: Any
+) -> dict[str, Array]:
     """The gradient's arrays for the parameters that are not frozen."""
     _check_is_mapping(gradient)
-    arrays = arrays_for(parameters, gradient, "gradient")
+    arrays = checked_arrays(parameters, gradient, "gradient")
     if not is_built_in(optimizer):  # the built-in rules pass a NaN on to `check_step`
         check_arrays(arrays, "gradient")
     return {name: array for name, array in arrays.items() if not parameters[name].frozen}

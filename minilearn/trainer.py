@@ -101,7 +101,8 @@ class Trainer:
         callbacks = sorted(self.callbacks, key=lambda callback: callback.runs_last)
         if not any(callback.shows_progress for callback in callbacks):
             callbacks.insert(0, ProgressBar())
-        # These stand-ins give the same results in less time. Without them, all works as it reads.
+        # This swaps in compiled versions of the objectives and of training_step. They give the same
+        # results in less time, so the code below does exactly what it says.
         objective, validation, step = acceleration.of(self, objective, validation, training_step)
         run = Run(self, callbacks, objective, validation, epochs, batch_size, tol, setup)
         self._train(run, step, None if resume is None else Resumption(resume, run))
@@ -133,18 +134,18 @@ class Trainer:
                 callback.on_fit_end(run)
 
     def _train_epoch(self, run: Run, step: Callable[..., float]) -> None:
-        optimizer, history = self.optimizer, self.history
+        history = self.history
         layout, last_finite = run.objective.layout, run.objective.vector()
         try:
             for batch in run.objective.batches(run.batch_size, self.rng):
-                run.loss = step(optimizer, batch)  # training_step, below
+                run.loss = step(self.optimizer, batch)  # training_step, at the end of this file
                 run.step += 1
                 if math.isnan(run.first_loss):
                     run.first_loss = run.loss or 0.0
                 for callback in run.callbacks:
                     callback.on_step_end(run)
-                if optimizer.stop_reason:
-                    run.stop(optimizer.stop_reason)
+                if self.optimizer.stop_reason:
+                    run.stop(self.optimizer.stop_reason)
                 if history.stop_reason:
                     break
             row = {"epoch": run.epoch, **run.measure()}  # the loss and the metrics on all rows
@@ -154,8 +155,9 @@ class Trainer:
             raise refusals.divergence(run, error) from error
         history.rows.append(row)
         history.steps = run.step
-        if run.tol is not None and run.epoch - run.first_epoch > optimizer.patience:
-            losses = [row["loss"] for row in history.rows[-optimizer.patience - 1 :]]
+        patience = self.optimizer.patience
+        if run.tol is not None and run.epoch - run.first_epoch > patience:
+            losses = [row["loss"] for row in history.rows[-patience - 1 :]]
             if max(losses) - min(losses) <= run.tol:
                 run.stop("converged")
 
@@ -178,5 +180,5 @@ class Trainer:
 
 
 def training_step(optimizer: Optimizer, batch: Objective) -> float:
-    """One update of the model, on one batch of rows."""
+    """One update of the model on one batch of rows, with dropout turned on."""
     return optimizer.step(batch.in_training())

@@ -100,7 +100,7 @@ def _try_model(layout: Layout, loss: Loss, head: Batch) -> tuple[Array, int]:
     rows = len(head.y)
     with layout.forward_pass(layout.values()) as running:
         running.calls = calls = list[Call]()
-        output = refusals.output_for(loss, layout.model(head.x), rows)
+        output = refusals.checked_output(loss, layout.model(head.x), rows)
         if not layout.is_built_in and output.shape[1] == rows > 2:
             fewer = layout.model(matrix(head.x).block(slice(0, rows - 1)))
             if np.shape(fewer) == (rows - 1, rows - 1):

@@ -59,7 +59,7 @@ def _checked(x: Any, dtype: Any, columns: Any, first_row: int = 0) -> Any:
     if isinstance(x, np.ndarray):
         x = as_dtype(x, dtype)
         if type(x) is np.ndarray:  # and not a tracer. It may be the user's own array.
-            (x := x.view()).setflags(False)
+            (x := x.view()).setflags(write=False)
     elif not isinstance(x, Matrix):
         x = x.astype(dtype) if x.dtype != dtype else x
     check_cells(x, "X", first_row, columns)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import inspect
-import itertools
 import operator
 import pickle
 import random
+import sys
 from collections.abc import Callable
-from contextvars import Context, copy_context
-from functools import wraps
+from contextvars import Context
+from functools import update_wrapper
+from types import MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
-from autograd.tracer import box_types, isbox
+from autograd.tracer import isbox
 
 from minilearn.engine.compiler import Source, write_source
 from minilearn.engine.forward import current
@@ -22,6 +23,7 @@ from minilearn.engine.tracing import (
     IN_PLACE,
     CompileError,
     Recording,
+    map_leaves,
     prepare_autograd,
     recording,
     refuse,
@@ -34,20 +36,21 @@ COST, MAX_CREDIT = 256, 4096
 MAX_PROGRAMS = 32  # for different shapes of the arguments
 
 DRAWS = (
-    "the function's own random draws, or anything else that differs from call to call. Make the "
-    "numbers outside and pass them as an argument, or use ml.Dropout"
+    "the function's own random draws, an iterator, or anything else that differs from call to "
+    "call. Make the numbers outside and pass them as an argument, or use ml.Dropout"
 )
 CHANGES = (
-    "a function that changes a variable, an attribute or a list outside it. Return the value, "
-    "and keep it outside the function, as in losses.append(step(x, y))"
+    "a function that changes a variable, an attribute, a list or a dict outside it, or one that "
+    "it is given. Return the value, and keep it outside the function, as in "
+    "losses.append(step(x, y))"
 )
-TOO_LARGE = (
-    "# Not compiled: the function refers to more data than can be checked for changes in each\n"
-    "# call. Pass large arrays as arguments.\n"
+UNWATCHED = (
+    "# Not compiled: the function refers to more than can be checked for changes in each call.\n"
+    "# Pass large arrays as arguments.\n"
 )
 
 
-def jit(function: Callable[..., Any]) -> Any:
+def jit(function: Callable[..., Any]) -> Compiled:
     """Compile a function of arrays that uses models, losses, gradients and gradient optimizers.
 
     The result is that of the plain function, bit for bit. It is compiled again for arguments of
@@ -61,79 +64,88 @@ def jit(function: Callable[..., Any]) -> Any:
     def step(x, y):
         return np.exp(x) * y
     """
-    programs = Programs(function)
-
-    @wraps(function)
-    def compiled(*args: Any, **kwargs: Any) -> Any:
-        if kwargs:
-            bound = inspect.signature(function).bind(*args, **kwargs)
-            args, kwargs = bound.args, bound.kwargs
-        if kwargs or (program := programs.find(args)) is None:
-            return function(*args, **kwargs)
-        compiled.source = program.source  # type: ignore[attr-defined]
-        return program.context.copy().run(program.function, *args)
-
-    compiled.source = ""  # type: ignore[attr-defined]
-    return compiled
-
-
-def jit_if_possible(function: Any, after: int, ignored: tuple[type, ...] = ()) -> Any:
-    """As `jit`, but only `after` so many calls, and the plain function wherever `jit` would fail.
-
-    Objects of the `ignored` types are not watched for changes.
-    """
-    programs, calls = Programs(function, ignored, is_optional=True), itertools.count()
-
-    def compiled(*args: Any) -> Any:
-        if next(calls) < after or (program := programs.find(args)) is None:
-            return function(*args)
-        return program.context.copy().run(program.function, *args)
-
-    return compiled
+    return Compiled(function)
 
 
 class Program(NamedTuple):
-    function: Callable[..., Any]
+    """The code for arguments of one shape. If `function` is None, the plain function runs."""
+
+    function: Callable[..., Any] | None
     source: str
     watch: Watch  # the program holds while this is unchanged
-    context: Context  # in which NumPy gives no warnings; entering it is quicker than np.errstate
+    generators: list[Any]  # the bit generators that it draws from
 
 
-class Programs:
-    """The compiled versions of one function, by the shapes and types of its arguments."""
+class Compiled:
+    """A function, with its compiled programs by the shapes and types of the arguments.
 
-    __slots__ = ("by_key", "credit", "function", "ignored", "is_optional")
+    The trainer passes `after`. Then nothing is compiled before that many calls, a function that
+    cannot be compiled runs as it is, and objects of the `ignored` types are not watched.
+    """
 
-    def __init__(
-        self, function: Any, ignored: tuple[type, ...] = (), is_optional: bool = False
-    ) -> None:
-        self.function, self.credit = function, MAX_CREDIT
-        self.ignored, self.is_optional = ignored, is_optional
-        self.by_key: dict[Any, Program] = {}
+    # In slots, these are no part of what an outer `jit` watches.
+    __slots__ = ("__dict__", "after", "context", "credit", "ignored", "programs", "source")
+    __wrapped__: Callable[..., Any]
 
-    def find(self, args: tuple[Any, ...]) -> Program | None:
-        """The program for these arguments, or None if the plain function should run."""
-        if current.get() is not None or recording.get() is not None:
-            return None  # an outer gradient or recording must see what the function does
+    def __init__(self, function: Any, after: int | None = None, ignored: tuple[type, ...] = ()):
+        update_wrapper(self, function, updated=())
+        self.after, self.ignored, self.credit, self.source = after, ignored, MAX_CREDIT, ""
+        self.programs: dict[Any, Program] = {}
+        # Programs run in this context, which is quicker to enter than np.errstate. What NumPy would
+        # warn of is an error in it, and so is left to the plain function. The trainer never warns.
+        self.context = Context()
+        self.context.run(np.seterr, all="raise" if after is None else "ignore", under="ignore")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            bound = inspect.signature(self.__wrapped__).bind(*args, **kwargs)
+            args, kwargs = bound.args, bound.kwargs
+        # Inside a gradient or a recording, the plain function runs, so that they see what it does.
+        is_nested = current.get() is not None or recording.get() is not None
+        if not (kwargs or is_nested) and (program := self._program_for(args)):
+            function, self.source, _, generators = program
+            states = generators and [generator.state for generator in generators]
+            try:
+                if function:
+                    return self.context.copy().run(function, *args)
+            except Exception:  # nothing is stored yet, so the plain function can meet the error
+                for generator, state in zip(generators, states):
+                    generator.state = state
+        return self.__wrapped__(*args, **kwargs)
+
+    def _program_for(self, args: tuple[Any, ...]) -> Program | None:
         key = tuple([(a.shape, a.dtype) if type(a) is np.ndarray else _key(a) for a in args])
         self.credit += 1
-        if (program := self.by_key.get(key)) and program.watch.is_unchanged():
+        if (program := self.programs.get(key)) and program.watch.is_unchanged():
             return program
+        if self.after:
+            self.after -= 1
+            return None
         if self.credit < COST or any(map(isbox, args)):
             return None
         self.credit = min(self.credit, MAX_CREDIT) - COST
-        if len(self.by_key) >= MAX_PROGRAMS:
-            self.by_key = {}
         try:
-            program = _compile(self.function, args, self.ignored)
+            program = _compile(self.__wrapped__, args, self.ignored)
         except CompileError:
-            if not self.is_optional:
+            if self.after is None:
                 raise
-            program = _plain(self.function, "")
+            program = Program(None, "", Watch(), [])
         except Exception:
-            return None  # the plain function raises the error, after all that it does before it
-        self.by_key[key] = program
+            return None  # the plain function raises it too, after all that it does before
+        self.programs = (self.programs if len(self.programs) < MAX_PROGRAMS else {}) | {
+            key: program
+        }
         return program
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        """As a method, it is given `self`."""
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        """A copy compiles its own copy of the function. A decorated function is found by name."""
+        module = sys.modules.get(self.__module__)
+        name = getattr(self, "__qualname__", "")
+        return name if getattr(module, name, None) is self else (jit, (self.__wrapped__,))
 
 
 def _is_traced(argument: Any) -> bool:
@@ -143,29 +155,30 @@ def _is_traced(argument: Any) -> bool:
 
 def _key(argument: Any) -> Any:
     kind = type(argument)
-    if argument is None or kind is float or kind in box_types:
+    if argument is None or kind is float:
         return kind
-    if kind is bool:
-        return argument
+    if isinstance(argument, int | str | range):
+        return kind, argument
     if isinstance(argument, tuple | list | dict):
         items = argument.items() if isinstance(argument, dict) else enumerate(argument)
         return kind, *[(name, _key(item)) for name, item in items]
-    if _is_traced(argument):
-        return kind, argument.shape, argument.dtype
-    if hasattr(kind, "__array__"):
+    if not hasattr(kind, "shape"):
+        return id(argument)
+    if not (_is_traced(argument) or isbox(argument)):
         refuse(f"a {kind.__name__} as an argument. Pass NumPy arrays, as from .to_numpy()")
-    return (kind, argument) if isinstance(argument, int | str | range) else id(argument)
+    return kind, argument.shape, argument.dtype
 
 
 def _compile(function: Any, args: tuple[Any, ...], ignored: tuple[type, ...]) -> Program:
     """Record twice. Anything that differs in the second recording would differ in every call."""
     first, _ = _record(function, args)
-    watch = Reachable([function, *_settings(args)], ignored)
-    if not watch.is_complete:
-        return _plain(function, TOO_LARGE)
-    generators = _states(watch.generators)
+    settings = map_leaves(lambda leaf: None if _is_traced(leaf) else leaf, args)
+    watch = Reachable([function, settings], ignored)
+    if not (watch.is_complete and watch.is_unchanged()):
+        return Program(None, UNWATCHED, Watch(), [])
+    states = _states(watch.generators)
     source, variables = _record(function, args)
-    if generators != _states(watch.generators):
+    if states != _states(watch.generators) or (watch.calls_next and watch.has_iterator):
         refuse(DRAWS)
     if not watch.is_unchanged():
         refuse(CHANGES)
@@ -173,20 +186,8 @@ def _compile(function: Any, args: tuple[Any, ...], ignored: tuple[type, ...]) ->
         refuse(DRAWS)
     for variable in variables:
         watch.add_container(vars(variable))
-    with np.errstate(all="ignore"):
-        return Program(source.define(), source.text, watch, copy_context())
-
-
-def _plain(function: Any, source: str) -> Program:
-    return Program(function, source, Watch(), copy_context())
-
-
-def _settings(tree: Any) -> list[Any]:
-    """The arguments that are not traced."""
-    if isinstance(tree, tuple | list | dict):
-        items = tree.values() if isinstance(tree, dict) else tree
-        return [leaf for item in items for leaf in _settings(item)]
-    return [] if _is_traced(tree) else [tree]
+    used = [item for item in source.namespace.values() if isinstance(item, np.random.Generator)]
+    return Program(source.define(), source.text, watch, [rng.bit_generator for rng in used])
 
 
 def _states(generators: list[Any]) -> bytes:
@@ -205,36 +206,34 @@ def _record(function: Any, args: tuple[Any, ...]) -> tuple[Source, set[Any]]:
     active = Recording()
     names = [*inspect.signature(function).parameters, *["argument"] * len(args)]
     inputs = [active.input(argument, name) for argument, name in zip(args, names)]
-    nodes = [tracer.node for tracer in inputs]
+    given = [*map(_unpacked, inputs, args)]
+    before, _alive = map_leaves(id, given), map_leaves(lambda leaf: leaf, given)
     token = recording.set(active)
     try:
-        result = function(*map(_unpacked, inputs, args))
-    except (ValueError, TypeError) as error:
-        if isinstance(error.__cause__, CompileError):  # NumPy wraps it in an error of its own
-            raise error.__cause__ from None
-        raise
+        result = function(*given)
     finally:
         recording.reset(token)
+        if active.refusal:  # even if NumPy or the function has caught it
+            raise active.refusal from None
+    if map_leaves(id, given) != before:
+        refuse(CHANGES)
     if any(array.tobytes() != cells for array, cells in active.constants.values()):
         refuse(IN_PLACE)
-    name = getattr(function, "__name__", "")
+    name, nodes = getattr(function, "__name__", ""), [tracer.node for tracer in inputs]
     source = write_source(name if name.isidentifier() else "step", active, nodes, result)
     return source, {*active.reads, *active.writes}
 
 
 def _unpacked(tracer: Any, argument: Any) -> Any:
     """The argument with a tracer in place of each array and float in it."""
-    if isinstance(argument, tuple | list | dict):
-        keys = argument if isinstance(argument, dict) else range(len(argument))
-        items = [_unpacked(_item(tracer, key), argument[key]) for key in keys]
-        if isinstance(argument, dict):
-            return dict(zip(argument, items))
-        return getattr(argument, "_make", type(argument))(items)
-    return tracer if _is_traced(argument) else argument
-
-
-def _item(container: Any, key: Any) -> Any:
-    example = container.recording.input(container.node.example[key]).node.example
-    tracer = container.recording.add(operator.getitem, (container, key), {}, example)
-    tracer.is_shared = True
-    return tracer
+    if not isinstance(argument, tuple | list | dict):
+        tracer.is_shared = True
+        return tracer if _is_traced(argument) else argument
+    items = {}
+    for key in argument if isinstance(argument, dict) else range(len(argument)):
+        example = tracer.recording.input(argument[key]).node.example
+        item = tracer.recording.add(operator.getitem, (tracer, key), {}, example)
+        items[key] = _unpacked(item, argument[key])
+    if isinstance(argument, dict):
+        return items
+    return getattr(argument, "_make", type(argument))(items.values())

@@ -11,7 +11,7 @@ import operator
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cache, partial, wraps
+from functools import partial, wraps
 from typing import Any, NoReturn
 
 import numpy as np
@@ -19,7 +19,7 @@ from autograd.extend import VSpace
 from autograd.numpy import numpy_vjps, numpy_wrapper
 from autograd.numpy.numpy_boxes import ArrayBox
 from autograd.numpy.numpy_vspaces import ArrayVSpace
-from autograd.tracer import box_types, isbox
+from autograd.tracer import box_types, isbox, trace_primitives_map
 
 # These depend on shapes and types alone, which are the same in every call of one recording.
 STATIC = {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj}
@@ -31,12 +31,14 @@ DATA_DEPENDENT = {
 }  # fmt: skip
 
 USES_VALUE = (
-    "a Python branch on an array, or an array used as a Python number, list or text. Write "
-    "anp.where(condition, a, b) for an if, or return the array and look at it outside the function"
+    "a Python branch on, or a Python use of, a value that varies between calls: an array, a float "
+    "argument or a step count. Write anp.where(condition, a, b) for an if, anp.minimum for min and "
+    "anp.sqrt for math.sqrt, or return the value and look at it outside the function"
 )
 CONVERTS = (
-    "a conversion such as np.array(a), or a plain array that is indexed by an argument. Write "
-    "anp.array(a), with import autograd.numpy as anp, and pass the rows X[rows] as an argument"
+    "np.array(a) or np.asarray(a), a list in place of an array, or a fixed array that is indexed "
+    "by an argument. Write anp.array(a) or anp.stack([a, b]), with import autograd.numpy as anp. "
+    "For X[rows], pass X as an argument too, or select the rows outside the function"
 )
 IN_PLACE = (
     "a change of an array in place. Make a new array: write a = a + b for a += b, and "
@@ -53,7 +55,10 @@ class CompileError(TypeError):
 
 
 def refuse(what: str, *_: Any, **__: Any) -> NoReturn:
-    raise CompileError(f"jit cannot follow {what}.")
+    error = CompileError(f"jit cannot follow {what}.")
+    if active := recording.get():
+        active.refusal = error
+    raise error
 
 
 def getval(value: Any) -> Any:
@@ -92,6 +97,7 @@ class Recording:
     reads: dict[Any, Any] = field(default_factory=dict)  # the tracers for each variable's value
     writes: dict[Any, Any] = field(default_factory=dict)
     constants: dict[int, tuple[Any, bytes]] = field(default_factory=dict)  # arrays, as first seen
+    refusal: CompileError | None = None
 
     def input(self, value: Any, name: str = "") -> Tracer:
         if isinstance(value, np.ndarray):
@@ -122,7 +128,7 @@ class Recording:
         """A tracer's node. Anything else is a constant, and stands for itself."""
         if type(leaf) is Tracer:
             if leaf.recording is not self:
-                refuse("an array that was kept from an earlier call. Return it from the function")
+                refuse("a value that an earlier call kept outside the function. Return it instead")
             return leaf.node
         if isinstance(leaf, np.ndarray) and id(leaf) not in self.constants:
             self.constants[id(leaf)] = leaf, leaf.tobytes()
@@ -288,25 +294,34 @@ def opaque(function: Callable[..., Any]) -> Callable[..., Any]:
     return recorded
 
 
-@cache
+_prepared: set[Any] = set()
+
+
 def prepare_autograd() -> None:
-    """Wrap the few functions of autograd that call `np.array`, which no tracer can follow.
+    """Have the primitives that no tracer can enter recorded as one call each.
 
-    They serve `anp.dot`, `array`, `stack` and `einsum`. For real arrays, nothing changes.
+    They are SciPy's, the user's own, and the few of autograd's that call `np.array`. For real
+    arrays, nothing changes.
     """
-
-    def on_examples(function: Any) -> Any:
-        return lambda *args: function(*[a.node.example if type(a) is Tracer else a for a in args])
-
-    for wrap, primitive in [
-        (opaque, numpy_vjps.dot_adjoint_0),
-        (opaque, numpy_vjps.dot_adjoint_1),
-        (opaque, numpy_wrapper._array_from_scalar_or_array),
-        (opaque, numpy_wrapper.array_from_args),
-        (on_examples, numpy_wrapper.parse_einsum_input),  # its caller needs only the subscripts
-    ]:
+    converters = [
+        *(numpy_vjps.dot_adjoint_0, numpy_vjps.dot_adjoint_1, numpy_wrapper.parse_einsum_input),
+        *(numpy_wrapper._array_from_scalar_or_array, numpy_wrapper.array_from_args),
+    ]
+    for primitive in {*trace_primitives_map.values(), *converters} - _prepared:
+        _prepared.add(primitive)
         cell = primitive.__closure__[primitive.__code__.co_freevars.index("f_raw")]
-        cell.cell_contents = wrap(cell.cell_contents)
+        module = getattr(function := cell.cell_contents, "__module__", None) or "numpy"
+        is_traceable = module.startswith(("numpy", "autograd")) and "scipy" not in module
+        if primitive in converters or not (is_traceable or isinstance(function, np.ufunc)):
+            cell.cell_contents = partial(_as_one_call, function)
+
+
+def _as_one_call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if Tracer not in map(type, args):
+        return function(*args, **kwargs)
+    if function.__name__ == "parse_einsum_input":  # its caller needs only the subscripts
+        return function(*[a.node.example if type(a) is Tracer else a for a in args])
+    return record(function, *args, **kwargs)
 
 
 def effect(function: Callable[..., Any], example: Any = None) -> Callable[..., Any]:

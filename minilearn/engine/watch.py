@@ -8,6 +8,7 @@ import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from functools import lru_cache, partial
 from operator import call, is_
 from types import (
@@ -22,12 +23,21 @@ from types import (
 from typing import Any
 
 import numpy as np
+from autograd.core import primitive_vjps
 
 from minilearn.engine.budgets import BLOCK_CELLS
 from minilearn.engine.tracing import Tracer
 
 # The functions and classes of these packages are taken never to change.
-LIBRARIES = {"minilearn", "numpy", "scipy", "autograd", "pandas", *sys.stdlib_module_names}
+LIBRARIES = {
+    "minilearn",
+    "numpy",
+    "scipy",
+    "autograd",
+    "pandas",
+    "sklearn",
+    *sys.stdlib_module_names,
+}
 LIBRARIES.discard("__main__")
 IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, range, np.generic, np.dtype)
 # Comparing more objects, or more cells of arrays, in each call would cost more than jit saves.
@@ -97,6 +107,7 @@ class Reachable(Watch):
         super().__init__()
         self.arrays: list[Any] = []
         self.generators: list[Any] = []
+        self.calls_next = self.has_iterator = False  # an iterator's position cannot be watched
         self.roots = list(roots)  # kept alive, so that no other object can take their ids
         seen: dict[int, Any] = {}
         waiting = self.roots.copy()
@@ -126,6 +137,9 @@ class Reachable(Watch):
         if hasattr(type(item), "__array__") and hasattr(type(item), "__len__"):
             self.arrays.append(item)
             return ()
+        self.has_iterator |= hasattr(type(item), "__next__")
+        if isinstance(item, ContextVar):
+            return [self.add_reference(partial(item.get, None))]
         if isinstance(item, MethodType | BuiltinMethodType):
             return item.__self__, getattr(item, "__func__", None)
         if isinstance(item, partial):
@@ -146,14 +160,23 @@ class Reachable(Watch):
     def _visit_function(self, function: FunctionType) -> Iterable[Any]:
         cells = [_getter_of(cell) for cell in function.__closure__ or ()]
         if _is_library(function.__globals__.get("__name__", "")):  # it may wrap a user's function
-            return [cell() for cell in cells]
+            if function not in primitive_vjps:
+                return [cell() for cell in cells]
+            raw = vars(function)["fun"]  # of a primitive. A user's comes with the user's own rules.
+            is_users = not _is_library(getattr(raw, "__module__", None) or "numpy")
+            return [raw, primitive_vjps[function]] if is_users else []
         global_names, names = _names_in(function.__code__)
+        self.calls_next |= "next" in global_names
         variables = [partial(function.__globals__.get, name) for name in global_names]
         found = [*map(self.add_reference, cells + variables)]
-        for value in found:  # this also visits what it appends: package.config.weight
-            if isinstance(value, ModuleType) and not _is_library(value.__name__):
-                inside = [self.add_reference(partial(vars(value).get, name)) for name in names]
-                found += [item for item in inside if not any(item is old for old in found)]
+        found += [sys.modules[name] for name in names if name in sys.modules]  # imported inside it
+        for module in found:  # this also visits what it appends, as for package.config.weight
+            for name in names & vars(module).keys() if isinstance(module, ModuleType) else ():
+                value = vars(module)[name]
+                is_code = callable(value) or isinstance(value, ModuleType)
+                if not (is_code and _is_library(module.__name__)):
+                    self.add_reference(partial(vars(module).get, name))
+                    found += [] if any(value is old for old in found) else [value]
         attributes = self.add_container(vars(function)) if vars(function) else ()
         return [*found, *attributes, function.__defaults__, function.__kwdefaults__]
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from minilearn.callbacks import Callback
 from minilearn.engine import Array, Output, Seed, check_instance, inputs, output_of, primitives
@@ -61,8 +61,7 @@ class ModuleClassifier(ClassifierMixin, BaseEstimator):
                 "build must be a function that makes a new module for each fit, such as "
                 "lambda n_features, n_outputs, rng: Linear(n_features, n_outputs, rng=rng)."
             )
-        fitted = ModuleClassifier(self.build)  # scikit-learn notes the columns on it
-        x = validate_data(fitted, X, **ARRAYS)
+        x = check_array(X, estimator=self, **ARRAYS)
         check_present(y := as_labels(X, x.shape[0], y), first_row=0)
         weights = inputs.as_weights(sample_weight, X, x.shape[0])
         inputs.check_total(x.shape[0], 1 if weights is None else weights.sum())
@@ -77,9 +76,8 @@ class ModuleClassifier(ClassifierMixin, BaseEstimator):
         numbers = np.maximum(labels.read(y), 0)  # a label may be unseen only in a row of no weight
         history = trainer.fit(x, numbers, self.epochs, self.batch_size, None, weights, self.l2)
 
-        validate_data(self, X, skip_check_array=True)
+        validate_data(self, X, skip_check_array=True)  # notes the columns
         self.classes_, self.model_, self.loss_, self.history_ = labels.classes, model, loss, history
-        self.n_features_in_ = fitted.n_features_in_
         return self
 
     def _model_and_loss(self, model: Module, row: Any, classes: int) -> tuple[Module, Loss]:

@@ -124,18 +124,18 @@ def test_random_models(seed, hidden, end, optimizer, callbacks, batch_size, pena
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_a_declared_model_is_compiled_and_any_other_is_not(optimizer, batch_size):
     def calls_of_forward(is_declared):
-        calls = iter(range(10**6))  # jit cannot see inside an iterator
+        calls = bytearray()  # jit does not watch one
 
         class Counted(ml.Linear):
             static_graph = is_declared
 
             def forward(self, x):
-                next(calls)
+                calls.append(0)
                 return super().forward(x)
 
         model = ml.Sequential(Counted(3, 1, rng=0), ml.Sigmoid())
         ml.Trainer(model, ml.BCELoss(), optimizer()).fit(X, y, 200, batch_size, l2=0.1)
-        return next(calls)
+        return len(calls)
 
     assert calls_of_forward(True) < 150 and calls_of_forward(False) >= 200
 
@@ -284,3 +284,10 @@ def patched(*arguments, **options):
 @pytest.mark.parametrize("make", [Branching, WronglyDeclared, patched])
 def test_a_forward_that_branches_trains_as_it_reads(make):
     assert_as_plain(ml.Trainer(make(3, 1, rng=0), ml.MSELoss(), ml.SGD(0.1), rng=0))
+
+
+@pytest.mark.parametrize("owner", [lambda run: run, lambda run: run.trainer])
+def test_a_callback_may_swap_the_optimizer(owner):
+    swap = Hook(lambda run: run.epoch == 3 and setattr(owner(run), "optimizer", ml.SGD(0.0)))
+    losses = ml.Trainer(logistic(3), ml.BCELoss(), ml.Adam(0.1), [swap]).fit(X, y, 5, 8)["loss"]
+    assert losses[1] != losses[2] == losses[3] == losses[4]

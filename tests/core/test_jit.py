@@ -1,6 +1,8 @@
 """`jit` gives the bits of the plain function, or an error that says what to write."""
 
 import copy
+import os
+import pickle
 import random
 import sys
 import tracemalloc
@@ -13,6 +15,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+from autograd.extend import defvjp, primitive
+from autograd.scipy.special import logsumexp
+from sklearn.preprocessing import StandardScaler
 
 import minilearn as ml
 from tests.helpers import flat, logistic, network, noisy_rows
@@ -281,6 +286,13 @@ def in_place(x):
     return x
 
 
+def catching(x):
+    try:
+        return float(x.sum())
+    except Exception:
+        return None
+
+
 def through_a_view(x):
     h = x + 1
     first = h[0]
@@ -307,6 +319,8 @@ def through_a_view(x):
         (lambda x: x * (random.random() < 2), "pass them as an argument"),
         (lambda x: x + np.random.default_rng().normal(size=3), "pass them as an argument"),
         (lambda x: x + next(COUNTS), "pass them as an argument"),
+        (lambda x: x if next(COUNTS) >= 0 else -x, "pass them as an argument"),
+        (catching, "Python branch"),
         (lambda x: KEPT.append(x), "keep it outside"),
         (in_place, "new array"),
         (through_a_view, "new array"),
@@ -330,6 +344,92 @@ def test_a_refused_step_leaves_the_model_and_its_dropout_as_they_were():
 def test_a_frame_as_an_argument_is_refused():
     with pytest.raises(TypeError, match="to_numpy"):
         ml.jit(lambda x: x)(pd.DataFrame(X))
+
+
+def test_a_change_to_a_container_that_is_an_argument_is_refused():
+    with pytest.raises(TypeError, match="that it is given"):
+        ml.jit(lambda sums, x: sums.update(total=sums["total"] + x))({"total": X}, X)
+
+
+# Errors, copies and the user's own primitives
+
+
+def test_an_error_comes_where_it_does_in_the_plain_function():
+    def make(parts):
+        step = step_of(parts)
+
+        def twice(x, first, second):
+            try:
+                step(x, first)
+            except ValueError:
+                return "skipped"
+            return step(x, second)
+
+        return twice
+
+    batches = [(X, y, y)] * 3 + [(X, y + 5, y), (X, y, y + 5), (X, y, y)]
+    plain, compiled = outcomes(setup(with_dropout()), make=make, batches=batches)
+    assert plain == compiled and plain[0][3] == "skipped"
+
+
+def test_numpy_warns_as_it_does_in_the_plain_function():
+    (compiled := ml.jit(lambda x: np.log(x)))(X * X)
+    with pytest.warns(RuntimeWarning):
+        compiled(X)
+    with np.errstate(all="raise"), pytest.raises(FloatingPointError):
+        compiled(X)
+
+
+class Learner:
+    def __init__(self):
+        self.parts, self.step = setup(), ml.jit(self.plain_step)
+
+    def plain_step(self, x, y):
+        return step_of(self.parts)(x, y)
+
+    @ml.jit
+    def predict(self, x):
+        return self.parts.model(x)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_the_copy_of_an_object_trains_its_own_model(clone):
+    (first := Learner()).step(X, y)
+    before, second = first.predict(X), clone(first)
+    second.step(X, y)
+    assert np.array_equal(first.predict(X), before)
+    first.step(X, y)
+    assert np.array_equal(first.predict(X), second.predict(X))
+
+
+def test_a_primitive_of_ones_own_and_what_its_rule_reads():
+    def make(parts):
+        reverse = primitive(lambda z: np.asarray(z) * 1)
+        defvjp(reverse, lambda ans, z: lambda g: -parts.strength * g)
+
+        def step(x, y):
+            function = lambda m: anp.sum(logsumexp(reverse(m(x)) * x, axis=1))  # noqa: E731
+            return ml.value_and_gradient(function, parts.model)[1]["0.bias"].sum()
+
+        return step
+
+    plain, compiled = outcomes(setup(), lambda parts, i: setattr(parts, "strength", i // 2), make)
+    assert plain == compiled and len(set(plain[0])) == 7
+
+
+def test_a_fitted_estimator_the_environment_and_a_module_imported_inside(monkeypatch):
+    scaler = StandardScaler().fit(X)
+    monkeypatch.setitem(sys.modules, "own_settings", settings)
+
+    def function(x):
+        import own_settings
+
+        return (x - scaler.mean_) * float(os.environ["SCALE"]) * own_settings.weight
+
+    compiled = ml.jit(function)
+    for scale, settings.weight in ("1", 1.0), ("2", 1.0), ("2", 3.0):
+        monkeypatch.setenv("SCALE", scale)
+        assert np.array_equal(compiled(X), function(X)) and "return" in compiled.source
 
 
 # The source

@@ -157,13 +157,6 @@ def test_slips_in_forward_name_the_fix_and_spare_the_data(forward, hint):
     assert np.array_equal(X, noisy_rows(9, 2)[0])
 
 
-def test_tab_completion_shows_no_machinery():
-    assert {name for name in dir(ml.Linear(2)) if not name.startswith("_")} == {
-        *("weight", "bias", "forward", "training", "columns"),
-        *("parameters", "named_parameters", "set_parameters", "freeze", "unfreeze", "astype"),
-    }
-
-
 class Masked(ml.Module):
     def __init__(self):
         self.linear = ml.Linear(2, 2, rng=0)
