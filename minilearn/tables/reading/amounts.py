@@ -58,15 +58,10 @@ def as_amount(value: Any, style: Style) -> float:
     return -float(digits) if "-" in text or "(" in text else float(digits)
 
 
-def are_tidy(texts: pd.Series, style: Style) -> Array:
-    """Which cells are in this style as they stand, without normalising them."""
-    pattern = _pattern(style).pattern if style.decimal else _PLAIN
-    return texts.str.fullmatch(pattern, na=False).to_numpy(bool)
-
-
 def in_bulk(texts: pd.Series, style: Style) -> Array:
-    """`as_amount` or `as_number` of a whole column, to the same bits. Untidy cells are left NaN."""
-    texts = texts.where(are_tidy(texts, style))
+    """`as_amount` or `as_number` of a whole column, to the same bits. Rarer forms are left NaN."""
+    pattern = _pattern(style).pattern if style.decimal else _PLAIN
+    texts = texts.where(texts.str.fullmatch(pattern, na=False))
     for mark in filter(None, (style.suffix, style.prefix, THOUSANDS.get(style.decimal, "")[:1])):
         texts = texts.str.replace(mark, "", regex=False)
     texts = texts.str.replace(",", ".", regex=False) if style.decimal == "," else texts

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection
 from datetime import UTC, date, datetime, timedelta
 from typing import Any
 
@@ -104,21 +103,16 @@ def has_short_years(texts: pd.Series) -> bool:
     return not texts.str.contains("^[^:]*[0-9]{4}", na=True).all()
 
 
-def years_of(days: Array) -> list[int]:
-    """The distinct years of these days, which may be NaN."""
-    dates = pd.unique(np.floor(days[~np.isnan(days)])).astype(int).astype("datetime64[D]")
-    return (1970 + np.unique(dates.astype("datetime64[Y]")).astype(int)).tolist()
-
-
-def first_year_for(years: Collection[int]) -> int:
+def first_year_for(days: Array) -> int:
     """The start of the hundred years in which a column's two-digit years lie.
 
-    `years` are the column's, read with POSIX_FIRST_YEAR. On a dial of 100 years, the column is cut
+    `days` are the column's, read with POSIX_FIRST_YEAR. On a dial of 100 years, the column is cut
     at its longest gap, so that it stays together, and it goes to the latest century that is not in
     the future. If no gap is twice as long as the others, the hundred years end today.
     """
+    years = 1970 + np.unique(np.floor(days).astype(int).astype("M8[D]").astype("M8[Y]")).astype(int)
     today = date.today().year
-    dial = np.unique([year % 100 for year in years])
+    dial = np.unique(years % 100)
     gaps = np.diff(dial, append=dial[0] + 100)
     if len(gaps) > 1 and gaps.max() < 2 * np.sort(gaps)[-2]:
         return today - 99

@@ -37,9 +37,7 @@ def is_named_like_a_code(name: Any) -> bool:
 def are_row_numbers(x: Array, names: list[Any]) -> Array:
     """Which columns of a sample hold whole numbers that tell the rows apart. `x` is transposed."""
     found, rows = np.zeros(len(x), bool), x.shape[1]
-    are_whole = (x == np.abs(np.floor(x))).all(axis=1)
-    are_large_enough = x.max(axis=1, initial=-1) + 1 > DISTINCT_FRACTION * rows
-    for j in np.flatnonzero(are_whole & are_large_enough).tolist():
+    for j in np.flatnonzero((x == np.abs(np.floor(x))).all(axis=1) & (rows > 0)).tolist():
         distinct = 1 + np.count_nonzero(np.diff(np.sort(x[j])))
         if is_named_like_a_key(names[j]):
             found[j] = distinct > max(2, DISTINCT_FRACTION * rows)
@@ -48,39 +46,23 @@ def are_row_numbers(x: Array, names: list[Any]) -> Array:
     return found
 
 
-def numbers_give_label_away(x: Array, classes: Array) -> Array:
-    """Which number columns of a sample all but determine the class. `x` is transposed."""
-    found, mistakes = np.zeros(len(x), bool), _allowed_mistakes(classes)
-    if mistakes < 0:
+def give_label_away(x: Array, classes: Array) -> Array:
+    """Which columns of a sample, numbers or codes, all but determine the class. `x` is transposed.
+
+    They do if a majority vote among the rows of each value makes next to no mistakes.
+    """
+    found, rows = np.zeros(len(x), bool), len(classes)
+    minority, k = rows - np.bincount(classes).max(initial=0), int(classes.max(initial=0)) + 1
+    if minority < FEWEST_MINORITY_ROWS:
         return found
     order = np.argsort(x, axis=1)
     x, sorted_classes = np.take_along_axis(x, order, 1), classes[order]
     is_new = x[:, 1:] > x[:, :-1]
-    has_few_values = np.count_nonzero(is_new, axis=1) < len(classes) / ROWS_PER_VALUE
+    has_few_values = np.count_nonzero(is_new, axis=1) < rows / ROWS_PER_VALUE
     # Many distinct values determine the class only if it hardly ever changes along them.
-    changes = np.count_nonzero(sorted_classes[:, 1:] != sorted_classes[:, :-1], axis=1)
-    for j in np.flatnonzero(has_few_values | (changes - classes.max() <= 2 * mistakes)):
+    changes = np.count_nonzero(sorted_classes[:, 1:] != sorted_classes[:, :-1], axis=1) - (k - 1)
+    for j in np.flatnonzero(has_few_values | (changes <= 2 * MISTAKES * minority)):
         groups = np.append(0, np.cumsum(is_new[j])) + np.isnan(x[j])
-        found[j] = _majority_vote_mistakes(groups, sorted_classes[j]) <= mistakes
+        votes = np.bincount(groups * k + sorted_classes[j], minlength=(groups[-1] + 1) * k)
+        found[j] = rows - votes.reshape(-1, k).max(axis=1).sum() <= MISTAKES * minority
     return found
-
-
-def levels_give_label_away(codes: Array, classes: Array) -> bool:
-    """Whether the levels of a column, in a sample, all but determine the class."""
-    has_few_levels = np.count_nonzero(np.bincount(codes)) - 1 < len(classes) / ROWS_PER_VALUE
-    return bool(has_few_levels) and _majority_vote_mistakes(codes, classes) <= _allowed_mistakes(
-        classes
-    )
-
-
-def _allowed_mistakes(classes: Array) -> float:
-    """Negative if the sample is too small to judge."""
-    minority = len(classes) - np.bincount(classes).max(initial=0)
-    return MISTAKES * minority if minority >= FEWEST_MINORITY_ROWS else -1
-
-
-def _majority_vote_mistakes(groups: Array, classes: Array) -> int:
-    """The number of rows whose class is not the commonest in their group."""
-    size, k = int(groups.max(initial=0)) + 1, int(classes.max(initial=0)) + 1
-    counts = np.bincount(classes.astype(int) * size + groups, minlength=k * size)
-    return len(classes) - counts.reshape(k, size).max(axis=0).sum()

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import warnings
 import zlib
-from dataclasses import dataclass, fields
-from functools import cached_property, reduce
-from operator import add
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,7 +31,6 @@ MOST_LEVELS = 100_000
 # Names that coincide by chance stay below it, and a few large levels among many one-offs do not.
 FEWEST_MATCHES = 0.1
 MOST_COUNTED = 200_000  # distinct values, which take about 15 MB as short texts
-BLOCK_ROWS = 2**20  # counted at a time, which bounds the hash table for a column of identifiers
 
 # When spellings that differ only in case are one level:
 USUAL_FRACTION = 0.95  # if one spelling has this much of the weight, the others are typing errors
@@ -49,46 +47,38 @@ READ_AS_BOOLEANS = [("t", "f"), ("yes", "no")]
 class Counts:
     """The distinct values in the rows of positive weight, heaviest first. None is a missing value.
 
-    The counts of parts of a table add up to those of the whole. They are exact unless
-    `is_truncated`: then only the heaviest MOST_COUNTED values are listed, with lower bounds.
+    The counts of parts of a table add up to those of the whole. Of more than MOST_COUNTED values
+    only the heaviest are listed, and their counts are then lower bounds.
     """
 
     values: Array  # of Python objects
     weights: Array
     rows: Array
     total: float  # the weight of all rows, listed or not
-    is_truncated: bool
 
     @staticmethod
-    def of(values: Any, weights: Array | None = None) -> Counts:
-        values = as_array(values)
-        blocks = [slice(i, i + BLOCK_ROWS) for i in range(0, max(1, len(values)), BLOCK_ROWS)]
-        if weights is None:
-            return reduce(add, (_sum_by_value(values[b], None, None) for b in blocks))
-        return reduce(add, (_sum_by_value(values[b], weights[b], weights[b] > 0) for b in blocks))
+    def of(values: Any, weights: Array | None = None, rows: Array | None = None) -> Counts:
+        """`rows` is the number of rows that each cell stands for, if that is not 1."""
+        codes, distinct = factorize(values)
+        codes += 1  # missing values now have the code 0
+        rows = weights > 0 if rows is None and weights is not None else rows
+        rows = np.bincount(codes, rows, len(distinct) + 1)
+        weights = rows.astype(float) if weights is None else np.bincount(codes, weights, len(rows))
+        kept = np.flatnonzero(rows)
+        if len(kept) > MOST_COUNTED:  # break ties at random, to list values from all over
+            np.random.default_rng(0).shuffle(kept)
+        kept = kept[np.argsort(-weights[kept], kind="stable")[:MOST_COUNTED]]
+        cells = np.full(len(kept), None, object)
+        cells[kept > 0] = as_array(as_list(distinct.take(kept[kept > 0] - 1)))
+        return Counts(cells, weights[kept], rows[kept].astype(int), float(weights.sum()))
 
     def __add__(self, other: Counts) -> Counts:
-        both = _sum_by_value(
+        both = Counts.of(
             np.concatenate([self.values, other.values]),
             np.concatenate([self.weights, other.weights]),
             np.concatenate([self.rows, other.rows]),
         )
-        is_truncated = both.is_truncated or self.is_truncated or other.is_truncated
-        return Counts(both.values, both.weights, both.rows, self.total + other.total, is_truncated)
-
-
-def _sum_by_value(values: Any, weights: Array | None, rows: Array | None) -> Counts:
-    """Add up the weights and the rows of equal values. None stands for 1 in every cell."""
-    codes, distinct = factorize(values)
-    codes += 1  # missing values now have the code 0
-    rows = np.bincount(codes, rows, len(distinct) + 1)
-    weights = rows.astype(float) if weights is None else np.bincount(codes, weights, len(rows))
-    present = np.count_nonzero(rows)
-    kept = np.argsort(-weights, kind="stable")[: min(present, MOST_COUNTED)]
-    cells = np.full(len(kept), None, object)
-    cells[kept > 0] = as_array(as_list(distinct.take(kept[kept > 0] - 1)))
-    total = float(weights.sum())
-    return Counts(cells, weights[kept], rows[kept].astype(int), total, bool(present > MOST_COUNTED))
+        return replace(both, total=self.total + other.total)
 
 
 def loose_form(text: str) -> str:
@@ -119,7 +109,7 @@ def merge_spellings(counts: Counts, name: str, exact: bool) -> list[dict[Any, fl
             groups += [by_text[text] for text in texts]
             kept_apart += texts
     # Among identifiers, some differ only in case by chance, and that deserves no warning.
-    if kept_apart and not counts.is_truncated and len(counts.values) < counts.total / 2:
+    if kept_apart and len(counts.values) < counts.weights.sum() / 2:
         warnings.warn(
             f"In {name}, {listing(kept_apart)} differ only in case or form, and stay apart. To "
             "merge them, use .str.lower(); to confirm them, use .astype('category').",
@@ -206,14 +196,6 @@ class Levels:
         return Levels(*(saved[field.name] for field in fields(Levels)))
 
 
-class Pooling(NamedTuple):
-    """Which values of a column get a level. The others share one, the pool."""
-
-    min_count: float
-    max_levels: int | None
-    weights_are_counts: bool  # or else they are sampling weights, and each row counts once
-
-
 class _Group(NamedTuple):
     """The values that spell one level."""
 
@@ -224,97 +206,70 @@ class _Group(NamedTuple):
 
 
 def learn_levels(
-    name: Any, counts: Counts, dtype: Any, pooling: Pooling, is_named: bool
+    name: Any,
+    counts: Counts,
+    dtype: Any,
+    min_count: float,
+    max_levels: int | None,
+    weight_kind: str,
+    is_named: bool,
 ) -> tuple[Levels | None, str]:
     """The levels, or None if the column is of no use, and the reason in words.
 
     A column that the user has named as categorical is never taken for an identifier.
     """
-    observations = counts.weights if pooling.weights_are_counts else counts.rows
-    recurs = observations >= max(2, pooling.min_count)
-    if not pooling.min_count:  # blanks alone must not turn every name in the column into a level
+    observations = counts.weights if weight_kind == "counts" else counts.rows
+    recurs = observations >= max(2, min_count)
+    if not min_count:  # blanks alone must not turn every name in the column into a level
         recurs &= ~is_blank(counts.values)
     matches = observations[recurs] @ (observations[recurs] - 1.0)
     is_identifier = matches < FEWEST_MATCHES * max(counts.total, observations.sum())
-    # Many values are judged at once, because merging their spellings is slow. A few, after that.
-    if is_identifier and len(counts.values) > MANY_LEVELS and not is_named:
+    if is_identifier and not is_named and len(counts.values) > 1:
         return None, IDENTIFIER
+    min_count = min_count if recurs.any() else 0  # one pool of all the rows would be a constant
     exact = isinstance(dtype, pd.CategoricalDtype)
-    count_of = dict(zip(counts.values.tolist(), observations.tolist()))
-    groups = [
-        _Group(
-            list(dict.fromkeys(as_text(value, exact) for value in values)),
-            values,
-            sum(values.values()),
-            sum(map(count_of.__getitem__, values)),
-        )
-        for values in merge_spellings(counts, f"column {name!r}", exact)
-    ]
-    groups.sort(key=lambda group: (-group.weight, group.texts[0]))
+    count_of, groups = dict(zip(counts.values.tolist(), observations.tolist())), []
+    for values in merge_spellings(counts, f"column {name!r}", exact):
+        texts = list(dict.fromkeys(as_text(value, exact) for value in values))
+        groups.append(_Group(texts, values, sum(values.values()), sum(count_of[v] for v in values)))
     if len(groups) == 1:
         return None, "empty" if groups[0].texts == [""] else "constant"
-    if all(group.observations < 2 for group in groups):
-        if not is_named:
-            return None, IDENTIFIER
-        pooling = pooling._replace(min_count=0)  # one pool of all the rows would be a constant
-    kept = [group for group in groups if group.observations >= pooling.min_count][
-        : pooling.max_levels
-    ]
-    if not kept:
-        return None, f"no value has min_count={pooling.min_count:g} rows"
+    groups.sort(key=lambda group: (-group.weight, group.texts[0]))
+    kept = [group for group in groups if group.observations >= min_count][:max_levels]
     if len(kept) > MOST_LEVELS:
         raise ValueError(
             f"Column {name!r} has more than {MOST_LEVELS:,} levels, which is the limit. Pool the "
             f"rarer ones with max_levels={MOST_LEVELS} or a higher min_count, or drop the column."
         )
     kept = groups if len(groups) == len(kept) + 1 else kept  # a pool of one would be no gain
-    pooled = len(groups) - len(kept)
-    # Good and Turing's estimate: the rows whose value the other rows would not have made a level.
-    safe = sum(
-        group.weight for group in kept if group.observations >= max(pooling.min_count, 1) + 1
-    )
-    rare_fraction = (
-        0.0 if safe >= sum(group.weight for group in groups) else 1 - safe / counts.total
-    )
-    levels = _levels_of(kept, pooled > 0, rare_fraction, counts.total, dtype)
-    return levels, _reason(kept, pooled, counts)
-
-
-def _levels_of(
-    groups: list[_Group], has_pool: bool, rare_fraction: float, total: float, dtype: Any
-) -> Levels:
-    """Levels in the order of these groups, or in that of an ordered categorical."""
-    exact = isinstance(dtype, pd.CategoricalDtype)
     if is_ordered := exact and bool(dtype.ordered):
         ranks = {as_text(value, exact): rank for rank, value in enumerate(dtype.categories)}
-        groups = sorted(groups, key=lambda group: ranks.get(group.texts[0], len(ranks)))
-    names = [group.texts[0] or MISSING for group in groups]
-    weights = [group.weight for group in groups]
-    if has_pool:
-        names, weights = [*names, OTHER], [*weights, total - sum(weights)]
+        kept = sorted(kept, key=lambda group: ranks.get(group.texts[0], len(ranks)))
+
+    names, weights = [g.texts[0] or MISSING for g in kept], [g.weight for g in kept]
+    reason = f"{len(kept):,} levels"
+    if merged := [group.texts for group in kept if len(group.texts) > 1]:
+        reason += "; spellings merged: " + "; ".join(listing(texts) for texts in merged[:3])
+    if pooled := len(groups) - len(kept):
+        names, weights = [*names, OTHER], [*weights, counts.total - sum(weights)]
+        reason += f"; {pooled:,} rare ones pooled as one more, {OTHER}"
+    # Good and Turing's estimate: the rows whose value the other rows would not have made a level.
+    is_rare = [group.observations < max(min_count, 1) + 1 for group in kept] + [True] * bool(pooled)
+    fractions = np.array(weights) / counts.total
+    rare = float(fractions[is_rare].sum())
+    codes = _codes(kept, exact)
+    return Levels(names, fractions, codes, pooled > 0, rare, exact, is_ordered, []), reason
+
+
+def _codes(groups: list[_Group], exact: bool) -> dict[str, int]:
+    """The level of each spelling, and of what another CSV reader makes of the same file."""
     codes = {text: code for code, group in enumerate(groups) for text in group.texts}
     if not exact:  # SQL cannot normalise text, so it needs the spellings as they were written
         for code, group in enumerate(groups):
             codes |= {value.strip(): code for value in group.values if isinstance(value, str)}
-    codes |= _synonyms(Spellings(codes, exact=False))
-    fractions = np.array(weights) / total
-    return Levels(names, fractions, codes, has_pool, rare_fraction, exact, is_ordered, [])
-
-
-def _synonyms(find: Spellings) -> dict[str, int]:
-    """Codes for what another CSV reader makes of the same file, unless those are levels too."""
-    found = dict.fromkeys(READ_AS_MISSING, find(""))
+    find = Spellings(codes, exact=False)
+    synonyms = dict.fromkeys(READ_AS_MISSING, find(""))
     for yes, no in READ_AS_BOOLEANS:
         if UNSEEN not in (find(yes), find(no)):
-            found |= {"True": find(yes), "true": find(yes), "False": find(no), "false": find(no)}
-    return {text: code for text, code in found.items() if code != UNSEEN == find(text)}
-
-
-def _reason(kept: list[_Group], pooled: int, counts: Counts) -> str:
-    reason = f"{len(kept):,} levels"
-    if merged := [group.texts for group in kept if len(group.texts) > 1]:
-        reason += "; spellings merged: " + "; ".join(listing(texts) for texts in merged[:3])
-    if pooled:
-        at_least = " or more" if counts.is_truncated else ""
-        reason += f"; {pooled:,}{at_least} rare ones pooled as one more, {OTHER}"
-    return reason
+            synonyms |= {"True": find(yes), "true": find(yes), "False": find(no), "false": find(no)}
+    return codes | {text: code for text, code in synonyms.items() if code != UNSEEN == find(text)}

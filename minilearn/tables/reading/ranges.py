@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minilearn.engine import Array, is_sparse
+from minilearn.engine import Array, is_sparse, matrix
 
 FENCE = 15  # widths of the middle third, which for a normal column is 13 standard deviations
 FEWEST_CELLS = 10  # that are neither 0 nor missing. A column with fewer has no fences
@@ -31,14 +31,10 @@ class Extremes:
 
     @staticmethod
     def of(x: Any) -> Extremes:
-        if not is_sparse(x):
-            return Extremes(np.array([_reduce_rows(np.fmin, x), _reduce_rows(np.fmax, x)]))
-        x = x if x.has_canonical_format else x.tocoo().tocsr()  # adds up duplicate entries
-        has_zero = np.bincount(x.indices, minlength=x.shape[1]) < x.shape[0]
-        values = np.tile(np.where(has_zero, 0, np.nan), (2, 1))
-        np.fmin.at(values[0], x.indices, x.data)
-        np.fmax.at(values[1], x.indices, x.data)
-        return Extremes(values)
+        if is_sparse(x) and x.shape[0]:
+            return Extremes(np.array([x.min(0).toarray().ravel(), x.max(0).toarray().ravel()]))
+        x = matrix(x).dense()
+        return Extremes(np.array([_reduce_rows(np.fmin, x), _reduce_rows(np.fmax, x)]))
 
     def __add__(self, other: Extremes) -> Extremes:
         (low, high), (other_low, other_high) = self.values, other.values

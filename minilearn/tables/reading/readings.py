@@ -65,32 +65,18 @@ class Reading:
             each = [replace(self, formats=(form,)).parse(values) for form in self.formats]
             low, high = np.fmin.reduce(each), np.fmax.reduce(each)
             return np.where(low == high, low, np.nan)
+        indices, distinct = _without_repeats(values)
         if self.kind == "date" and self.formats:
-            indices, distinct = without_repeats(values)
-            days = dates.spelled_dates(cells.as_strings(distinct), self.formats[0], self.first_year)
-            return np.append(days, np.nan)[indices]
-        if len(values) <= FEW_TEXTS:
-            return cells.map_cells(self.parse_cell, values, float)
-        indices, distinct = without_repeats(values)
-        numbers = self._parse_in_bulk(distinct)
-        left = np.flatnonzero(np.isnan(numbers))
-        numbers[left] = cells.map_cells(self.parse_cell, distinct[left], float)
-        return np.append(numbers, np.nan)[indices]
-
-    def _parse_in_bulk(self, values: Any) -> Array:
-        """The cells in the usual forms, by pandas' string methods. The others are left NaN."""
-        if len(values) <= FEW_TEXTS or self.kind == "duration":
-            return np.full(len(values), np.nan)
-        texts = cells.as_strings(values)
-        return (
-            dates.iso_dates(texts) if self.kind == "date" else amounts.in_bulk(texts, self._style)
-        )
-
-    def doubtful(self, values: Any) -> Any:
-        """The cells that a quick match of a pattern does not show to be readable."""
-        if self.kind != "number" or len(values) <= FEW_TEXTS:
-            return values
-        return values[~amounts.are_tidy(cells.as_strings(values), self._style)]
+            texts = cells.as_strings(distinct)
+            numbers = dates.spelled_dates(texts, self.formats[0], self.first_year)
+        elif len(distinct) <= FEW_TEXTS or self.kind == "duration":
+            numbers = cells.map_cells(self.parse_cell, distinct, float)
+        else:  # pandas' string methods take the usual forms, and leave the others NaN
+            texts, is_date = cells.as_strings(distinct), self.kind == "date"
+            numbers = dates.iso_dates(texts) if is_date else amounts.in_bulk(texts, self._style)
+            left = np.flatnonzero(np.isnan(numbers))
+            numbers[left] = cells.map_cells(self.parse_cell, distinct[left], float)
+        return numbers if indices is None else np.append(numbers, np.nan)[indices]
 
     def parse_cell(self, cell: Any) -> float:
         """`parse` for one cell. It does not read dates that have a format."""
@@ -144,16 +130,10 @@ NUMBER, DATE, DURATION = Reading("number"), Reading("date"), Reading("duration")
 PLAIN = {reading.kind: reading for reading in (NUMBER, DATE, DURATION)}
 
 
-def without_repeats(values: Any) -> tuple[Any, Any]:
-    """An index and values, such that `values[index]` is the column. Index -1 is a missing value.
-
-    The values are the distinct ones, if the cells repeat enough to repay hashing them.
-    """
-    probe = values[:: len(values) // PROBED_CELLS + 1]
+def _without_repeats(values: Any) -> tuple[Array | None, Any]:
+    """`factorize`, if the cells repeat enough to repay hashing them. Else None and the cells."""
     if len(values) > cells.FEW_CELLS:
-        indices, distinct = cells.factorize(probe)
-        if len(probe) == len(values):
-            return indices, distinct
-        if len(distinct) < DISTINCT_FRACTION * len(probe):
+        probe = values[:: len(values) // PROBED_CELLS + 1]
+        if len(cells.factorize(probe)[1]) < DISTINCT_FRACTION * len(probe):
             return cells.factorize(values)
-    return slice(len(values)), values
+    return None, values

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from sklearn.utils import check_array
 
-from minilearn.engine import Array, budgets, inputs, is_sparse, listing, map_and_add, to_pandas
+from minilearn.engine import Array, inputs, is_sparse, listing, to_pandas
 from minilearn.tables.reading.cells import FEW_CELLS, as_array, is_arrow_dictionary, is_blank
 from minilearn.tables.reading.readings import NUMBER, Reading, UnreadableCell
 
@@ -40,7 +40,6 @@ class Table:
             )
         self.X, self.first_row = X, first_row
         self.rows, self.width = X.shape
-        self._columns: dict[int, Any] = {}  # pandas takes 30 µs to get one
 
     @cached_property
     def dtypes(self) -> list[Any]:
@@ -58,17 +57,7 @@ class Table:
         """A NumPy or pandas array, not to be written to. With few rows, it may hold objects."""
         if self.names is None:
             return self.X[:, [i]].toarray()[:, 0] if is_sparse(self.X) else self.X[:, i]
-        if self._objects is not None:
-            return self._objects[:, i]
-        if i not in self._columns:
-            self._columns[i] = as_array(self.X.iloc[:, i])
-        return self._columns[i]
-
-    def map_columns(self, function: Callable[[int, Any], Any], columns: Sequence[int]) -> list[Any]:
-        """`function(i, column)` for each. Arrow hashes text without the GIL, so threads help."""
-        if self.rows * len(columns) < budgets.THREADED_WORK:
-            return [function(i, self.column(i)) for i in columns]
-        return map_and_add(lambda i: [function(i, self.column(i))], columns)
+        return as_array(self.X.iloc[:, i]) if self._objects is None else self._objects[:, i]
 
     @cached_property
     def _objects(self) -> Array | None:
@@ -78,9 +67,6 @@ class Table:
         cells = self.X.to_numpy(object)  # a missing value may turn large integers into floats
         is_rounded = any(type(cell) is float and abs(cell) >= EXACT for cell in cells.flat)
         return None if is_rounded else cells
-
-    def take(self, rows: Array) -> Any:
-        return self.X[rows] if self.names is None else self.X.iloc[rows]
 
     def numbers(self, columns: list[int], readings: Mapping[int, Reading]) -> Any:
         """These columns as a matrix, with NaN for missing values. If possible, X is not copied.

@@ -67,11 +67,10 @@ class NumberSurvey:
             if flags.is_named_like_a_key(self.names[j]):
                 self.is_useful[j], self.reasons[self.columns[j]] = False, KEY
         if classes is not None:
-            for j in np.flatnonzero(flags.numbers_give_label_away(transposed, classes)).tolist():
-                self._note(self.flags, j, flags.LEAK)
-            for column, codes in self.sample.x.codes.items():
-                if flags.levels_give_label_away(codes, classes):
-                    self.flags[column] = flags.LEAK
+            codes = self.sample.x.codes
+            leaks = flags.give_label_away(np.vstack([transposed, *codes.values()]), classes)
+            for column in np.array([*self.columns, *codes], int)[leaks].tolist():
+                self.flags[column] = "; ".join(filter(None, [self.flags.get(column), flags.LEAK]))
 
     def far_values(self, clips: bool, min_count: float) -> list[Indicator]:
         """Flag far values and clip them to the usual range. Those that recur get an indicator."""

@@ -1,7 +1,7 @@
 """Learning an encoding from the training rows.
 
-Each step is a pass whose results add up over the parts of the data, so it runs on Dask too: find
-how each column is read, count the levels, and then measure the numbers and draw a sample.
+Each step is a pass whose results add up over the parts of the data, so it runs on Dask too: first
+count the values of the text columns, and then measure the numbers and draw a sample.
 """
 
 from __future__ import annotations
@@ -15,9 +15,9 @@ import pandas as pd
 
 from minilearn.engine import Batch, Rows, budgets, is_sparse, listing
 from minilearn.tables.reading import flags
-from minilearn.tables.reading.detection import Candidates, choose_readings
+from minilearn.tables.reading.detection import choose_readings, count_texts
 from minilearn.tables.reading.labels import Labels
-from minilearn.tables.reading.levels import MOST_LEVELS, Counts, Levels, Pooling, learn_levels
+from minilearn.tables.reading.levels import MOST_LEVELS, Counts, Levels, learn_levels
 from minilearn.tables.reading.readings import NUMBER, Reading
 from minilearn.tables.reading.table import Table, clean_name
 from minilearn.tables.reading.training_rows import TrainingRows
@@ -52,7 +52,7 @@ class Survey(NamedTuple):
 
 
 class ColumnKinds(NamedTuple):
-    """What the first passes find. The keys are the positions of input columns."""
+    """What the first pass finds. The keys are the positions of input columns."""
 
     numbers: dict[int, Reading]
     counts: dict[int, Counts]  # of the values of all the other columns
@@ -61,12 +61,12 @@ class ColumnKinds(NamedTuple):
 
 
 def survey(data: TrainingRows, settings: Settings) -> Survey:
-    table, tables = Table(data.rows.example), data.rows.map(_as_table)
+    table = Table(data.rows.example)
     names, by_name = [table.name(i) for i in range(table.width)], table.names is not None
-    kinds = _kinds_of_columns(tables, table, settings)
+    kinds = _kinds_of_columns(data.rows, table, settings)
     categories = _categories(table, kinds, settings, data.weight_kind)
     readings = {j: reading for j, reading in enumerate(kinds.numbers.values()) if reading != NUMBER}
-    rows = tables.map(partial(_read_cells, list(kinds.numbers), readings, categories))
+    rows = data.rows.map(partial(_read_cells, list(kinds.numbers), readings, categories))
 
     draw = partial(_draw, kinds.labels, _sample_size(table, settings) / data.count)
     numbers = NumberSurvey(rows, {i: names[i] for i in kinds.numbers}, kinds.reasons, draw)
@@ -106,7 +106,7 @@ def positions(table: Table, wanted: Any, argument: str) -> list[int]:
     return [names.index(name) for name in wanted]
 
 
-def _kinds_of_columns(tables: Rows, table: Table, settings: Settings) -> ColumnKinds:
+def _kinds_of_columns(rows: Rows, table: Table, settings: Settings) -> ColumnKinds:
     """Decide which columns are numbers, by their dtype or their text, and count the others."""
     marked = set(positions(table, settings.categorical, "categorical"))
     if is_sparse(table.X) and (marked or settings.curves is not False):
@@ -118,13 +118,13 @@ def _kinds_of_columns(tables: Rows, table: Table, settings: Settings) -> ColumnK
     readings = {i: of_dtype(dtype) for i, dtype in enumerate(table.dtypes) if i not in marked}
     texts = [i for i, reading in readings.items() if reading is None]
 
-    candidates, label_counts, label_dtypes = tables.reduce(partial(_read_texts_and_labels, texts))
-    labels = label_counts and Labels.learn(label_counts, label_dtypes[0])
     codes = [i for i in readings if table.names and flags.is_named_like_a_code(table.name(i))]
-    counted = sorted({*marked, *codes, *(i for i, c in zip(texts, candidates) if c.is_categorical)})
-    counts = dict(zip(counted, tables.reduce(partial(_count, counted)) if counted else ()))
+    counted = dict.fromkeys(texts, count_texts) | dict.fromkeys([*marked, *codes], Counts.of)
+    counts, label_counts, label_dtypes = rows.reduce(partial(_count, counted))
+    counts = dict(sorted(zip(counted, counts)))
+    labels = label_counts and Labels.learn(label_counts, label_dtypes[0])
 
-    chosen = choose_readings((table.name(i), c, counts.get(i)) for i, c in zip(texts, candidates))
+    chosen = choose_readings((table.name(i), counts[i].values) for i in texts)
     reasons = {i: f"text or objects that all read as {r}" for i, r in zip(texts, chosen) if r}
     readings |= dict(zip(texts, chosen))
     readings |= {i: None for i in codes if _are_codes(readings[i], counts[i])}
@@ -155,8 +155,10 @@ def _categories(
     for i, counts in kinds.counts.items():
         # Levels beyond the limit are pooled. They are refused if the user has asked for them all.
         max_levels = settings.max_levels or (None if i in named or not min_count else MOST_LEVELS)
-        name, pooling = table.name(i), Pooling(min_count, max_levels, weight_kind == "counts")
-        levels, kinds.reasons[i] = learn_levels(name, counts, table.dtypes[i], pooling, i in named)
+        name = table.name(i)
+        levels, kinds.reasons[i] = learn_levels(
+            name, counts, table.dtypes[i], min_count, max_levels, weight_kind, i in named
+        )
         if levels:
             reference = _reference(name, levels, references.pop(i)) if i in references else 0
             categories[i] = Category(i, levels, reference)
@@ -213,30 +215,22 @@ def _sample_size(table: Table, settings: Settings) -> int:
 # The functions below run on each part of the data, which may be on another machine.
 
 
-def _as_table(part: Batch) -> Batch:
-    return part._replace(x=Table(part.x, part.first_row))
-
-
-def _read_texts_and_labels(texts: list[int], part: Batch) -> tuple[Any, ...]:
-    """The readings that fit each text column, and the counts and the dtype of y."""
-    candidates = tuple(Candidates.of(part.x.column(i), part.weights) for i in texts)
+def _count(counters: dict[int, Any], part: Batch) -> tuple[Any, ...]:
+    """The counts of some columns, each by its function, and the counts and the dtype of y."""
+    table = Table(part.x, part.first_row)
+    counts = tuple(count(table.column(i), part.weights) for i, count in counters.items())
     if part.y is None:
-        return candidates, None, None
-    return candidates, Counts.of(part.y, part.weights), [part.y.dtype]
-
-
-def _count(columns: list[int], part: Batch) -> tuple[Counts, ...]:
-    return tuple(part.x.map_columns(lambda _, values: Counts.of(values, part.weights), columns))
+        return counts, None, None
+    return counts, Counts.of(part.y, part.weights), [part.y.dtype]
 
 
 def _read_cells(
     columns: list[int], readings: dict[int, Reading], categories: dict[int, Category], part: Batch
 ) -> Batch:
-    table = part.x
-    codes = table.map_columns(lambda i, values: categories[i].levels.read(values), list(categories))
+    table = Table(part.x, part.first_row)
+    codes = {i: category.levels.read(table.column(i)) for i, category in categories.items()}
     indices = {column: j for j, column in enumerate(columns)}
-    cells = Cells(table.numbers(columns, readings), indices, dict(zip(categories, codes)))
-    return part._replace(x=cells)
+    return part._replace(x=Cells(table.numbers(columns, readings), indices, codes))
 
 
 def _keep_numbers(kept: Any, indices: dict[int, int], part: Batch) -> Batch:

@@ -510,8 +510,16 @@ def test_partitions_that_each_read_their_own_way_are_refused():
             ml.TableEncoder().fit(table)
 
 
-def test_one_late_cell_settles_more_values_than_are_counted():
-    values = [f"{k // 1000 + 1},{k % 1000:03}" for k in range(250_000)] + ["0,5"]
+def test_late_cells_settle_more_values_than_are_counted():
+    values = [f"{k // 1000 + 1},{k % 1000:03}" for k in range(250_000)]
+    values += [f"0,{k}" for k in range(10)]
     for table in (column(values), dd.from_pandas(column(values), npartitions=2)):
         encoder = ml.TableEncoder(standardize=False).fit(table)
         assert encoder.transform(column(["1,250"])).item() == 1.25
+
+
+def test_a_stray_cell_in_a_long_column_of_amounts_is_refused():
+    values = [f"${k / 100:,.2f}" for k in range(60_000)]
+    values[40_001] = "12 EUR"
+    with pytest.raises(ValueError, match="Column 'x' holds numbers.*12 EUR"):
+        fitted(values)

@@ -23,14 +23,14 @@ def test_counts_of_parts_add_up_to_the_exact_whole():
     )
     assert dict(zip(counts.values, counts.rows)) == Counter(np.array(cells)[weights > 0])
     assert (np.diff(counts.weights) <= 0).all()
-    assert (counts.total, counts.is_truncated) == (weights.sum(), False)
+    assert counts.total == weights.sum()
 
 
 @pytest.mark.parametrize("extra", [0, 1])
-def test_counts_say_when_they_were_cut_short_and_keep_the_heaviest(extra):
+def test_counts_that_are_cut_short_keep_the_heaviest(extra):
     last = MOST_COUNTED + extra - 1
     counts = Counts.of(np.append(np.arange(last + 1), last)) + Counts.of(np.array([last]))
-    assert (len(counts.values), counts.is_truncated) == (MOST_COUNTED, bool(extra))
+    assert len(counts.values) == MOST_COUNTED
     assert (counts.values[0], counts.rows[0], counts.total) == (last, 3, last + 3)
 
 
