@@ -29,7 +29,7 @@ def cheapest_threshold(
 ) -> float:
     """The threshold at which these rows' mistakes cost least.
 
-    Many thresholds do equally well. If the probabilities are calibrated, the best one for new rows is
+    Many thresholds do equally well. For calibrated probabilities, the best one for new rows is
     `false_positive / (false_positive + false_negative)`, so that settles ties.
 
     >>> cheapest_threshold(np.array([0, 1, 1]) == 1, np.array([0.6, 0.8, 0.9]), np.ones(3), 1, 1)
