@@ -152,10 +152,6 @@ class Labels:
             return True
         return as_text(self.classes[1]).lower() in AFFIRMATIVE
 
-    @property
-    def shares(self) -> Array:
-        return self.fractions
-
     def swapped(self) -> Labels:
         """Two classes, numbered the other way round."""
         codes = {text: 1 - k for text, k in self.codes.items()}

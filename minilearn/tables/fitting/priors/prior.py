@@ -60,13 +60,14 @@ class Priors:
         """Cap the learned strengths at `l2=1`. More changes little, but makes SGD diverge."""
         np.minimum(self.strengths, self.total, out=self.strengths, where=self.is_learned)
 
-    def set_shared(self, strength: float) -> None:
-        self.strengths[SHARED] = strength
-
     @property
     def l2(self) -> float:
         """The shared strength on the scale of the mean loss."""
         return float(self.strengths[SHARED] / self.total)
+
+    @l2.setter
+    def l2(self, l2: float) -> None:
+        self.strengths[SHARED] = l2 * self.total
 
     @property
     def precisions(self) -> Array:
