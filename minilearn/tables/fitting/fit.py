@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from minilearn.engine import Array, Rows, listing
+from minilearn.engine import Array, InMemory, Rows, listing, matrix
 from minilearn.history import History
 from minilearn.objective import Objective
 from minilearn.refusals import WARNINGS
@@ -29,6 +29,7 @@ from minilearn.tables.terms.survey import Survey
 
 # A fit that ends this much log-likelihood short of its optimum is one standard error away.
 MAX_SHORTFALL = 0.5
+SAME_ANGLE = 1e-5  # in radians, between the projections of columns that may be equal
 
 
 class Options(NamedTuple):
@@ -71,7 +72,8 @@ def fit(data: TrainingRows, survey: Survey, options: Options) -> Fit:
             history.stop_reason = "converged"
     _warn(search, encoding, history.stop_reason, redundant, priors.moved_by(direction))
 
-    if copies := aliasing.find_copies(rows, encoding, priors, labels.fractions * rows.total):
+    if _may_repeat_a_column(rows.pilot, aliasing.unpenalised_terms(encoding, priors)):
+        copies = aliasing.find_copies(rows, encoding, priors, labels.fractions * rows.total)
         objective.move_to(aliasing.move_to_parts(search.coefficients, encoding, copies).ravel())
     return Fit(
         encoding=encoding,
@@ -129,6 +131,15 @@ def _hold_unidentified(rows: Rows, encoding: Encoding, priors: Priors) -> Array:
         if priors.outputs > 1:
             priors.hold(priors.groups == SHARED, 0)
     return redundant
+
+
+def _may_repeat_a_column(rows: InMemory, columns: Array) -> bool:
+    """A quick screen: columns that differ only in units have proportional random projections."""
+    block = rows.batch.block(slice(0, rows.shape[0]))
+    probes = np.random.default_rng(0).normal(size=(rows.shape[0], 2))
+    probes = block.weights[:, None] * (probes - block.weights @ probes / block.weights.sum())
+    angles = np.arctan2(*matrix(block.x).transposed_times(probes)[columns].T) % np.pi
+    return bool((np.diff(np.sort(angles)) < SAME_ANGLE).any())
 
 
 def _warn(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from minilearn.acceleration import memoized
-from minilearn.engine import Array, Batch, Rows, budgets, matrix, rows_of
+from minilearn.engine import Array, Batch, Rows, matrix, rows_of
 from minilearn.layers import Linear, Sequential, Sigmoid, Softmax
 from minilearn.losses import BCELoss, CrossEntropyLoss
 from minilearn.objective import Objective
@@ -17,6 +17,8 @@ from minilearn.tables.reading.levels import UNSEEN
 from minilearn.tables.reading.table import Table
 from minilearn.tables.reading.training_rows import checked_batch
 from minilearn.tables.terms.encoding import Encoding
+
+MAX_DENSE_CELLS = 2**20  # a design matrix of up to 8 MB is quickest as a dense array
 
 
 def linear_model(coefficients: Array) -> Sequential:
@@ -42,8 +44,7 @@ def training_objective(
     cells: Rows, count: int, has_missing: bool, encoding: Encoding, labels: Labels
 ) -> Objective:
     """The loss on the training rows, without a penalty, and with its model at the base rates."""
-    # A small design matrix is quickest as a dense array.
-    is_small = bool(encoding.terms) and count * encoding.size <= budgets.BLOCK_CELLS
+    is_small = bool(encoding.terms) and count * encoding.size <= MAX_DENSE_CELLS
     rows = cells.map(partial(_encoded, encoding, labels, has_missing, is_small)).prepared()
     return memoized(objective_of(linear_model(base_rates(encoding.size, labels)), rows))
 

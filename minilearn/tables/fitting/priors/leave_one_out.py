@@ -3,7 +3,8 @@
 One Newton step takes a row out of the fit. With g and h the derivatives of the row's loss by its
 logits, and Q the posterior covariance of those logits, they move by `(I - Q h)^-1 Q g`.
 
-Q comes from the Hessian if that is formed. In a wider table it comes from one random probe.
+Q comes from the Hessian if that is formed. In a wider table it comes from the kernel of the rows if
+they are few, and otherwise from one random probe.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from minilearn.tables.fitting import logistic
 from minilearn.tables.fitting.priors.search import Search
 
 NEGLIGIBLE = 1e-3  # a row with under this fraction of the mean squared residual hardly moves
+MAX_KERNEL_LOGITS = 500  # the joint covariance of this many logits costs less than a fit does
 FLAT_PRIOR = 1e6  # times a typical variance, stands in for the prior of an unpenalised coefficient
 
 # The probe.
@@ -46,10 +48,19 @@ def leave_one_out(search: Search, minimum: Minimum) -> float:
     leaving = np.minimum(rows.weights, 1) if is_counted else rows.weights
     if posterior.is_formed:
         moves = _moves_by_hessian(posterior, rows, p, g, leaving)
+    elif p.size <= MAX_KERNEL_LOGITS and sample is all_rows:
+        h = logistic.curvatures(p)
+        q = _covariances_by_kernel(posterior, rows, h * weights[:, None, None] / all_rows.total)
+        moves = _moves(q * leaving[:, None, None] / all_rows.total, h, g)
     else:
         moves = _variances_by_probe(posterior, rows, p, leaving / all_rows.total) * g
     optimism = weights @ (logistic.log_losses(z + moves, rows.y) - logistic.log_losses(z, rows.y))
     return np.inf if np.isnan(optimism) else float(search.summed_loss + optimism)
+
+
+def _moves(q: Array, h: Array, g: Array) -> Array:
+    """`(I - Q h)^-1 Q g` for each row."""
+    return np.linalg.solve(np.eye(g.shape[1]) - q @ h, q @ g[:, :, None])[:, :, 0]
 
 
 def _moves_by_hessian(
@@ -60,13 +71,28 @@ def _moves_by_hessian(
 
     def moves_of(part: Array) -> list[Array]:
         q = posterior.row_covariances(rows.take(part).x) * leaving[part, None, None]
-        complement = np.eye(p.shape[1]) - q @ logistic.curvatures(p[part])
-        return [np.linalg.solve(complement, q @ g[part, :, None])[:, :, 0]]
+        return [_moves(q, logistic.curvatures(p[part]), g[part])]
 
     if cells := len(moving) * p.shape[1] * posterior.dense_size:
         parts = np.array_split(moving, cells // budgets.MAX_BLOCK_CELLS + 1)
         moves[moving] = np.vstack(map_and_add(moves_of, parts))
     return moves
+
+
+def _covariances_by_kernel(posterior: Posterior, rows: Batch, h: Array) -> Array:
+    """Each row's Q: the diagonal blocks of `(I + K h)^-1 K`, where h includes the rows' weights.
+
+    K is the covariance of all the rows' logits under the prior.
+    """
+    count, outputs, _ = h.shape
+    x = matrix(rows.x).minus(posterior.offsets) if posterior.offsets.any() else rows.x
+    transposed = x.T if isinstance(x, np.ndarray) else matrix(x).sparse().T.tocsr()
+    kernels = matrix(transposed).gram(_prior_variances(posterior))
+    kernels += FLAT_PRIOR * kernels.diagonal(0, 1, 2).mean()  # the biases' part
+    prior = np.einsum("aij,ab->iajb", kernels, np.eye(outputs)).reshape(count * outputs, -1)
+    product = np.einsum("aij,jab->iajb", kernels, h).reshape(prior.shape)
+    covariance = np.linalg.solve(np.eye(len(prior)) + product, prior)
+    return np.einsum("iaib->iab", covariance.reshape(count, outputs, count, outputs))
 
 
 def _variances_by_probe(posterior: Posterior, rows: Batch, p: Array, fractions: Array) -> Array:
@@ -76,10 +102,7 @@ def _variances_by_probe(posterior: Posterior, rows: Batch, p: Array, fractions: 
     add up to Hutchinson's estimate of their sum. Both sides of that equation are measured on the
     same random signs, so that most of their noise cancels.
     """
-    x, outputs = matrix(rows.x), p.shape[1]
-    ridge, flat = posterior.penalty.diagonal, FLAT_PRIOR * posterior.diagonal_inverse
-    # The weights' prior variances, which are the same for every output.
-    variances = np.divide(posterior.free, ridge, flat, where=ridge > 0)[posterior.layer.weight[:, -1:]]
+    x, outputs, variances = matrix(rows.x), p.shape[1], _prior_variances(posterior)
     means = x.transposed_times(rows.weights[:, None]) / rows.weights.sum()
     squares = matrix(x.squared()).times(variances) - 2 * x.times(means * variances)
     prior = np.maximum(squares + np.sum(means**2 * variances, axis=0), 0) * fractions[:, None]
@@ -104,3 +127,10 @@ def _variances_by_probe(posterior: Posterior, rows: Batch, p: Array, fractions: 
     if not log_ratio(low) < 0 < log_ratio(high):
         return prior
     return prior * np.exp(brentq(log_ratio, low, high, xtol=LOG_FACTOR_ACCURACY))
+
+
+def _prior_variances(posterior: Posterior) -> Array:
+    """The weights' prior variances: a column for each output, or one if all outputs agree."""
+    ridge, flat = posterior.penalty.diagonal, FLAT_PRIOR * posterior.diagonal_inverse
+    variances = np.divide(posterior.free, ridge, flat, where=ridge > 0)[posterior.layer.weight]
+    return variances[:, :1] if (variances == variances[:, :1]).all() else variances

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from scipy.special import entr
 
 from minilearn.engine import Array
@@ -12,11 +14,12 @@ from minilearn.tables.fitting.priors.prior import Priors
 
 # How far a fit may be from its optimum, in units of log-likelihood.
 SEARCH_TOL = 0.05  # to judge strengths by
-FINAL_TOL = 1e-3  # to end with, if passes are expensive: a twentieth of a standard error
-LAST_STEP_TOL = 2  # before a last step with a sample's Hessian, which misses 0.1% of its gain
+FINAL_TOL = 1e-3  # before the last step, if passes are expensive: a twentieth of a standard error
+LAST_STEP_TOL = 2  # the same on very many rows, where that step misses 0.1% of its gain
 # The same as fractions of the loss.
-ROUGH_TOL = 3e-4  # enough to judge strengths by, however many rows there are
+ROUGH_TOL = 1e-3  # enough to judge strengths by, however many rows there are
 MAX_TOL = 3e-3  # needed however few rows there are
+LEARNED_TOL = 1e-8  # before the last step, if passes are cheap but a strength is only an estimate
 EXACT_TOL = 1e-14  # for plain maximum likelihood, whose digits are compared with other tools'
 MIN_STEPS = 200  # that each fit may take, even if the user has limited the final training to fewer
 
@@ -57,7 +60,7 @@ class Search:
         if self.priors.is_likelihood:
             minimum = self._minimize(EXACT_TOL)
         elif not self.plan.has_expensive_passes:
-            minimum = self._minimize(None)
+            minimum = self._minimize(LEARNED_TOL if self.priors.is_learned.any() else None)
         elif self.plan.sample_size and self.objective.penalty.is_smooth:
             minimum = self.converge(LAST_STEP_TOL)
         else:
@@ -68,18 +71,15 @@ class Search:
 
     def _minimize(self, tol: float | None) -> Minimum:
         objective = self.objective = self.priors.applied_to(self.objective)
-        method = "newton" if self.priors.is_likelihood else None
+        plan, method = self.plan, "newton" if self.priors.is_likelihood else None
+        if plan.has_cheap_hessian and not self.priors.is_likelihood:
+            plan = replace(plan, has_cheap_hessian=False)  # under a prior, an old Hessian serves
+        start, steps = objective.vector(), self.epochs
         minimum = minimize(
-            objective,
-            objective.vector(),
-            self.plan,
-            tol,
-            self._hessian,
-            method=method,
-            max_steps=self.epochs,
+            objective, start, plan, tol, self._hessian, method=method, max_steps=steps
         )
         objective.move_to(minimum.vector)
-        self.last_point = minimum.vector.reshape(-1, self.priors.outputs)
+        self.last_point = self.coefficients
         loss = minimum.value - objective.penalty.value(minimum.vector)
         self.summed_loss, self._hessian = self.priors.total * loss, minimum.hessian
         return minimum

@@ -6,10 +6,6 @@ tables, so there the shared strength moves on to the least leave-one-out loss.
 
 from __future__ import annotations
 
-from bisect import bisect
-from collections.abc import Callable
-from functools import partial
-
 import numpy as np
 
 from minilearn.engine import Array
@@ -28,7 +24,7 @@ MIN_EVIDENCE_GAIN = 0.5  # in the log evidence, for another round
 MIN_DF_FRACTION, MIN_SIGNAL = 0.1, 5
 
 # The search by leave-one-out.
-LOO_MARGIN = 0.2  # the log-likelihood that each factor of e from the preferred strength must gain
+LOO_MARGIN = 0.2  # the log-likelihood that each factor of e from the first strength must gain
 L2_STEP, L1_STEP = 8, 1.4  # the factors between the strengths that are tried
 PROHIBITIVE_L1 = 1e75  # keeps every coefficient at 0, and has a finite square
 
@@ -36,12 +32,9 @@ PROHIBITIVE_L1 = 1e75  # keeps every coefficient at 0, and has a finite square
 def choose_strengths(search: Search, chooses_l1: bool) -> None:
     """Set every strength that the user has not given."""
     if chooses_l1:
-        start = _first_l1(search)
-        _minimise_loo(search, "l1", start, start, L1_STEP)
+        _minimise_loo(search, "l1", _first_l1(search), L1_STEP)
     if search.priors.is_learned.any() and maximise_evidence(search):
-        preferred = search.priors.l2
-        start = min(preferred, search.priors.unit_strength / search.priors.total)
-        _minimise_loo(search, "l2", start, preferred, L2_STEP)
+        _minimise_loo(search, "l2", search.priors.l2, L2_STEP)
 
 
 def maximise_evidence(search: Search) -> bool:
@@ -95,25 +88,24 @@ def _first_l1(search: Search) -> float:
     return slopes.max(initial=0) or 1
 
 
-def _minimise_loo(search: Search, name: str, start: float, preferred: float, step: float) -> None:
+def _minimise_loo(search: Search, name: str, start: float, step: float) -> None:
     """Set the priors' attribute `name` to the strength with the least leave-one-out loss.
 
-    It steps down from `start` for as long as that gains, or else up. A parabola through the best
-    strength and its two neighbours gives the result.
+    It steps down from `start` for as long as that gains, or else up. If it has left `start`, a
+    parabola through the best strength and its two neighbours gives the result.
     """
-    losses, optima, best = dict[int, float](), {}, 0  # by the number of steps from the start
+    losses, optima, best = dict[int, float](), dict[int, Array](), 0  # by steps from the start
     for _ in range(MAX_ROUNDS):
         if (i := next((i for i in (best, best - 1, best + 1) if i not in losses), None)) is None:
             break
-        setattr(search.priors, name, strength := start * step**i)
-        if (behind := 2 * best - i) != best and behind in optima:
+        setattr(search.priors, name, start * step**i)
+        if (behind := 2 * best - i) in optima:
             # The optimum runs nearly straight in the log of the strength, so extrapolate it.
-            penalty = search.priors.penalty()
-            search.objective.move_to(penalty.project(optima[best], 2 * optima[best] - optima[behind]))
+            guess = 2 * optima[best] - optima[behind]
+            search.objective.move_to(search.priors.penalty().project(optima[best], guess))
         minimum = search.converge(fraction=ROUGH_TOL)
-        margin = LOO_MARGIN * abs(np.log(strength / preferred))
-        losses[i], optima[i] = leave_one_out(search, minimum) + margin, minimum.vector
-        best = min(losses, key=losses.__getitem__)
+        losses[i] = leave_one_out(search, minimum) + LOO_MARGIN * abs(i) * np.log(step)
+        optima[i], best = minimum.vector, min(losses, key=losses.__getitem__)
         search.objective.move_to(optima[best])
     steps, values = np.array(sorted(losses.items())).T
-    setattr(search.priors, name, start * step ** peak(steps, -values))
+    setattr(search.priors, name, start * step ** (peak(steps, -values) if best else 0))
