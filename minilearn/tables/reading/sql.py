@@ -24,8 +24,8 @@ DIGITS, MINUS = "0123456789", "\u2212"
 BOOLEANS = {"true": "1", "false": "0"}
 THIN_SPACES = "\u00a0\u2009\u202f"  # Python reads these as ordinary spaces
 UNIT_SIGNS = "\u00b2\u00b3\u00b5\u2103\u33a1"  # ², ³, µ, ℃ and ㎡, which Python normalises
-# ASCII, accented Latin letters, and typographic dashes and quotation marks.
-LATIN = "".join(map(chr, [*range(0x20, 0x7F), *range(0xA1, 0x180), *range(0x2010, 0x2020)]))
+# ASCII, lower-case accented letters and curly quotes, which Unicode normalisation leaves alone.
+SAFE = "".join(map(chr, [*range(0x20, 0x7F), *range(0xDF, 0x100), *range(0x2018, 0x2020)]))
 EXACT_FLOATS = 1e15  # larger whole numbers may share a float, or lose digits when cast to text
 MARCH_OF_YEAR_0 = -719_469  # in days from 1970, less one because days of the month count from 1
 
@@ -70,10 +70,8 @@ def as_number(reading: Reading, cell: str, may_be_boolean: bool, parts: Parts) -
     text, cell = parts.text(cell), parts.name(0, cell)
     if not reading.formats:
         return _plain_number(text, "" if may_be_boolean else cell)
-    a, *others = (_amount(text, reading, decimal, parts) for decimal in reading.formats)
-    for b in others:  # training left the decimal mark open, so the two readings must not disagree
-        a = f"CASE WHEN {a} <> {b} THEN NULL ELSE COALESCE({a}, {b}) END"
-    return f"CASE WHEN {_is_typed(cell)} THEN {_plain_number(text, cell)} ELSE {a} END"
+    amount = _amount(text, reading, parts)
+    return f"CASE WHEN {_is_typed(cell)} THEN {_plain_number(text, cell)} ELSE {amount} END"
 
 
 def is_missing_number(text: str) -> str:
@@ -115,7 +113,7 @@ def _is_typed(cell: str) -> str:
     return f"({in_others} OR {in_sqlite})"
 
 
-def _amount(text: str, reading: Reading, decimal: str, parts: Parts) -> str:
+def _amount(text: str, reading: Reading, parts: Parts) -> str:
     """An amount such as ($1,200.50) or 50 m², in the forms that `amounts.as_amount` reads."""
     units = {c: unicodedata.normalize("NFKC", c) for c in UNIT_SIGNS}
     changes = {c: normal for c, normal in units.items() if normal in reading.suffix}
@@ -127,7 +125,10 @@ def _amount(text: str, reading: Reading, decimal: str, parts: Parts) -> str:
         signs |= {f"{a}#{b}": 1, f"+{a}#{b}": 1, f"-{a}#{b}": -1, f"({a}#{b})": -1}
         signs |= {f"{a}-#{b}": -1, f"{a}(#){b}": -1}
     sign = sql.Joins().lookup(f"REPLACE(REPLACE({text}, {digits}, '#'), ' ', '')", signs, "NULL")
+    # If training left the decimal mark open, Python reads 1.5 and 1,5, and refuses 1.500.
+    decimal, is_open = reading.formats[0], len(reading.formats) > 1
     marks = dict.fromkeys(amounts.THOUSANDS[decimal] + "\u2019", "_") | {decimal: "."}
+    marks |= {",": ".", ".": "."} if is_open else {}
     number = _replaced(digits, {"_": "?", "g": "?"} | marks)
     # In the shape, each digit is 0 and each group of thousands or lakhs is g: 1,234.5 is 0g.0.
     groups = {"_000": "g"} | ({"_00_00g": "g", "_00g": "g"} if decimal == "." else {})
@@ -137,7 +138,7 @@ def _amount(text: str, reading: Reading, decimal: str, parts: Parts) -> str:
         f"SUBSTR({fraction}, 1, 2) || RTRIM({fraction}, '0') IN ('', '.0.') "
         f"AND SUBSTR({shape}, 1, 1) IN ('0', '.') AND {shape} NOT LIKE '%0000g%' "
         f"AND ({digits} NOT LIKE '0_%' OR {shape} LIKE '0.%')"
-    )
+    ) + f" AND {shape} NOT LIKE '%.000'" * is_open
     return f"CASE WHEN {is_valid} THEN {sign} * {_float(_replaced(number, {'_': ''}))} END"
 
 
@@ -245,16 +246,10 @@ def _unknown_code(levels: Levels, text: str, joins: sql.Joins) -> str:
 def _by_loose_form(by_form: dict[str, int], text: str, unknown: str, joins: sql.Joins) -> str:
     """The code of the text in lower case, with single spaces and without a final full stop.
 
-    SQL cannot normalise Unicode, and SQLite lowers only ASCII letters. So the text is in doubt
-    unless each of its characters needs neither, or could be part of no level anyway.
+    SQL cannot normalise Unicode, and SQLite lowers only ASCII letters. So text is in doubt if it
+    has a character that is neither in SAFE nor a letter of some level's loose form.
     """
-    known, safe = set("".join(by_form)), "ß"
-    for c in sorted(known | set(LATIN)):
-        is_normal = unicodedata.is_normalized("NFKC", c) and not unicodedata.combining(c)
-        lower = c.casefold()
-        is_foreign = len(lower) == 1 and lower not in known
-        if is_normal and c.isprintable() and (c.isascii() or c == lower or is_foreign):
-            safe += c
+    safe = SAFE + "".join(sorted(filter(str.isalpha, set("".join(by_form)) - set(SAFE))))
     # A tab, which no safe text has, marks each space and the end of the text.
     single = _replaced(f"LOWER({text})", {"ß": "ss", " ": " \t", "\t ": "", "\t": ""})
     form = f"REPLACE({single} || '\t', '.\t', '\t')"

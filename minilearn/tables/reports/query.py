@@ -35,7 +35,6 @@ def to_sql(encoding: Encoding, coefficients: Array, classes: Array, table: Any, 
     parts, reading_joins, logit_joins = cells.Parts(), sql.Joins(), sql.Joins()
     read, checked = _reading(encoding, parts, reading_joins)
     logits = {f"logit{k}": _logit(encoding, c, logit_joins) for k, c in enumerate(coefficients.T)}
-    link, probabilities = _link(list(logits))
     kept = {f"kept{k}": _cell(name) for k, name in enumerate(keep)}
     order = ""
     if reading_joins.tables or logit_joins.tables:  # a join may return the rows in another order
@@ -44,13 +43,14 @@ def to_sql(encoding: Encoding, coefficients: Array, classes: Array, table: Any, 
     carried = {alias: alias for alias in kept}
     steps = [(kept | first, ""), *(({"*": "*"} | step, "") for step in middle if step)]
     steps += [(carried | read, str(reading_joins)), (carried | checked, "")]
-    steps += [(carried | logits, f"{logit_joins}{order}"), *((carried | s, "") for s in link)]
+    steps += [(carried | logits, f"{logit_joins}{order}")]
 
     source, selects = ".".join(map(sql.identifier, path)) + " AS source", []
     for k, (step, rest) in enumerate(steps, 1):
         selects.append(f"minilearn_step{k} AS (\n{_select(step, source)}{rest} {ALL_ROWS}\n)")
         source = f"minilearn_step{k}"
-    result = dict(zip(map(sql.identifier, [*keep, *outputs]), [*kept][: len(keep)] + probabilities))
+    values = list(kept)[: len(keep)] + _probabilities(list(logits))
+    result = dict(zip(map(sql.identifier, keep + outputs), values))
     return "WITH " + ",\n".join(selects) + "\n" + _select(result, source)
 
 
@@ -114,26 +114,12 @@ def _logit(encoding: Encoding, coefficients: Array, joins: sql.Joins) -> str:
     return sql.total(["doubt", sql.real(coefficients[-1]), *parts], "\n    + ")
 
 
-def _link(logits: list[str]) -> tuple[list[Step], list[str]]:
-    """The steps from logits to probabilities, and the expression of each probability."""
-    if len(logits) == 1:
-        return [], [f"1 / (1 + {_exp(f'-{logits[0]}')})"]
-    # The largest logit is subtracted from each, so that none overflows. SQLite has no GREATEST.
-    largest = " ".join(
-        f"WHEN {' AND '.join(f'{logit} >= {other}' for other in logits[k:])} THEN {logit}"
-        for k, logit in enumerate(logits)
-    )
-    odds = {f"odds{k}": _exp(f"{logit} - largest") for k, logit in enumerate(logits)}
-    steps = [
-        {logit: logit for logit in logits} | {"largest": f"CASE {largest} END"},
-        odds,
-        {name: name for name in odds} | {"total": sql.total(list(odds))},
-    ]
-    return steps, [f"{name} / total" for name in odds]
-
-
-def _exp(x: str) -> str:
-    return f"EXP({sql.clipped(x, -LARGEST_EXPONENT, LARGEST_EXPONENT)})"
+def _probabilities(logits: list[str]) -> list[str]:
+    """The sigmoid or the softmax, as `1 / sum(exp(other - logit))`, which cannot overflow."""
+    everyone = ["0", *logits] if len(logits) == 1 else logits
+    limits = -LARGEST_EXPONENT, LARGEST_EXPONENT
+    odds = ([f"EXP({sql.clipped(f'{z} - {k}', *limits)})" for z in everyone] for k in logits)
+    return [f"1 / ({sql.total(row)})" for row in odds]
 
 
 def _cell(name: Any) -> str:

@@ -39,15 +39,14 @@ class Cells(Matrix):
             return self.numbers[:, [self.places[column]]].toarray()[:, 0]
         return self.numbers[:, self.places[column]].astype(float, copy=False)
 
-    def replace(self, column: int, value: float) -> Cells:
-        """A copy in which every row has this number, or this level's code, in one column."""
-        rows = self.numbers.shape[0]
+    def replace(self, column: int, value: Any) -> Cells:
+        """A copy of dense cells, with other numbers or other codes of levels in one column."""
         if column in self.codes:
-            return Cells(self.numbers, self.places, {**self.codes, column: np.full(rows, value)})
+            codes = {**self.codes, column: np.full(self.shape[0], value)}
+            return Cells(self.numbers, self.places, codes)
         numbers = self.numbers.astype(float)
-        numbers = numbers.tolil() if is_sparse(numbers) else numbers
         numbers[:, self.places[column]] = value
-        return Cells(numbers.tocsr() if is_sparse(numbers) else numbers, self.places, self.codes)
+        return Cells(numbers, self.places, self.codes)
 
     def take(self, rows: slice | Array) -> Cells:
         codes = {column: codes[rows] for column, codes in self.codes.items()}
@@ -77,7 +76,8 @@ class Term:
     """
 
     kind: ClassVar[str]
-    columns: tuple[int, ...]  # the input columns that the term reads
+    saved_keys: ClassVar[tuple[str, ...]]  # the constructor's arguments, which a file holds
+    column: int  # the input column of a term that reads only one
     transform: Any  # a matrix of shape (basis functions, coefficients)
     means: Array  # the training means of the term's columns of the design matrix
     reference: int | None = None  # the coefficient that reports compare the others with
@@ -87,31 +87,30 @@ class Term:
     is_searched = False  # whether a search chose the term, which invalidates tests of it
     note = ""  # a remark for the summary's row of the term's input column
 
+    @property
+    def columns(self) -> tuple[int, ...]:
+        """The input columns that the term reads."""
+        return (self.column,)
+
     # The design matrix
 
-    def basis(self, cells: Cells, by: int | None = None) -> tuple[Array, Array]:
-        """The indices and values of each row's nonzero basis functions: two (rows, entries) arrays.
-
-        If `by` is a numeric column that the term reads, the values are derivatives by that column.
-        """
+    def basis(self, cells: Cells) -> tuple[Array, Array]:
+        """The indices and values of each row's nonzero basis functions, both (rows, entries)."""
         raise NotImplementedError
 
     def design(self, cells: Cells) -> Any:
         """The term's columns of the design matrix. They are sparse if `transform` is."""
         return local_basis([self], cells) @ self.transform
 
-    def derivative(self, cells: Cells, column: int) -> Any:
-        """The derivative of `design` by one of the term's numeric input columns."""
-        return local_basis([self], cells, column) @ self.transform
-
     def design_at(self, values: Array) -> Any:
         """`design` for a term of one column, at the given numbers or codes of levels."""
-        (column,) = self.columns
-        return self.design(Cells(values[:, None], {column: 0}, {column: values}))
+        return self.design(Cells(values[:, None], {self.column: 0}, {self.column: values}))
 
     def effect(self, cells: Cells, weight: Array) -> Array:
         """The term's part of each row's logits, less its mean in training."""
-        return local_basis([self], cells) @ (self.transform @ weight) - self.means @ weight
+        indices, values = self.basis(cells)
+        heights = (self.transform @ weight)[indices]
+        return np.einsum("ne,nek->nk", values, heights) - self.means @ weight
 
     # Fitting
 
@@ -167,11 +166,11 @@ class Term:
         raise NotImplementedError
 
     def to_saved(self) -> dict[str, Any]:
-        raise NotImplementedError
+        return {key: getattr(self, key) for key in self.saved_keys}
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> Self:
-        raise NotImplementedError
+        return cls(*(saved[key] for key in cls.saved_keys))
 
 
 # For an input column, its line or category, and that term's columns of the design matrix.
@@ -184,9 +183,9 @@ def by_column(terms: Iterable[Term], kind: type[Kind]) -> dict[int, Kind]:
     return {term.columns[0]: term for term in terms if isinstance(term, kind)}
 
 
-def local_basis(terms: Sequence[Term], cells: Cells, by: int | None = None) -> Any:
+def local_basis(terms: Sequence[Term], cells: Cells) -> Any:
     """The bases of these terms side by side, as one CSR matrix."""
-    indices, values = zip(*(term.basis(cells, by) for term in terms))
+    indices, values = zip(*(term.basis(cells) for term in terms))
     *offsets, width = accumulate((term.transform.shape[0] for term in terms), initial=0)
     rows, entries = len(indices[0]), [part.shape[1] for part in indices]
     dtype = np.int32 if rows * sum(entries) < 2**31 else np.int64

@@ -21,12 +21,14 @@ class Groups(Term):
     Group 0 holds only the levels that training never saw.
     """
 
+    saved_keys = "column", "groups", "transform"
+
     def __init__(self, column: int, groups: Array, transform: Any) -> None:
-        self.columns, self.groups, self.transform = (column,), groups, transform
+        self.column, self.groups, self.transform = column, groups, transform
         self._group_of_code = np.append(groups, 0).astype(np.int32)  # UNSEEN is -1: the last
 
-    def basis(self, cells: Cells, by: int | None = None) -> tuple[Array, Array]:
-        indices = self._group_of_code[cells.codes[self.columns[0]]][:, None]
+    def basis(self, cells: Cells) -> tuple[Array, Array]:
+        indices = self._group_of_code[cells.codes[self.column]][:, None]
         return indices, np.ones(indices.shape, bool)
 
     def breakpoints(self, column: int) -> Array:
@@ -37,14 +39,7 @@ class Groups(Term):
         largest = np.bincount(self.groups).argmax()  # its levels need not be listed
         groups = dict(enumerate(self.groups.tolist())) | {UNSEEN: 0}
         listed = {code: heights[group] for code, group in groups.items() if group != largest}
-        return joins.lookup(sql.code(self.columns[0]), listed, heights[largest])
-
-    def to_saved(self) -> dict[str, Any]:
-        return {"column": self.columns[0], "groups": self.groups, "transform": self.transform}
-
-    @classmethod
-    def from_saved(cls, saved: dict[str, Any]) -> Self:
-        return cls(saved["column"], saved["groups"], saved["transform"])
+        return joins.lookup(sql.code(self.column), listed, heights[largest])
 
 
 class Category(Groups):
@@ -70,7 +65,7 @@ class Category(Groups):
         return Prior(np.full(len(self.means), LEVEL_SCALE), len(self.means) > MANY_LEVELS)
 
     def names(self, columns: Any) -> list[str]:
-        return [f"{columns[self.columns[0]]}={level}" for level in self.levels.names]
+        return [f"{columns[self.column]}={level}" for level in self.levels.names]
 
     def grid(self, points: int) -> dict[str, Array]:
         return {"": np.arange(len(self.means))}
@@ -82,7 +77,7 @@ class Category(Groups):
         return f"random effect of {len(self.means):,} levels, standard deviation {deviation:.2f}"
 
     def to_saved(self) -> dict[str, Any]:
-        return {"column": self.columns[0], "reference": self.reference} | self.levels.to_saved()
+        return {"column": self.column, "reference": self.reference} | self.levels.to_saved()
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> Self:

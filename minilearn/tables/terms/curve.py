@@ -22,19 +22,17 @@ class Spline(Term):
     line. `Curve`, `Line` and the numeric margins of a pair differ only in their transforms.
     """
 
-    def __init__(self, column: int, knots: Array, bounds: Array, transform: Any) -> None:
-        self.columns, self.knots, self.bounds, self.transform = (column,), knots, bounds, transform
+    saved_keys = "column", "knots", "bounds", "transform"
 
-    def basis(self, cells: Cells, by: int | None = None) -> tuple[Array, Array]:
-        x = cells.number(self.columns[0])
+    def __init__(self, column: int, knots: Array, bounds: Array, transform: Any) -> None:
+        self.column, self.knots, self.bounds, self.transform = column, knots, bounds, transform
+
+    def basis(self, cells: Cells) -> tuple[Array, Array]:
+        x = cells.number(self.column)
         left = np.searchsorted(self.knots[1:-1], x, "right")
-        clipped, widths = x.clip(*self.bounds), np.diff(self.knots)[left]
         indices, missing = np.array([left, left + 1], np.int32), np.flatnonzero(np.isnan(x))
         indices[:, missing] = len(self.knots)
-        if by is not None:
-            slope = (clipped == x) / widths
-            return indices.T, np.array([-slope, slope]).T
-        fraction = (clipped - self.knots[left]) / widths
+        fraction = (x.clip(*self.bounds) - self.knots[left]) / np.diff(self.knots)[left]
         fraction[missing] = 0
         return indices.T, np.array([1 - fraction, fraction]).T
 
@@ -46,7 +44,7 @@ class Spline(Term):
         return {"": self.knots} if len(self.knots) > 2 else {}
 
     def sql(self, heights: Sequence[Any], joins: sql.Joins) -> str:
-        x, (*at_knots, if_missing) = sql.number(self.columns[0]), heights
+        x, (*at_knots, if_missing) = sql.number(self.column), heights
         if len(self.knots) > 2:
             if_present = sql.interpolated(x, self.knots, at_knots)
         else:
@@ -54,14 +52,6 @@ class Spline(Term):
             fraction = f"({sql.clipped(x, *self.bounds)} - {a}) / ({b} - {a})"
             if_present = f"{at_a} + ({at_b} - {at_a}) * {fraction}"
         return f"CASE WHEN {x} IS NULL THEN {sql.real(if_missing)} ELSE {if_present} END"
-
-    def to_saved(self) -> dict[str, Any]:
-        arrays = {"knots": self.knots, "bounds": self.bounds, "transform": self.transform}
-        return {"column": self.columns[0]} | arrays
-
-    @classmethod
-    def from_saved(cls, saved: dict[str, Any]) -> Self:
-        return cls(saved["column"], saved["knots"], saved["bounds"], saved["transform"])
 
 
 class Curve(Spline):
@@ -71,7 +61,7 @@ class Curve(Spline):
     coefficients make the curve a random walk. A missing value counts as `fill`.
     """
 
-    kind = "curve"
+    kind, saved_keys = "curve", ("column", "knots", "fill", "means")
 
     def __init__(self, column: int, knots: Array, fill: float, means: Array) -> None:
         ramps = ((np.append(knots, fill)[:, None] - knots[:-1]) / np.diff(knots)).clip(0, 1)
@@ -92,18 +82,10 @@ class Curve(Spline):
         return Prior(np.full(len(self.means), INDICATOR_SCALE), has_own_strength=True)
 
     def names(self, columns: Any) -> list[str]:
-        return [f"{columns[self.columns[0]]}:ramp{k}" for k in range(len(self.means))]
+        return [f"{columns[self.column]}:ramp{k}" for k in range(len(self.means))]
 
     def describe(self, span: float, deviation: float) -> str:
         return f"curve: spans {span:.2f} in log-odds"
-
-    def to_saved(self) -> dict[str, Any]:
-        column = self.columns[0]
-        return {"column": column, "knots": self.knots, "fill": self.fill, "means": self.means}
-
-    @classmethod
-    def from_saved(cls, saved: dict[str, Any]) -> Self:
-        return cls(saved["column"], saved["knots"], saved["fill"], saved["means"])
 
 
 def quantile_knots(x: Array, weights: Array, ramps: int) -> Array:

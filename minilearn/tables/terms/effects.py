@@ -57,12 +57,6 @@ def spreads(encoding: Encoding, weight: Array, rows: Rows) -> Array:
     return np.sqrt(variances)
 
 
-def design_derivative(encoding: Encoding, cells: Cells, column: int) -> Any:
-    """The derivative of the whole design matrix by a numeric input column, as a sparse matrix."""
-    terms, identity = terms_reading(encoding, column), sparse.eye_array(encoding.size, format="csr")
-    return sum(term.derivative(cells, column) @ identity[span] for term, span in terms.items())
-
-
 def effect_grid(encoding: Encoding, columns: tuple[int, ...]) -> tuple[dict[str, Any], Any]:
     """The values at which to show the effect of a column or a pair, and the design matrix there.
 

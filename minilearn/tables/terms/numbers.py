@@ -118,7 +118,7 @@ class Line(Spline):
         return Prior(self.numbers.prior().scales[[self.j]])
 
     def names(self, columns: Any) -> list[str]:
-        return [str(columns[self.columns[0]])]
+        return [str(columns[self.column])]
 
     def grid(self, points: int) -> dict[str, Array]:
         points = 2 if self.numbers.is_two_valued[self.j] else points

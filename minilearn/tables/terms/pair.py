@@ -25,17 +25,18 @@ class Pair(Term):
 
     kind = "pair"
 
-    def __init__(
-        self, margins: Sequence[Term], products: Array, means: Array, is_searched: bool = False
-    ) -> None:
+    def __init__(self, margins: Sequence[Term], products: Array, means: Array) -> None:
         self.margins, self.products, self.means = margins, products, means
-        self.columns, self.is_searched = margins[0].columns + margins[1].columns, is_searched
         u, v = (margin.transform[:, chosen] for margin, chosen in zip(margins, products))
         self.transform = sparse.csr_array((u[:, None] * v).reshape(-1, len(means)))
 
-    def basis(self, cells: Cells, by: int | None = None) -> tuple[Array, Array]:
+    @property
+    def columns(self) -> tuple[int, ...]:
+        return tuple(margin.column for margin in self.margins)
+
+    def basis(self, cells: Cells) -> tuple[Array, Array]:
         """The Kronecker product of the margins' bases, row by row."""
-        (i, u), (j, v) = (m.basis(cells, by if by in m.columns else None) for m in self.margins)
+        (i, u), (j, v) = (margin.basis(cells) for margin in self.margins)
         shape = i.shape[1] * j.shape[1], len(i)  # with the rows last, NumPy's inner loops are long
         indices = i.T[:, None] * len(self.margins[1].transform) + j.T
         return indices.reshape(shape).T, (u.T[:, None] * v.T).reshape(shape).T
@@ -70,7 +71,9 @@ class Pair(Term):
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> Self:
-        return cls(_saved_margins(saved), saved["products"], saved["means"], saved["searched"])
+        pair = cls(_saved_margins(saved), saved["products"], saved["means"])
+        pair.is_searched = saved["searched"]
+        return pair
 
 
 class Product(Pair):

@@ -17,7 +17,6 @@ from sklearn.metrics import log_loss
 import minilearn as ml
 from minilearn.engine import Deferred, matrix
 from minilearn.tables.reading.table import Table
-from minilearn.tables.terms.effects import design_derivative
 
 
 def table(n=2000, seed=0, classes=2, size=1.0):
@@ -226,19 +225,6 @@ def test_dask_finds_the_same_model(rows, settings):
     found = ml.LogisticClassifier(interactions="auto", **settings).fit(lazy[list(X)], lazy["y"])
     assert found.interactions_ == expected.interactions_ != []
     np.testing.assert_allclose(found.predict_proba(X), expected.predict_proba(X), atol=1e-3)
-
-
-def test_the_derivative_of_the_design_is_its_finite_difference(fitted):
-    classifier, X = fitted
-    X = X[:50].assign(a=X.a[:50] + 1e-3)  # off the knots, which are values of the rows
-    encoding, step = classifier.encoding_, 1e-6
-    exact = design_derivative(encoding, cells_of(classifier, X)[0], 0).toarray()
-    above, below = (
-        matrix(encoding.design(*cells_of(classifier, X.assign(a=X.a + h)))).dense()
-        for h in (step, -step)
-    )
-    np.testing.assert_allclose(exact, (above - below) / (2 * step), atol=1e-6)
-    assert exact.any() and not exact[X.a.isna()].any()
 
 
 def test_with_some_curves_only_their_pairs_are_smooth():

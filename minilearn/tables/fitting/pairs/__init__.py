@@ -6,7 +6,7 @@ from collections.abc import Collection, Container
 from typing import Any
 
 from minilearn.tables.fitting.pairs import margins
-from minilearn.tables.fitting.pairs.sample import Sample
+from minilearn.tables.fitting.pairs.margins import Sample
 from minilearn.tables.fitting.pairs.search import Estimate, PairSearch
 from minilearn.tables.terms import Term
 from minilearn.tables.terms.encoding import Encoding

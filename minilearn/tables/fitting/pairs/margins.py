@@ -1,4 +1,4 @@
-"""Building a pair from the margins of its two columns.
+"""Building a pair from the margins of its two columns, on a sample of the rows.
 
 In a textbook product, a margin is the column's own line or levels, centred. In a smooth pair, it
 holds the principal components, over the rows, of a prior: a random walk along a number, and
@@ -8,15 +8,19 @@ only the products of the first few components.
 
 from __future__ import annotations
 
+from functools import partial
+from typing import NamedTuple
+
 import numpy as np
 
-from minilearn.engine import Array, budgets, listing
-from minilearn.tables.fitting.pairs.sample import Sample
+from minilearn.engine import Array, Batch, budgets, listing
+from minilearn.tables.reading.labels import Labels
 from minilearn.tables.terms import Pair, Product, Term
-from minilearn.tables.terms.base import INDICATOR_SCALE
+from minilearn.tables.terms.base import INDICATOR_SCALE, Cells
 from minilearn.tables.terms.category import Groups
 from minilearn.tables.terms.curve import Spline, quantile_knots
 from minilearn.tables.terms.encoding import Encoding
+from minilearn.tables.terms.survey import Survey
 
 MAX_RAMPS, MAX_GROUPS = 32, 32  # in a smooth margin. The rarest levels share the last group
 MAX_PRODUCTS = 150  # the coefficients of one smooth pair
@@ -25,6 +29,37 @@ MAX_COEFFICIENTS = budgets.DENSE_PARAMETERS // 2  # of one product, or of all sm
 # plain random walk is too smooth for the sharp thresholds that real tables have.
 ROUGHENING = 0.7
 NEGLIGIBLE_VARIANCE = 1e-9  # as a fraction of the whole prior's
+
+
+class Sample(NamedTuple):
+    """All the rows, or if there are many, a case-control sample with equally many of each class.
+
+    A rare class thus keeps all of its rows. Sampling by class changes only the biases of a logistic
+    model, so fits use the rows' original `weights`. Means over the whole table use `fractions`.
+    """
+
+    cells: Cells
+    classes: Array
+    weights: Array
+    fractions: Array  # the fraction of the table's total weight that each row stands for
+
+    @staticmethod
+    def of(survey: Survey, labels: Labels, count: int) -> Sample:
+        """`count` is the number of rows in the table."""
+        most = max(budgets.PILOT_ROWS, budgets.MEMORY_CELLS // len(survey.encoding.names))
+        size, chances = min(budgets.SAMPLE_ROWS, most), np.ones(len(labels.fractions))
+        if count > size:
+            chances = np.minimum(size / count / len(labels.fractions) / labels.fractions, 1)
+        cells, classes, weights, *_ = zip(*survey.cells.reduce(partial(_drawn, labels, chances)))
+        y, weight = np.concatenate(classes), np.concatenate(weights)
+        fractions = weight / chances[y]
+        return Sample(Cells.stack(cells), y, weight, fractions / fractions.sum())
+
+
+def _drawn(labels: Labels, chances: Array, batch: Batch) -> list[Batch]:
+    classes = labels.read(batch.y)
+    weights = np.ones(len(classes)) if batch.weights is None else batch.weights
+    return [batch._replace(y=classes, weights=weights).sample(chances[classes] * (weights > 0))]
 
 
 def product(encoding: Encoding, sample: Sample, columns: tuple[int, int], clips: bool) -> Product:

@@ -15,8 +15,7 @@ import numpy as np
 
 from minilearn.engine import Array, matrix
 from minilearn.tables.fitting import logistic
-from minilearn.tables.fitting.pairs.margins import smooth_margin
-from minilearn.tables.fitting.pairs.sample import Sample
+from minilearn.tables.fitting.pairs.margins import Sample, smooth_margin
 from minilearn.tables.fitting.priors.evidence import best_strength, evidence, log_strengths
 from minilearn.tables.terms import Term
 from minilearn.tables.terms.encoding import Encoding
@@ -68,21 +67,13 @@ class Screen:
 
     def ranked(self, residuals: Residuals) -> list[Candidate]:
         """Every pair, from the most evidence to the least."""
-        values, spans = self.values, self.spans
+        values, found = self.values, []
         g = np.array([(values.T * s) @ values for s in residuals.scores.astype(np.float32)])
         h = matrix(values**2).gram(residuals.curvatures.T.astype(np.float32))
-        table = np.full((len(spans), len(spans), len(residuals.strengths)), -np.inf)
-        for i, first in enumerate(spans[:-1]):
-            # One row for each component of a later column, holding its products with column i's.
-            scores, curvatures = (np.hstack([*a[:, first.stop :, first]]) for a in (g, h))
-            by_component = evidence(scores, curvatures, residuals.strengths)
-            starts = [span.start - first.stop for span in spans[i + 1 :]]
-            table[i, i + 1 :] = np.add.reduceat(by_component, starts)
-        columns, strengths = list(self.margins), residuals.strengths[table.argmax(axis=2)]
-        found = (
-            Candidate((columns[i], columns[j]), table[i, j].max(), strengths[i, j])
-            for i, j in combinations(range(len(spans)), 2)
-        )
+        for (i, u), (j, v) in combinations(zip(self.margins, self.spans), 2):
+            by_strength = evidence(g[:, u, v].ravel(), h[:, u, v].ravel(), residuals.strengths)
+            best = by_strength.argmax()
+            found.append(Candidate((i, j), by_strength[best], residuals.strengths[best]))
         return sorted(found, key=lambda candidate: -candidate.evidence)
 
 

@@ -16,8 +16,7 @@ from minilearn.callbacks import ProgressBar
 from minilearn.engine import Array, Batch, InMemory, budgets
 from minilearn.solvers import Posterior
 from minilearn.tables.fitting.logistic import probabilities
-from minilearn.tables.fitting.pairs.margins import MAX_COEFFICIENTS, smooth_pair
-from minilearn.tables.fitting.pairs.sample import Sample
+from minilearn.tables.fitting.pairs.margins import MAX_COEFFICIENTS, Sample, smooth_pair
 from minilearn.tables.fitting.pairs.screening import Candidate, Residuals, Screen, select
 from minilearn.tables.fitting.priors.prior import Priors
 from minilearn.tables.fitting.priors.search import Search
