@@ -8,10 +8,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import scipy
 
 from minilearn.engine.budgets import DENSE_PARAMETERS, MEMORY_CELLS, PILOT_ROWS
 from minilearn.engine.checks import Array
-from minilearn.engine.matrix import Dense, Matrix, Sparse, scipy_sparse
+from minilearn.engine.matrix import Dense, Matrix, Sparse
 from minilearn.engine.moments import Moments
 
 
@@ -68,31 +69,17 @@ class Encoded(Matrix):
         numbers = self.numbers[:, columns[columns < count]]
         return Encoded(numbers, self.basis[:, used], transform[used], (), self.tensors[used])
 
-    def beside(self, added: Any) -> Encoded:
-        """A large matrix is joined a block at a time, to avoid a copy of all of it."""
-        if self.cells > MEMORY_CELLS:
-            return Deferred(partial(_built_beside, self._rows, added), self.shape[0])
-        return self._joined(added)
-
-    def _rows(self, rows: slice | Array) -> Encoded:
-        if isinstance(rows, slice):
-            return self.block(slice(*rows.indices(self.shape[0])[:2]))
-        return self.take(rows)
-
-    def _joined(self, added: Any) -> Encoded:
-        basis, count = scipy_sparse().hstack([self.basis, added], "csr"), added.shape[1]
-        transform = scipy_sparse().block_diag(
-            [self.transform, scipy_sparse().eye_array(count)], "csr"
-        )
-        return Encoded(
-            self.numbers, basis, transform, self.exclusive, np.pad(self.tensors, (0, count))
-        )
+    def beside(self, added: Any, transform: Any = None) -> Encoded:
+        """`added` joins the basis, so the product is never stored."""
+        transform = scipy.sparse.eye_array(added.shape[1]) if transform is None else transform
+        basis = scipy.sparse.hstack([self.basis, added], "csr")
+        transforms = scipy.sparse.block_diag([self.transform, scipy.sparse.csr_array(transform)])
+        tensors = np.pad(self.tensors, (0, added.shape[1]))
+        return Encoded(self.numbers, basis, transforms.tocsr(), self.exclusive, tensors)
 
     def stack(self, parts: Sequence[Encoded]) -> Encoded:
         numbers = np.concatenate([part.numbers for part in parts])
-        return self._with_rows(
-            numbers, scipy_sparse().vstack([p.basis for p in parts], format="csr")
-        )
+        return self._with_rows(numbers, scipy.sparse.vstack([p.basis for p in parts], format="csr"))
 
     def dense(self) -> Array:
         return np.hstack([self.numbers, (self.basis @ self.transform).toarray()])
@@ -101,7 +88,7 @@ class Encoded(Matrix):
         built = self.basis @ self.transform
         if not self.numbers.shape[1]:
             return built
-        return scipy_sparse().hstack([scipy_sparse().csr_array(self.numbers), built], format="csr")
+        return scipy.sparse.hstack([scipy.sparse.csr_array(self.numbers), built], format="csr")
 
     def times(self, b: Array) -> Array:
         count = self.numbers.shape[1]
@@ -191,8 +178,8 @@ class Deferred(Encoded):
     def take(self, rows: slice | Array) -> Encoded:
         return self.build(rows)
 
-    def beside(self, added: Any) -> Encoded:
-        return Deferred(partial(_built_beside, self.build, added), self.shape[0])
+    def beside(self, added: Any, transform: Any = None) -> Encoded:
+        return Deferred(partial(_built_beside, self.build, added, transform), self.shape[0])
 
     def times(self, b: Array) -> Array:
         return np.concatenate([self.build(rows).times(b) for rows in self.blocks()])
@@ -204,5 +191,5 @@ class Deferred(Encoded):
         return self.build(slice(None)).sparse()
 
 
-def _built_beside(build: Callable[[Any], Encoded], added: Any, rows: slice | Array) -> Encoded:
-    return build(rows)._joined(added[rows])
+def _built_beside(build: Callable[[Any], Encoded], added: Any, transform: Any, rows: Any) -> Any:
+    return build(rows).beside(added[rows], transform)

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from importlib import import_module
 from typing import Any
 
 import numpy as np
+import scipy
 from numpy.lib.stride_tricks import as_strided
 
 from minilearn.engine.budgets import BLOCK_CELLS, MAX_BLOCK_CELLS, SAMPLE_ROWS
@@ -39,7 +39,7 @@ def is_sparse(x: Any) -> bool:
 
 def scipy_sparse() -> Any:
     """`scipy.sparse`, imported on first use. It would double the time to import minilearn."""
-    return import_module("scipy.sparse")
+    return scipy.sparse
 
 
 def matrix(x: Any) -> Matrix:
@@ -80,15 +80,15 @@ class Matrix:
         """The rows of several matrices of this kind."""
         raise NotImplementedError
 
-    def beside(self, added: Any) -> Any:
-        """This matrix with the columns of the sparse matrix `added` appended."""
+    def beside(self, added: Any, transform: Any = None) -> Any:
+        """With the columns `added @ transform` appended. `added` is sparse."""
         raise NotImplementedError
 
     def dense(self) -> Array:
         raise NotImplementedError
 
     def sparse(self) -> Any:
-        return scipy_sparse().csr_array(self.x)
+        return scipy.sparse.csr_array(self.x)
 
     def times(self, b: Array) -> Array:
         """`x @ b`."""
@@ -144,7 +144,8 @@ class Dense(Matrix):
         return self.x.size
 
     def block(self, rows: slice, dtype: Any = float) -> Array:
-        part = self.x[rows].astype(dtype, copy=False, subok=False)
+        # An array that came over the network may be unaligned, and BLAS cannot read it as it is.
+        part = self.x[rows].astype(dtype, copy=not self.x.flags.aligned, subok=False)
         part.flags.writeable = False  # it may be a view of the user's data
         return part
 
@@ -162,8 +163,8 @@ class Dense(Matrix):
     def stack(self, parts: Sequence[Array]) -> Array:
         return np.concatenate(parts)
 
-    def beside(self, added: Any) -> Array:
-        return np.hstack([self.x, added.toarray()])
+    def beside(self, added: Any, transform: Any = None) -> Array:
+        return np.hstack([self.x, added.toarray() if transform is None else added @ transform])
 
     def dense(self) -> Array:
         return self.x
@@ -229,10 +230,7 @@ class Sparse(Matrix):
         return x.astype(dtype, copy=False)
 
     def stack(self, parts: Sequence[Any]) -> Any:
-        return scipy_sparse().vstack(parts, format="csr")
-
-    def beside(self, added: Any) -> Any:
-        return scipy_sparse().hstack([self.x, added], "csr")
+        return scipy.sparse.vstack(parts, format="csr")
 
     def dense(self) -> Array:
         return self.x.toarray()
@@ -270,9 +268,8 @@ class Sparse(Matrix):
         return offsets
 
     def minus(self, offsets: Array) -> Any:
-        sparse = scipy_sparse()
-        ones = sparse.csr_array(np.ones((self.x.shape[0], 1)))
-        return self.sparse() - ones @ sparse.csr_array(offsets[None])
+        ones = scipy.sparse.csr_array(np.ones((self.x.shape[0], 1)))
+        return self.sparse() - ones @ scipy.sparse.csr_array(offsets[None])
 
     def first_not_finite(self) -> tuple[tuple[int, ...], float] | None:
         if not (found := Dense(self.x.data).first_not_finite()):

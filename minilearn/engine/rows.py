@@ -119,12 +119,12 @@ class Rows:
 
     example: Any  # X, perhaps without rows, to show its columns and their types
     shape: tuple[int, ...]
-    head: Batch  # a few rows, to try a model on
+    head: Batch  # the first few rows, to try a model on
     total = 0.0  # the weight by which sums are divided; 0 until the rows are prepared
     is_weighted = True  # False if it is known that all rows weigh the same
     widest = 1  # the outputs of the model's widest layer, which limit the rows in a block
     work = 1  # the model's multiplications for one row, which decide whether threads are used
-    check: BatchFunction | None = None  # raises on a bad block; None once every block has passed
+    check: BatchFunction | None = None  # only for `checked`
 
     def map(self, function: Callable[[Batch], Batch]) -> Self:
         """New rows, in which each part is replaced by `function(part)`."""
@@ -144,10 +144,7 @@ class Rows:
 
     def sum(self, function: BatchFunction, dtype: Any = float) -> Any:
         """The sum of `function(block)` over all blocks of all parts, added in order."""
-        on_block = partial(_on_block, function, self.check, dtype)
-        result = self.reduce(partial(_sum_blocks, on_block, self.widest, self.work))
-        self.check = None
-        return result
+        return self.reduce(partial(_sum_blocks, function, dtype, self.widest, self.work))
 
     def mean(self, function: BatchFunction, values: list[Array], class_weights: Any) -> Any:
         """The weighted mean of a loss, or of a loss and its gradient, in the type of `values`.
@@ -174,9 +171,7 @@ class Rows:
 
     def gather(self, function: BatchFunction) -> Any:
         """As `sum`, for lists that grow with the rows. Data outside memory is sampled first."""
-        self.verify()
-        on_block = partial(_on_block, function, None, float)
-        sum_part = partial(_sum_blocks, on_block, self.widest, self.work)
+        sum_part = partial(_sum_blocks, function, float, self.widest, self.work)
         return self.reduce(partial(_on_sample, sum_part, GATHERED_ROWS / self.shape[0]))
 
     def sample(self, size: int, probability: BatchFunction | None = None) -> InMemory:
@@ -197,23 +192,12 @@ class Rows:
         return self.sample(pilot_size(self.shape))
 
     def require(self, check: BatchFunction) -> None:
-        """Make every block pass `check`: now, or for large data during the next `sum`."""
-        self.check = check
-        if math.prod(self.shape) <= MEMORY_CELLS:
-            self.verify()
-
-    def verify(self) -> None:
-        """Run the pending check, if there is one."""
-        if self.check:
-            self.sum(_nothing)
+        """Call `check`, which raises an error for bad data, on every block."""
+        self.sum(check)
 
     def checked(self, block: Batch) -> Batch:
-        """`block`, which was taken from these rows, after it has passed the pending check."""
         if self.check:
-            try:
-                self.check(block)
-            except ValueError:
-                self.verify()  # raises too, and names the first bad row of the whole data
+            self.check(block)
         return block
 
     def _minibatch(self, batch: Batch, total: float, dtype: Any) -> Rows:
@@ -230,11 +214,9 @@ class Rows:
         With its own weight as the total, a minibatch of heavy rows would count as an average one.
         """
         rows = InMemory(batch)
-        rows.shape = shape = batch.x.shape
-        rows.total = self.total * shape[0] / self.shape[0] if total is None else total
+        rows.shape = batch.x.shape
+        rows.total = self.total * rows.shape[0] / self.shape[0] if total is None else total
         rows.head, rows.widest, rows.work = self.head, self.widest, self.work
-        if self.check:
-            self.checked(batch.block(slice(0, shape[0])))
         return rows
 
 
@@ -266,7 +248,6 @@ class InMemory(Rows):
         count = self.shape[0]
         if size is None or size >= count:
             return [self]
-        self.verify()
         order, row_cells = rng.permutation(count), max(1, matrix(self.batch.x).cells // count)
         if size * max(row_cells, self.widest) <= SERIAL_WORK:
             return self._small_batches(order, size, SERIAL_WORK // (size * row_cells), dtype)
@@ -295,30 +276,25 @@ class Block(InMemory):
         return function(self.batch)
 
 
-def _sum_blocks(on_block: Callable[..., Any], widest: int, work: int, batch: Batch) -> Any:
+def _sum_blocks(function: BatchFunction, dtype: Any, widest: int, work: int, batch: Batch) -> Any:
     """`Rows.sum` for one part. `widest` and `work` are the attributes of `Rows`."""
     x, count = matrix(batch.x), batch.x.shape[0]
-    work = max(x.cells, count * work)
+    on_block, work = partial(_on_block, function, dtype, batch), max(x.cells, count * work)
     if work <= SERIAL_WORK:
-        return on_block(batch, slice(0, count))
-    return map_and_add(partial(on_block, batch), x.blocks(widest), threaded=work > THREADED_WORK)
+        return on_block(slice(0, count))
+    return map_and_add(on_block, x.blocks(widest), threaded=work > THREADED_WORK)
 
 
 def in_pieces(function: BatchFunction, cells: int, block: Batch) -> Any:
     """`function(block)` as a sum over smaller pieces, for one that needs `cells` cells per row."""
     pieces = _slices(len(block.y), max(MIN_PIECE_ROWS, BLOCK_CELLS // cells))
-    on_piece = partial(_on_block, function, None, float, block)
+    on_piece = partial(_on_block, function, float, block)
     return map_and_add(on_piece, pieces) if len(pieces) > 1 else function(block)
 
 
 @np.errstate(all="ignore")  # callers check their results, and give a better message than NumPy
-def _on_block(
-    function: BatchFunction, check: BatchFunction | None, dtype: Any, batch: Batch, rows: slice
-) -> Any:
-    block = batch.block(rows, dtype)
-    if check:
-        check(block)
-    return function(block)
+def _on_block(function: BatchFunction, dtype: Any, batch: Batch, rows: slice) -> Any:
+    return function(batch.block(rows, dtype))
 
 
 def pilot_size(shape: tuple[int, ...]) -> int:
@@ -351,7 +327,3 @@ def _on_weighted_rows(function: BatchFunction, block: Batch) -> Any:
 
 def _weights_of_classes(class_weights: Any, block: Batch) -> tuple[float, float]:
     return weighted_sum(class_weights(block.y), block.weights), as_float(block.weights.sum())
-
-
-def _nothing(block: Batch) -> None:
-    return None

@@ -70,7 +70,7 @@ class Stream(Rows):
 
     def require(self, check: BatchFunction) -> None:
         """The check becomes a step of every pass."""
-        self.check, self.steps = None, (*self.steps, partial(_checked, check))
+        self.steps = (*self.steps, partial(_checked, check))
         self.shape = self.reduce(lambda batch: batch.x.shape[0]), *self.shape[1:]
         self._mean_weight = self.total / self.shape[0]
 
