@@ -179,7 +179,7 @@ class GradientOptimizer(Optimizer, HasLiveRate):
 
     def rate(self, step: int) -> float:
         """The learning rate of this step."""
-        return self.lr_factor * named(learning_rate(self.lr, step), "lr")
+        return self.lr_factor * named(learning_rate(self, step), "lr")
 
     def decayed(self, parameter: Parameter, lr: float) -> Array:
         """The value that `update` starts from. Only `AdamW` changes it."""
@@ -294,8 +294,8 @@ class AdamW(Adam):
 
 
 @partial(effect, example=0.5)  # compiled code calls this in each step
-def learning_rate(lr: Rate, step: int) -> float:
-    rate = lr(step) if callable(lr) else lr
+def learning_rate(optimizer: GradientOptimizer, step: int) -> float:
+    rate = lr(step) if callable(lr := optimizer.lr) else lr
     return rate if type(rate) is float and 0 <= rate < math.inf else check_amount("lr", rate)
 
 

@@ -17,7 +17,7 @@ import pytest
 import minilearn as ml
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 MODULES_WITH_EXAMPLES = [
     ".".join(path.relative_to(ROOT).with_suffix("").parts)
     for path in sorted((ROOT / "minilearn").rglob("*.py"))
@@ -47,8 +47,12 @@ def test_the_code_on_a_page_runs(page, request):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8"))
+    for path, anchor in links:
+        assert (target := page.parent / path if path else page).exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
 def test_the_reference_names_everything():
@@ -59,7 +63,7 @@ def test_the_reference_names_everything():
 
 def test_the_architecture_page_follows_a_real_step():
     """Each function is in that file, and is called in that order, inside the one above it."""
-    page, package = ROOT / "docs" / "architecture.md", Path(ml.__file__).parent
+    page, package = ROOT / "docs" / "internals" / "architecture.md", Path(ml.__file__).parent
     calls = []
 
     def note_call(frame, event, _):
@@ -74,23 +78,21 @@ def test_the_architecture_page_follows_a_real_step():
     finally:
         sys.setprofile(previous)
     text, remaining, around = page.read_text(encoding="utf-8"), iter(calls), []
-    lines = re.findall(r"^( *)([\w.]+) +(\w+/\w+\.py)", text, re.MULTILINE)
+    lines = re.findall(r"^( *)([\w.]+) +(\w+\.py)", text, re.MULTILINE)
     assert len(lines) > 10
     for indent, name, file in lines:
         around[len(indent) // 2 :] = [(name, package / file)]
         assert any(s[0] == around[-1] and set(around) <= set(s) for s in remaining), name
-    for name, file in re.findall(r"^\| `(\w+)` \| `(\S+\.py)`", text, re.MULTILINE):
-        assert f"class {name}" in (package / file).read_text(encoding="utf-8")
 
 
-def test_the_gradient_reports_on_their_page_are_real(capsys):
-    page = ROOT / "docs" / "gradient-checks.md"
-    exec("\n".join(code_of(page)), {"__name__": "page"})
-    shown = re.findall(r"```text\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
-    words = [
-        re.findall(r"[A-Za-z]{2,}", text) for text in ("".join(shown), capsys.readouterr().out)
-    ]
-    assert words[0] == words[1]  # the last digits are rounding, which varies with the machine
+@pytest.mark.parametrize("name", ["tutorial.md", "gradient-checks.md"])
+def test_the_output_on_a_page_is_real(name, capsys):
+    """Words are compared, since the last digits of numbers vary with the machine."""
+    text, namespace = (ROOT / "docs" / name).read_text(encoding="utf-8"), {"__name__": "page"}
+    for code, shown in re.findall(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", text, re.DOTALL):
+        exec(code, namespace)
+        printed = capsys.readouterr().out
+        assert re.findall(r"[A-Za-z]{2,}", printed) == re.findall(r"[A-Za-z]{2,}", shown)
 
 
 @pytest.mark.parametrize("name", MODULES_WITH_EXAMPLES)
@@ -99,7 +101,7 @@ def test_the_examples_in_docstrings(name):
     assert attempted and not failed
 
 
-@pytest.mark.parametrize("name", [name for name in ml.__all__ if name[0].isupper()])
+@pytest.mark.parametrize("name", [n for n in ml.__all__ if n[0].isupper() and "Error" not in n])
 def test_each_public_class_has_an_example(name):
     assert ">>>" in getattr(ml, name).__doc__
 

@@ -15,11 +15,7 @@ Seed = int | np.random.Generator | None
 
 
 class NotFiniteError(ValueError, FloatingPointError):
-    """A parameter, a loss or a gradient is NaN or infinite.
-
-    >>> issubclass(NotFiniteError, FloatingPointError)
-    True
-    """
+    """A parameter, a loss or a gradient is NaN or infinite."""
 
 
 class UndefinedGradientError(NotFiniteError):

@@ -55,7 +55,7 @@ class ModelState:
         if self.latest is None or self.latest[0] != identity:
             known = (self.by_parameter[p][0] for p in parameters.values() if p in self.by_parameter)
             saved = [state[self.key] for state in self.waiting.values()]
-            number = next(known, None) or Variable(max(saved, default=self.first), self.key)
+            number = next(known, None) or Variable(max(saved, default=self.first), f"{self.key}s")
             for name, parameter in parameters.items():
                 entries = self.waiting.get(name, {}).items()
                 state = {key.removeprefix("."): value for key, value in entries if key != self.key}
