@@ -38,7 +38,7 @@ def folds(X, y, shuffles=1):
     return [(rows[train], y[train], rows[test], y[test]) for train, test in splits]
 
 
-def normal(rows, width, signal=2.0, factors=0, share=0.5, classes=2, real=None):
+def normal(rows, width, signal=2.0, factors=0, rate=0.5, classes=2, real=None):
     """Standard normal columns, or ones that share the factors of the label.
 
     `signal` is the logits' standard deviation.
@@ -53,7 +53,7 @@ def normal(rows, width, signal=2.0, factors=0, share=0.5, classes=2, real=None):
     if classes > 2:
         return halves(X, np.argmax(signal * z / z.std() + rng.gumbel(size=z.shape), axis=1), rows)
     z = signal * z[:, 0] / z[:, 0].std() + rng.logistic(size=count)
-    return halves(X, z > np.quantile(z, 1 - share), rows)
+    return halves(X, z > np.quantile(z, 1 - rate), rows)
 
 
 def texts(rows, words, classes, length=60):
@@ -62,10 +62,10 @@ def texts(rows, words, classes, length=60):
     y, tilts = rng.integers(classes, size=count), rng.normal(size=(classes, words))
     rates = np.exp(0.25 * np.log2(classes) ** 0.6 * tilts) / (np.arange(words) + 10)
     drawn = np.empty((count, length), int)
-    for k, own in enumerate(rates):
-        drawn[y == k] = rng.choice(words, (np.sum(y == k), length), p=own / own.sum())
-    places = np.arange(count).repeat(length), drawn.ravel()
-    counts = scipy.sparse.csr_matrix((np.ones(drawn.size), places), (count, words))
+    for k, rate in enumerate(rates):
+        drawn[y == k] = rng.choice(words, (np.sum(y == k), length), p=rate / rate.sum())
+    indices = np.arange(count).repeat(length), drawn.ravel()
+    counts = scipy.sparse.csr_matrix((np.ones(drawn.size), indices), (count, words))
     return halves(TfidfTransformer().fit_transform(counts), y, rows)
 
 
@@ -96,7 +96,7 @@ SHAPES = {
     "wide, 200 x 2,000 independent": partial(normal, 200, 2000, signal=8),
     "wide, NCI60": nci60,
     "sparse text, 5,000 x 20,000": partial(texts, 5000, 20_000, 2),
-    "rare positives, 20,000 x 50 with 0.5%": partial(normal, 20_000, 50, signal=1, share=0.005),
+    "rare positives, 20,000 x 50 with 0.5%": partial(normal, 20_000, 50, signal=1, rate=0.005),
     "nearly separable, 1,000 x 20": partial(normal, 1000, 20, signal=30),
     "nearly separable, iris": lambda: folds(*datasets.load_iris(return_X_y=True)),
     "nearly separable, breast cancer": lambda: folds(*datasets.load_breast_cancer(return_X_y=True)),

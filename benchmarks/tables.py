@@ -1,5 +1,10 @@
-"""`LogisticClassifier` at its defaults, beside scikit-learn at its fastest."""
+"""`LogisticClassifier` at its defaults, beside scikit-learn at its fastest.
 
+MINILEARN_DATA=folder python -m benchmarks.tables [real | generated]
+"""
+
+import sys
+import time
 import warnings
 from functools import partial
 
@@ -13,6 +18,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import minilearn as ml
 from benchmarks.common import best_times, peak_resident, print_header, print_row
+from benchmarks.public_tables import HELD_OUT, SMALL, TINY, read, scaled_logistic
 from benchmarks.solvers import dense
 
 SOLVERS = ("lbfgs", "newton-cholesky", "newton-cg")
@@ -91,10 +97,38 @@ def many_levels():
     report("100,000 x 20 texts of 90 levels: fit", times.pop("ours"), times)
 
 
-if __name__ == "__main__":
-    warnings.simplefilter("ignore")
+def seconds(function, *arguments):
+    start = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - start
+
+
+def real_tables():
+    """Our fit takes each table as it was read. The untuned pipeline gets a cleaned one."""
+    print_header("table", "rows x columns", "`fit`", "untuned pipeline", "ratio", "`summary()`")
+    tables = [(name, *read(name, max_rows=50_000)) for name in TINY | SMALL | HELD_OUT]
+    ratios = []
+    for name, X, y in sorted(tables, key=lambda table: len(table[1])):
+        ours, (peer, cleaned) = ml.LogisticClassifier(), scaled_logistic(X)
+        rounds = range(7 if len(X) < 10_000 else 3)
+        times = [(seconds(ours.fit, X, y), seconds(peer.fit, cleaned, y)) for _ in rounds]
+        fit, peer_fit = np.min(times, axis=0)
+        summary = min(seconds(ours.fit(X, y).summary) for _ in range(2))
+        ratios.append(peer_fit / fit)
+        fit, peer_fit, summary = (f"{1000 * t:.1f} ms" for t in (fit, peer_fit, summary))
+        print_row(name, f"{len(X):,} x {X.shape[1]}", fit, peer_fit, f"{ratios[-1]:.2f}x", summary)
+    print_row("**geometric mean**", "", "", "", f"**{np.exp(np.mean(np.log(ratios))):.2f}x**", "")
+
+
+def generated_tables():
     print_header("job", "minilearn", "scikit-learn at its best", "ratio")
     arrays(correlated=False)
     arrays(correlated=True)
     frames()
     many_levels()
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    for part in sys.argv[1:] or ("real", "generated"):
+        {"real": real_tables, "generated": generated_tables}[part]()
