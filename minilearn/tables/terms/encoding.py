@@ -92,13 +92,9 @@ class Encoding:
     def find(self, name: Any, argument: str) -> int:
         """The position of the column that an argument names. An array's 2 is the same as "x2"."""
         is_position = not self.by_name and isinstance(name, Integral)
-        if (key := f"x{name}" if is_position else clean_name(name)) not in self._positions:
+        if (key := f"x{name}" if is_position else clean_name(name)) not in self.names:
             raise ValueError(f"{argument} names {name!r}, but X has {listing(self.names, 30)}.")
-        return self._positions[key]
-
-    @cached_property
-    def _positions(self) -> dict[Any, int]:
-        return {name: i for i, name in enumerate(self.names)}
+        return self.names.index(key)
 
     @cached_property
     def categories(self) -> dict[int, Category]:
@@ -164,7 +160,7 @@ class Encoding:
         """The same encoding with more terms, whose coefficients come last."""
         return replace(self, terms=[*self.terms, *terms])
 
-    def cells(self, table: Table, owner: str, warn: bool = True) -> tuple[Cells, bool]:
+    def cells(self, table: Table, owner: str) -> tuple[Cells, bool]:
         """The cells of new rows, within the limits, and whether any number is missing.
 
         `owner` is the estimator's name, for messages.
@@ -182,7 +178,7 @@ class Encoding:
             codes[i] = category.levels.read(table.column(position))
             tallies += drift.check_levels(i, codes[i], category.levels)
         changes = [t for t in tallies if self.baseline.is_change(t, table.rows, len(positions))]
-        if warn and changes:
+        if changes:
             warnings.warn(drift.describe(changes, table.rows, self.names), stacklevel=4)
         return Cells(values, numbers.places, codes), has_missing
 
