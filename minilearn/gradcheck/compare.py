@@ -169,10 +169,6 @@ def _gradient(tested: FunctionUnderTest, source: str, x: Array) -> Gradient:
     return Gradient(values, defects, given)
 
 
-def _values(tested: FunctionUnderTest, source: str, x: Array) -> Array:
-    return _gradient(tested, source, x).values
-
-
 class Comparison:
     """The sources and finite differences at one point. Noise is measured only when it matters.
 
@@ -205,7 +201,7 @@ class Comparison:
         """How far rounding may move each entry of the gradient, in the noisiest source."""
         move, error = jitter(self.tested.point, *NOISE_MOVE), np.zeros(self.x.size)
         for source in self.gradients:
-            values = or_nan(partial(_values, self.tested, source), self.x * np.nan)
+            values = or_nan(partial(self._values, source), self.x * np.nan)
             noise, _ = differences.noise_and_change(values, self.x, move)
             error = np.maximum(error, NOISE_MARGIN * noise)
         for indices in self.indices.values() if self.coarse else ():
@@ -261,6 +257,9 @@ class Comparison:
                 return
             probes.append(probe)
         yield from (self._row(name, probes, unsaturated) for name in names)
+
+    def _values(self, source: str, x: Array) -> Array:
+        return _gradient(self.tested, source, x).values
 
     def _usable(self, name: str) -> dict[str, Array]:
         return {s: g.values for s, g in self.gradients.items() if name not in g.defects}
@@ -352,7 +351,7 @@ class Comparison:
         tested, gradient = self.tested, self.gradients[source]
         if name in gradient.defects:
             return gradient.defects[name]
-        beside = _values(tested, source, self.x + jitter(self.x, *TIE_BREAK))
+        beside = self._values(source, self.x + jitter(self.x, *TIE_BREAK))
         if all(_agrees(probe, [beside]) for probe in probes):
             return "is wrong only exactly here: look for a tie in where, maximum, abs or sign"
         vectors = gradient.values, self.x, tested.penalty_gradient(self.x)

@@ -22,20 +22,18 @@ EPS = float(np.finfo(float).eps)
 NOISE_MOVE = 1e-6, 1e-10  # so short that any smooth function is a quartic along it
 SMALL_MOVE = 0.01, 0.01  # long enough to leave a kink, or to cross a jump made by rounding
 LARGEST_SCALE = 100  # a larger entry is likely an offset, and moves no further than this one
-FURTHEST = 100  # nothing is evaluated beyond this multiple of a move, or of an entry's size
 
 # Measuring noise. The steps are uneven, because even steps can repeat one rounding error.
 NOISE_STEPS = np.cumsum(1 + np.sin(np.arange(12.0) ** 2) / 2)
 QUARTICS = np.linalg.qr(np.vander(NOISE_STEPS - NOISE_STEPS.mean(), 5))[0]  # an orthonormal basis
-SMALL_RESIDUAL = 1e-7  # relative to the function's change; one this small is not curvature
-CURVATURE_DROP = 100  # curvature's residual falls by more than this when the move is quartered
+FLOAT32_REACH = 1e4  # lengthens a move that changed nothing, so that float32 notices it
 # The largest jump that counts as rounding, relative to the value: in a function that changes
 # between its jumps, and in one that is flat between them.
 ROUNDING_JUMP, STAIRCASE_JUMP = 1e-6, 1e-2
 SPLIT, NARROWEST = 0.382, 1e-11  # the search for a jump splits off centre, or stairs look straight
 
 # Measuring a slope. Steps are relative to the size of the entries, or to 1 if that is larger.
-FIRST_STEP, SHORTEST_STEP = 1e-8, 1e-30
+FIRST_STEP, SHORTEST_STEP, LONGEST_STEP = 1e-8, 1e-30, 100
 SAFE_STEP = 1e-3  # a longer step may pass over a feature of the function
 STEP_RATIO = 3.3  # not a power of 2, whose rounding errors would repeat from step to step
 FIRST_SIGNAL, CLEAR_SIGNAL = 1e7, 1e3  # times the noise: a first step's limit; a clear change
@@ -90,8 +88,8 @@ def slope(line: Line, centre: float, noise: float, size: float) -> Slope:
     if not stencils[0][2] <= stencils[1][2] / 2 + CLEAR_SIGNAL * noise:
         return Slope(0, math.inf, kink=True)  # a jump, a cusp, or the edge of the domain
 
-    best, kink_size, safe_error = Slope(0, math.inf), 0.0, math.inf
-    while step < FURTHEST * unit and best.error > TARGET_ERROR * max(abs(best.value), kink_size):
+    best, corner, safe_error = Slope(0, math.inf), 0.0, math.inf  # corner: right - left slope
+    while step < LONGEST_STEP * unit and best.error > TARGET_ERROR * max(abs(best.value), corner):
         stencils = [*stencils[-2:], stencil(step * STEP_RATIO**2)]
         odd, even, change = zip(*stencils)
         slopes = [a + (a - b) / (STEP_RATIO**2 - 1) for a, b in (odd[:2], odd[1:])]
@@ -100,11 +98,11 @@ def slope(line: Line, centre: float, noise: float, size: float) -> Slope:
         error += NOISE_MARGIN * (noise + EPS * change[0]) / step
         if not error < best.error:
             break
-        best, kink_size = Slope(slopes[0], error), abs(kinks[0])
+        best, corner = Slope(slopes[0], error), abs(kinks[0])
         safe_error = error if step < SAFE_STEP * unit else safe_error
         step *= STEP_RATIO
-    if kink_size > 2 * best.error:
-        return Slope(best.value, best.error + kink_size, kink=True)
+    if corner > 2 * best.error:
+        return Slope(best.value, best.error + corner, kink=True)
     if abs(best.value) < SIGNIFICANT * best.error:  # the long steps may have passed over a slope
         return Slope(best.value, safe_error)
     return best
@@ -125,7 +123,7 @@ def noise_and_change(
     The noise is the largest residual of a quartic, fitted to the values along the move.
     """
 
-    def sample(move: Array) -> Array:
+    def sample(move: Array) -> Any:
         """The calmer side of `x` counts, so that a kink at `x` is not taken for noise."""
         sides = []
         for side in (move, -move):
@@ -136,15 +134,7 @@ def noise_and_change(
         return np.nan_to_num(np.fmin.reduce(sides), posinf=0)
 
     noise, change = sample(move)
-    if not change.any():  # arithmetic in float32 may not notice so short a move
-        noise, change = sample(move := FURTHEST**2 * move)
-    while np.any((noise > SMALL_RESIDUAL * change) & (change > 0)):
-        move = move / 4  # curvature's residual falls with the fifth power of this, but noise stays
-        finer = sample(move)
-        if not 0 < finer[0].max() < noise.max() / CURVATURE_DROP:
-            break
-        noise, change = finer
-    return noise, change
+    return (noise, change) if change.any() else sample(FLOAT32_REACH * move)
 
 
 def value_noise(function: Callable[[Array], float], x: Array, scale: Array) -> float:
@@ -152,8 +142,6 @@ def value_noise(function: Callable[[Array], float], x: Array, scale: Array) -> f
     noise, change = noise_and_change(function, x, jitter(scale, *NOISE_MOVE))
     move = jitter(scale, *SMALL_MOVE)
     jump = _jump_height(lambda t: function(x + t * move))
-    if change == jump == 0:
-        jump = _jump_height(lambda t: function(x + FURTHEST * t * move))
     highest = (ROUNDING_JUMP if change else STAIRCASE_JUMP) * abs(function(x))
     return max(float(noise), jump if jump < highest else 0)
 
