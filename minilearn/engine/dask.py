@@ -60,7 +60,7 @@ class OnDask(Rows):
         partitions = _to_delayed(lazy)
         _check_same_shuffles(partitions, local)
         parts = _persist_by_partition(partitions)
-        lengths = _partition_lengths(parts)
+        lengths = _partition_lengths(lazy, parts)
         inputs.check_total(count := sum(lengths), 1)
         for name, data in local.items():
             inputs.check_aligned(None, count, data, name)
@@ -216,10 +216,14 @@ def _persist_by_partition(partitions: dict[str, list[Delayed]]) -> list[dict[str
     return [dict(zip(partitions, handles[i::count])) for i in range(count)]
 
 
-def _partition_lengths(parts: list[dict[str, Any]]) -> list[int]:
+def _partition_lengths(lazy: dict[str, Any], parts: list[dict[str, Any]]) -> list[int]:
     """The rows of each partition, which must be the same for every argument."""
-    client = _client(parts[0]["X"])
-    lengths = client.gather(client.map(_lengths, parts, pure=False))
+    chunks = [data.chunks[0] for data in lazy.values() if isinstance(data, dask.array.Array)]
+    if len(chunks) == len(lazy) and not np.isnan(chunks).any():  # known without a round
+        lengths = [dict(zip(lazy, sizes)) for sizes in zip(*chunks)]
+    else:
+        client = _client(parts[0]["X"])
+        lengths = client.gather(client.map(_lengths, parts, pure=False))
     for i, length in enumerate(lengths):
         for name, rows in length.items():
             if rows != length["X"]:
