@@ -46,9 +46,13 @@ from minilearn.tables.reading.levels import UNSEEN
 from minilearn.tables.reading.table import clean_name
 from minilearn.tables.reading.training_rows import TrainingRows, checked_batch, training_rows
 from minilearn.tables.reports import effects, explanation, margins, query, summary
-from minilearn.tables.reports.evaluation import Evaluation, training_metrics
+from minilearn.tables.reports.decisions import (
+    Evaluation,
+    cheapest_threshold,
+    check_threshold,
+    training_metrics,
+)
 from minilearn.tables.reports.results import Results
-from minilearn.tables.reports.threshold import cheapest_threshold, check_threshold
 from minilearn.tables.terms.effects import spreads
 from minilearn.tables.terms.encoding import Encoding
 from minilearn.trainer import Trainer

@@ -9,6 +9,7 @@ import pytest
 import scipy.sparse
 from scipy.special import expit
 from sklearn import metrics
+from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.datasets import load_wine
 from sklearn.exceptions import ConvergenceWarning
@@ -20,6 +21,7 @@ from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import minilearn as ml
+from minilearn import solvers
 from minilearn.solvers import Plan
 from tests.conftest import TABLES
 from tests.helpers import (
@@ -215,6 +217,29 @@ def test_any_optimizer_and_callbacks(optimizer):
     assert classifier.model_(classifier.encoder_.transform(X))[:, 0] == pytest.approx(p[:, 1])
     assert len(record.epochs) == len(classifier.history_["accuracy"])
     assert np.array_equal(classifier.fit(X, y).predict_proba(X), p)
+
+
+def test_more_epochs_reach_the_solver(monkeypatch):
+    limits = []
+
+    def minimize(*arguments, **options):
+        limits.append(options["max_steps"])
+        return solvers.minimize(*arguments, **options)
+
+    monkeypatch.setattr("minilearn.tables.fitting.priors.search.minimize", minimize)
+    fit(*mixed(), epochs=5000)
+    assert set(limits) == {5000}
+
+
+@pytest.mark.parametrize("curves", ["age", ["age"], np.array(["age"]), pd.Index(["age"])])
+def test_curves_for_named_columns_leave_the_others_their_odds_ratios(curves, tmp_path):
+    ml.save(clone(ml.LogisticClassifier(curves=curves)).fit(*mixed()), tmp_path / "model")
+    classifier = ml.load(tmp_path / "model")
+    assert classifier.columns_["treatment"][["age", "income"]].tolist() == [
+        "number curve",
+        "number",
+    ]
+    assert np.isfinite(classifier.summary()["odds_ratio"]["income"])
 
 
 def test_an_unfinished_fit_says_so():

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from minilearn.engine import Array, Batch, InMemory, budgets, is_sparse
+from minilearn.engine import Array, Batch, InMemory, budgets, is_sparse, matrix
 from minilearn.tables.reading.labels import Labels
 from minilearn.tables.reading.training_rows import TrainingRows, design_effect
 from minilearn.tables.terms.base import Cells
@@ -24,7 +24,9 @@ from minilearn.tables.terms.survey import Survey
 MIN_AGREEMENT = 10
 # Disagreement by more than one row counts for this little, since copies of two rows also show it.
 SPLIT_WEIGHT = 1 / 40
-# Rows that are equal up to this many times as often as independent columns make them are honest.
+# With fewer distinct rows, as in a truth table, every row will come again and repeats are honest.
+MIN_DISTINCT_ROWS = 30
+# So are rows that are equal up to this many times as often as independent columns would be.
 CHANCE_FACTOR = 2
 # Copies are left alone unless they overstate the evidence by this factor. The second limit is for
 # weights under plain maximum likelihood, which users compare with other tools' frequency weights.
@@ -92,7 +94,7 @@ def _is_searched(data: TrainingRows, survey: Survey, is_likelihood: bool) -> boo
 def _are_copies(rows: HashedRows, repeats: Array, chance: float) -> bool:
     """Whether equal rows never disagree, and are more common than `chance` explains.
 
-    A truth table never disagrees either, but it has so few possible rows that they must recur.
+    Labels that the cells decide never disagree either, but there rows recur only by chance.
     """
     sizes, total = np.bincount(_numbered(rows.cells), repeats), repeats.sum()
     is_unlikely = sizes @ (sizes - 1) > CHANCE_FACTOR * chance * total * (total - 1)
@@ -107,7 +109,7 @@ def _never_disagree(rows: HashedRows, repeats: Array) -> bool:
     """
     sets = _numbered(rows.cells)
     sizes = np.bincount(sets, repeats)
-    if not (sizes > 1).any():
+    if np.count_nonzero(sizes) < MIN_DISTINCT_ROWS or sizes.max() <= 1:
         return False
     with_label = _numbered(sets, rows.classes)
     agreeing, largest = np.bincount(with_label, repeats)[with_label], np.zeros(len(sizes))
@@ -185,14 +187,9 @@ def _row_hashes(numbers: Any) -> Array:
     if is_sparse(numbers):
         hashes = pd.util.hash_array(numbers.data.astype(float))
         return sparse.csr_array((hashes, numbers.indices, numbers.indptr), numbers.shape) @ factors
-    hashes = np.zeros(len(numbers), np.uint64)
-    size = max(1, budgets.BLOCK_CELLS // max(1, len(factors)))
-    for start in range(0, len(numbers) * bool(len(factors)), size):
-        block = numbers[start : start + size].astype(float, order="C")
-        hashes[start : start + size] = (
-            pd.util.hash_array(block.ravel()).reshape(block.shape) @ factors
-        )
-    return hashes
+    blocks = (matrix(numbers).block(rows) for rows in matrix(numbers).blocks())
+    hashed = (pd.util.hash_array(x.ravel()).reshape(x.shape) for x in blocks)
+    return np.concatenate([hashes @ factors for hashes in hashed])
 
 
 def _joined(parts: list[HashedRows]) -> HashedRows:

@@ -107,6 +107,36 @@ def test_a_truth_table_keeps_its_evidence(as_weights):
     assert log_loss(y, fit(*data, interactions=[(0, 1)]).predict_proba(X)) < 0.05
 
 
+@pytest.mark.filterwarnings("ignore:.* gives the label away")
+def test_a_few_distinct_rows_are_honest_even_if_their_columns_go_together():
+    kind = np.arange(400) % 8
+    X = pd.DataFrame({"kind": kind, "size": kind // 2, "is_odd": kind % 2})
+    assert_taken_as_counts(X, kind % 2 == kind // 4)
+
+
+def test_grouped_rows_with_a_rare_event_give_the_fit_of_the_rows():
+    rng = np.random.default_rng(0)
+    store = rng.integers(1000, size=20_000)
+    y = 1.5 * rng.normal(size=1000)[store] - 3.5 + rng.logistic(size=len(store)) > 0
+    rows = pd.DataFrame({"store": [f"no. {k}" for k in store], "y": y})
+    grouped = rows.value_counts().reset_index()
+    expected = probabilities(fit(rows[["store"]], y), rows)
+    found = probabilities(fit(grouped[["store"]], grouped["y"], grouped["count"]), rows)
+    assert found == pytest.approx(expected, abs=1e-3)
+
+
+def test_copies_are_merged_only_within_a_cluster():
+    X, y = draw(300, 0)
+    clusters = [f"ward {i % 30}" for i in range(300)]
+    single, tripled = (
+        ml.LogisticClassifier().fit(pd.concat([X] * k), np.tile(y, k), clusters=clusters * k)
+        for k in (1, 3)
+    )
+    assert tripled.summary()["std_err"].to_numpy() == pytest.approx(
+        single.summary()["std_err"], 0.01
+    )
+
+
 def test_levels_that_decide_the_label_keep_their_evidence():
     product = np.random.default_rng(0).integers(200, size=(5000, 2)) % [200, 7]
     X = pd.DataFrame(product, columns=["product", "day"]).map("no. {}".format)
