@@ -1,7 +1,7 @@
 """The layer below the core. It holds data and does arithmetic on it, and knows of no model.
 
 `minilearn.tables` uses only the names that are exported here. Importing them loads neither
-pandas, SciPy nor Dask.
+pandas, Dask nor any of SciPy's submodules.
 """
 
 from minilearn.engine import budgets, inputs, primitives

@@ -112,18 +112,20 @@ class Encoded(Matrix):
     def _with_tensors_built(self) -> tuple[Encoded, Array]:
         """The matrix with its tensor products among the `numbers`, and each column's new index."""
         by_function, count = Sparse(self.basis.T.tocsr()), self.numbers.shape[1]
-        parts, moved = [self.numbers], []
+        dense_parts, moved = [self.numbers], []  # `moved` has the transform's columns for each part
         for tensor in np.unique(self.tensors[self.tensors > 0]):
             first, last = np.flatnonzero(self.tensors == tensor)[[0, -1]]
             transform = Sparse(self.transform).block(functions := slice(first, last + 1))
             moved.append(columns := np.unique(transform.indices))
-            parts.append(by_function.block(functions).T @ transform.toarray()[:, columns])
+            dense_parts.append(by_function.block(functions).T @ transform.toarray()[:, columns])
         others = np.flatnonzero(self.tensors == 0)
         left = np.setdiff1d(np.arange(self.transform.shape[1]), np.concatenate(moved))
-        built = Encoded(np.hstack(parts), self.basis[:, others], self.transform[others][:, left])
+        numbers = np.hstack(dense_parts)
+        built = Encoded(numbers, self.basis[:, others], self.transform[others][:, left])
         return built, np.append(np.arange(count), count + np.concatenate([*moved, left]).argsort())
 
     def _gram(self, h: Array) -> Array:
+        """Assembled from three blocks: numbers by numbers, basis by basis, and one by the other."""
         count, numbers = self.numbers.shape[1], np.ascontiguousarray(self.numbers)
         basis, transposed = Sparse(self.basis), self.transform.T.tocsr()
         if np.diff(transposed.indptr).max(initial=0) <= 2:  # levels: multiplying out is cheap
@@ -150,7 +152,7 @@ class Encoded(Matrix):
         return Moments(*map(np.append, astuple(numbers), astuple(built)))
 
     def offsets(self) -> Array:
-        return np.zeros(self.shape[1])
+        return np.zeros(self.shape[1])  # the numbers are centred already
 
     def first_not_finite(self) -> None:
         return None
