@@ -124,14 +124,18 @@ class Run:
         """End the fit after this step. The epoch is still measured and logged."""
         self.history.stop_reason = self.history.stop_reason or reason
 
-    def measure(self, on_sample: bool = False) -> dict[str, float]:
-        """The loss and the metrics of the model as it is now. A sample spares large data a pass."""
-        row = {}
+    def measure(self, for_plot: bool = False) -> dict[str, float]:
+        """The loss and the metrics of the model as it is now.
+
+        For the start of a plot, large data is sampled, and the user's own metrics are left out.
+        """
+        row, metrics = {}, self.trainer.metrics
+        metrics = {name: m for name, m in metrics.items() if not (for_plot and callable(m))}
         for prefix, objective in (("", self.objective), ("val_", self.validation)):
             if objective is not None:
-                if on_sample and objective.rows.shape[0] > EXACT_ROWS:
+                if for_plot and objective.rows.shape[0] > EXACT_ROWS:
                     objective = objective.replace(rows=objective.rows.pilot)
-                for name, value in measure(objective, self.trainer.metrics).items():
+                for name, value in measure(objective, metrics).items():
                     row[prefix + name] = value
         return row
 
@@ -342,11 +346,17 @@ class ProgressBar(Callback):
         if self._due is not None and self._bar is None and time.monotonic() >= self._due:
             from tqdm import tqdm
 
-            self._bar = tqdm(total=run.last_epoch, initial=run.epoch - 1, unit="epoch")
+            file = (
+                sys.stdout if "ipykernel" in sys.modules else sys.stderr
+            )  # Jupyter's stderr is red
+            self._bar = tqdm(total=run.last_epoch, initial=run.epoch - 1, unit="epoch", file=file)
 
     def on_epoch_end(self, run: Run) -> None:
         if self._bar is not None:
-            self._bar.set_postfix_str(describe(run.history[-1]), refresh=False)
+            losses = {
+                name: v for name, v in run.history[-1].items() if name in ("loss", "val_loss")
+            }
+            self._bar.set_postfix(losses, refresh=False)  # with all metrics, the line would wrap
             self._bar.update()
 
     def on_fit_end(self, run: Run) -> None:

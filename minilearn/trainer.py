@@ -113,7 +113,7 @@ class Trainer:
         history.stop_reason = history.restored_epoch = self.optimizer.stop_reason = None
         try:
             if not history and not checkpoint:
-                history.initial = {"epoch": 0, **run.measure(on_sample=True)}
+                history.initial = {"epoch": 0, **run.measure(for_plot=True)}
             for callback in run.callbacks:
                 callback.on_fit_start(run)
                 started.append(callback)

@@ -60,8 +60,8 @@ def checked_data(model: Any, loss: Loss, X: Any, y: Any, weights: Any) -> Data:
                 f"X has shape {rows.shape}, but the model takes {model.input_width} columns. "
                 f"Pass those columns, or begin the model with Linear({rows.shape[1]}, ...)."
             )
-    rows.check = partial(_check_cells, columns) if is_new else None
-    head = rows.checked(rows.head)
+        _check_cells(columns, rows.head)
+    head = rows.head
     with np.errstate(all="ignore"):
         output, rows.widest = _try_model(layout, loss, head)
         rows.work = layout.size

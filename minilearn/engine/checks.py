@@ -30,11 +30,14 @@ def is_finite(array: Array) -> bool:
 def as_call(item: Any) -> str:
     """`Kind(name=value, ...)`, with each argument of the constructor that is not at its default."""
     arguments = inspect.signature(type(item).__init__).parameters.values()
-    given = ((a.name, getattr(item, a.name, a.default), a.default) for a in list(arguments)[1:])
+    given = [(a.name, getattr(item, a.name, a.default), a.default) for a in list(arguments)[1:]]
+    given = [
+        (n, v.tolist() if isinstance(v, np.ndarray) else v, default) for n, v, default in given
+    ]
     shown = [
         f"{name}={getattr(value, '__name__', None) or repr(value)}"
         for name, value, default in given
-        if not isinstance(value, np.random.Generator | np.ndarray) and value != default
+        if not isinstance(value, np.random.Generator) and value != default
     ]
     return f"{type(item).__name__}({', '.join(shown)})"
 

@@ -16,7 +16,7 @@ from minilearn.engine.forward import signature_of
 from minilearn.engine.tracing import Node, Recording, Tracer, map_leaves, refuse
 
 LONGEST_EXPRESSION = 50  # characters; a longer one gets a line of its own
-LARGE_BYTES = 2**15  # from this size, overwriting a temporary array is faster than making a new one
+SMALL = 1024  # numbers; a difference of so few is quick enough to compute twice
 
 # Each operator's symbol and Python's precedence for it.
 ATOM, PRODUCT, SUM, COMPARISON = 4, 3, 2, 1
@@ -27,19 +27,15 @@ INFIX = {
     operator.truediv: ("/", PRODUCT),
     operator.matmul: ("@", PRODUCT),
     operator.gt: (">", COMPARISON),
-    operator.lt: ("<", COMPARISON),
     operator.pow: ("**", 0),  # written with all its brackets
 }
-UFUNCS = {
-    operator.add: np.add,
-    operator.sub: np.subtract,
-    operator.mul: np.multiply,
-    operator.truediv: np.divide,
-    operator.matmul: np.matmul,
-    operator.gt: np.greater,
-    operator.lt: np.less,
+OPERATORS = {
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+    np.divide: operator.truediv,
+    np.matmul: operator.matmul,
 }
-OPERATORS = {ufunc: function for function, ufunc in UFUNCS.items()}
 CONVERSIONS = (np.asarray, operator.getitem, "reshape", "astype")
 METHODS = {np.sum: "sum", np.reshape: "reshape"}  # the method is the same, and quicker to call
 
@@ -137,10 +133,6 @@ def _is_alike(a: Node, b: Node) -> bool:
         getattr(a.example, name, None) == getattr(b.example, name, None)
         for name in ("shape", "dtype", "strides")
     )
-
-
-def _is_new_array(node: Node) -> bool:
-    return isinstance(UFUNCS.get(node.function, node.function), np.ufunc)
 
 
 class _Writer:
@@ -267,19 +259,15 @@ class _Writer:
         return is_input and getattr(first.example, "size", 0) == getattr(node.example, "size", 1)
 
     def _reads_better_inline(self, node: Node, code: str) -> bool:
-        if node.function is getattr:  # x.T
-            return True
-        if getattr(node.example, "nbytes", 0) >= LARGE_BYTES:
-            return False
         is_named = (type(a) is Node and (a.name or a in self.inputs) for a in node.args)
-        if node.function is operator.sub and all(is_named):
-            return True  # p - y is so cheap that it may be computed twice
-        return self.uses[node] == 1 and len(code) <= LONGEST_EXPRESSION
+        if node.function is operator.sub and all(is_named) and np.size(node.example) <= SMALL:
+            return True  # so that p - y stands in each gradient, as it does in a derivation
+        return node.function is getattr or (
+            self.uses[node] == 1 and len(code) <= LONGEST_EXPRESSION
+        )
 
     def _expression(self, node: Node) -> tuple[str, int]:
         function, args, kwargs = node.function, node.args, node.kwargs
-        if spare := self._spare(node):
-            function, kwargs = UFUNCS.get(function, function), {"out": spare}
         if function in INFIX:
             symbol, precedence = INFIX[function]
             left = precedence if precedence > COMPARISON else ATOM
@@ -299,16 +287,3 @@ class _Writer:
             called = self.name_of(function)
         options = [f"{key}={self.text(value)}" for key, value in kwargs.items()]
         return f"{called}({', '.join([*map(self.text, args), *options])})", ATOM
-
-    def _spare(self, node: Node) -> Node | None:
-        """A large temporary array that this elementwise operation is the only one to use."""
-        ufunc = UFUNCS.get(node.function, node.function)
-        if not isinstance(ufunc, np.ufunc) or ufunc.signature or node.kwargs:
-            return None
-        if getattr(node.example, "nbytes", 0) < LARGE_BYTES:
-            return None
-        for arg in node.args:
-            is_temporary = type(arg) is Node and self.uses[arg] == 1 and _is_new_array(arg)
-            if is_temporary and _is_alike(arg, node):
-                return arg
-        return None

@@ -141,6 +141,9 @@ class Compiled:
         """As a method, it is given `self`."""
         return self if instance is None else MethodType(self, instance)
 
+    def __repr__(self) -> str:
+        return f"jit({getattr(self, '__name__', self.__wrapped__)})"
+
     def __reduce__(self) -> Any:
         """A copy compiles its own copy of the function. A decorated function is found by name."""
         module = sys.modules.get(self.__module__)

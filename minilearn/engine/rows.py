@@ -124,7 +124,6 @@ class Rows:
     is_weighted = True  # False if it is known that all rows weigh the same
     widest = 1  # the outputs of the model's widest layer, which limit the rows in a block
     work = 1  # the model's multiplications for one row, which decide whether threads are used
-    check: BatchFunction | None = None  # only for `checked`
 
     def map(self, function: Callable[[Batch], Batch]) -> Self:
         """New rows, in which each part is replaced by `function(part)`."""
@@ -194,11 +193,6 @@ class Rows:
     def require(self, check: BatchFunction) -> None:
         """Call `check`, which raises an error for bad data, on every block."""
         self.sum(check)
-
-    def checked(self, block: Batch) -> Batch:
-        if self.check:
-            self.check(block)
-        return block
 
     def _minibatch(self, batch: Batch, total: float, dtype: Any) -> Rows:
         """The rows of one step: as one block, unless that would take too much memory."""
