@@ -5,18 +5,16 @@ Other packages import only the names below. docs/internals/solvers.md describes 
 
 from minilearn.solvers.factors import unit_scales
 from minilearn.solvers.hessian import hessian_product
-from minilearn.solvers.line_search import Point
 from minilearn.solvers.optimizers import LBFGS, Newton
 from minilearn.solvers.plan import Plan
 from minilearn.solvers.posterior import Posterior
 from minilearn.solvers.saturation import VISIBLE_MOVE, largest_move, separating_direction
 from minilearn.solvers.solver import Minimum, minimize
-from minilearn.solvers.structure import InputLayer, layer_inputs, structure_of
+from minilearn.solvers.steps import Point
 
 __all__ = [
     "LBFGS",
     "VISIBLE_MOVE",
-    "InputLayer",
     "Minimum",
     "Newton",
     "Plan",
@@ -24,9 +22,7 @@ __all__ = [
     "Posterior",
     "hessian_product",
     "largest_move",
-    "layer_inputs",
     "minimize",
     "separating_direction",
-    "structure_of",
     "unit_scales",
 ]

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from minilearn.engine.checks import Array, NotFiniteError
-from minilearn.engine.matrix import matrix, scipy_sparse
+from minilearn.engine import Array, NotFiniteError, matrix
+from minilearn.engine.matrix import scipy_sparse
 
 # This fraction of the diagonal is added to it. That makes a Hessian with redundant columns
 # invertible, and changes little else.

@@ -8,14 +8,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from minilearn.engine import Array, Batch, Penalty, budgets
 from minilearn.engine.autodiff import hvp
-from minilearn.engine.checks import Array
-from minilearn.engine.penalty import Penalty
-from minilearn.engine.rows import Batch
 from minilearn.objective import Objective
 from minilearn.solvers.factors import Cholesky, unit_scales
 from minilearn.solvers.plan import Plan
-from minilearn.solvers.structure import BlockLoss, input_scales, with_penalty
+from minilearn.solvers.structure import BlockLoss, input_scales
 
 MAX_ITERATIONS = 250  # of conjugate gradients, each of which is a pass over the rows
 TYPICAL_CURVATURE = 0.2  # p (1 - p), the second derivative of a log loss, before it is measured
@@ -24,16 +22,18 @@ TYPICAL_CURVATURE = 0.2  # p (1 - p), the second derivative of a log loss, befor
 class Hessian:
     """The Hessian H of an objective at `vector`. Entries that are not `free` count as constants.
 
-    By default, the entries that are off the penalty's kinks and bounds are free. `block_loss`
-    replaces the objective's loss.
+    By default, the entries that are off the penalty's kinks and bounds are free. `loss` replaces
+    the objective's loss.
     """
 
     def __init__(
-        self, objective: Objective, vector: Array, free: Array | None, block_loss: BlockLoss | None
+        self, objective: Objective, vector: Array, free: Array | None, loss: BlockLoss | None
     ) -> None:
         self.objective, self.vector, self.penalty = objective, vector, objective.penalty
         self.free = ~self.penalty.is_at_edge(vector) if free is None else free
-        self.block_loss = block_loss or BlockLoss.of(objective)
+        self.loss = loss or BlockLoss.of(objective)
+        self.divisor = objective.rows.divisor(objective.loss.class_weights)  # of the mean loss
+        self.block_product = BlockProduct(self.loss, vector, objective.rows.widest)
 
     @property
     def is_formed(self) -> bool:
@@ -61,14 +61,10 @@ class Hessian:
 
     def product(self, directions: Array) -> Array:
         """H times a vector, or times each column of a matrix, in one pass over the rows."""
-        rows, free = self.objective.rows, self.free[:, None]
-        columns = directions.reshape(len(directions), -1) * free
-        product = rows.sum(partial(self._block_product(), columns)) / rows.total
+        columns = directions.reshape(len(directions), -1) * self.free[:, None]
+        product = self.objective.rows.sum(partial(self.block_product, columns)) / self.divisor
         product += self.penalty.product(self.vector, columns)
-        return (product * free).reshape(directions.shape)
-
-    def _block_product(self) -> Callable[[Array, Batch], Array]:
-        return partial(_product_by_autograd, self.block_loss, self.vector)
+        return (product * self.free[:, None]).reshape(directions.shape)
 
     def under(self, penalty: Penalty, free: Array | None = None) -> Self:
         """The same measurement of the loss, with another penalty or other free entries."""
@@ -79,9 +75,34 @@ class Hessian:
         for name, value in vars(self).items():
             if not hasattr(type(self), name):  # cached properties depend on the penalty
                 setattr(other, name, value)
-        other.objective = with_penalty(self.objective, penalty)
+        other.objective = self.objective.replace(extra_penalty=penalty)
         other.penalty, other.free = penalty, free
         return other
+
+
+class BlockProduct:
+    """Multiplies by the Hessian of the summed loss of a block of rows.
+
+    Conjugate gradients visit the same blocks many times. So autograd's trace of a block is kept,
+    which halves the work, for as many rows as have BLOCK_CELLS outputs in the `widest` layer.
+    """
+
+    def __init__(self, loss: BlockLoss, vector: Array, widest: int) -> None:
+        self.loss, self.vector, self.widest = loss, vector, widest
+        self.traces: dict[int, Callable[[Array], list[Array]]] = {}  # by the block's first row
+
+    def __call__(self, directions: Array, block: Batch) -> Array:
+        loss, layout = self.loss, self.loss.layout
+        times = self.traces.get(block.first_row) or hvp(
+            lambda arrays: loss.total(block, loss.forward(block, arrays)[0]),
+            layout.split(self.vector),
+        )
+        if (block.first_row + len(block.y)) * self.widest <= budgets.BLOCK_CELLS:
+            self.traces[block.first_row] = times
+        return np.array([layout.flat(times(direction)) for direction in directions.T]).T
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"traces": {}}
 
 
 class GeneralHessian(Hessian):
@@ -94,9 +115,9 @@ class GeneralHessian(Hessian):
         plan: Plan,
         free: Array | None = None,
         max_dense: int | None = None,
-        block_loss: BlockLoss | None = None,
+        loss: BlockLoss | None = None,
     ) -> None:
-        super().__init__(objective, vector, free, block_loss)
+        super().__init__(objective, vector, free, loss)
         self.centring, self.scales = input_scales(objective, vector, plan.structure)
         self.max_dense = plan.max_dense if max_dense is None else max_dense
         if self.is_formed:
@@ -111,7 +132,7 @@ class GeneralHessian(Hessian):
     @cached_property
     def factor(self) -> Cholesky:
         matrix = self.matrix[np.ix_(self.free, self.free)]
-        if not self.centring.centres:  # only the Hessian itself shows the parameters' units
+        if (self.scales == 1).all():  # only the Hessian itself shows the parameters' units
             return Cholesky(matrix, unit_scales(matrix.diagonal()))
         # A saturated hidden unit has almost no curvature. Scaled by its own diagonal, it would be
         # given a huge step, so all entries share one scale apart from the units of their inputs.
@@ -127,7 +148,7 @@ class GeneralHessian(Hessian):
         else:
             diagonal = TYPICAL_CURVATURE * self.scales**2 + self.penalty.diagonal
             known = self.free & (diagonal > 0)  # the weight of a constant column has no curvature
-            step[known] = (gradient[known].T / diagonal[known]).T
+            step[known] = gradient[known] / diagonal[known]
         return self.centring.to_parameters(step)
 
     def negative_direction(self, accuracy: float) -> Array | None:
@@ -137,22 +158,12 @@ class GeneralHessian(Hessian):
         """
         target = np.random.default_rng(0).normal(size=len(self.vector)) * self.scales * self.free
         _, direction = conjugate_gradients(self.product, self.precondition, target, accuracy)
-        if direction is None:
-            return None
-        return direction / np.linalg.norm(direction * self.scales)
+        return None if direction is None else direction / np.linalg.norm(direction * self.scales)
 
 
 def hessian_product(objective: Objective, vector: Array, directions: Array) -> Array:
     """The Hessian of an objective at `vector`, times each column of `directions`."""
     return Hessian(objective, vector, np.ones(len(vector), bool), None).product(directions)
-
-
-def _product_by_autograd(
-    block_loss: BlockLoss, vector: Array, directions: Array, block: Batch
-) -> Array:
-    layout = block_loss.layout
-    times = hvp(partial(block_loss.of_parameters, block), layout.split(vector))
-    return np.column_stack([layout.flat(times(direction)) for direction in directions.T])
 
 
 def conjugate_gradients(

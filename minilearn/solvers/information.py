@@ -6,22 +6,18 @@ outputs has k weights for each column of X, and these are next to each other in 
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from minilearn.engine import Array, Batch, Matrix, budgets, matrix
 from minilearn.engine.autodiff import hvp
-from minilearn.engine.budgets import BLOCK_CELLS, MEMORY_CELLS
-from minilearn.engine.checks import Array
 from minilearn.engine.grams import pair_numbers
-from minilearn.engine.matrix import Matrix, Sparse, matrix, scipy_sparse
-from minilearn.engine.rows import Batch, Rows
-from minilearn.solvers.line_search import ROUNDING
+from minilearn.engine.links import Output
+from minilearn.engine.matrix import Sparse, scipy_sparse
 from minilearn.solvers.plan import FEW_PARAMETERS
-from minilearn.solvers.structure import BlockLoss, InputLayer, layer_inputs
+from minilearn.solvers.steps import ROUNDING
+from minilearn.solvers.structure import BlockLoss, InputLayer
 
 
 class Columns(NamedTuple):
@@ -57,41 +53,6 @@ class Columns(NamedTuple):
         return Columns(np.flatnonzero(dense), levels, np.flatnonzero(remaining & ~dense))
 
 
-@dataclass
-class RowCurvatures:
-    """The second derivatives h of the rows' losses, at one vector."""
-
-    block_loss: BlockLoss
-    layer: InputLayer
-    vector: Array
-    # Conjugate gradients visit the same blocks many times, so h is kept for the first BLOCK_CELLS
-    # scores. The key is the block's first row.
-    kept: dict[int, Any] = field(default_factory=dict)
-
-    def of(self, block: Batch) -> tuple[Matrix, Array, Callable[[Array], Any]]:
-        """The layer's input, its scores, and a function that multiplies scores by h."""
-        (x,), output = layer_inputs(self.block_loss.layout, [self.layer], self.vector, block)
-        of_scores = partial(self.block_loss.of_scores, block, output.link)
-        return matrix(x), output.values, hvp(of_scores, [output.values])
-
-    def product(self, directions: Array, block: Batch) -> Array:
-        """`X^T (h (X v))` on one block of rows, for each column v of `directions`."""
-        x, scores, times_h = found = self.kept.get(block.first_row) or self.of(block)
-        if (block.first_row + len(scores)) * scores.shape[1] <= BLOCK_CELLS:
-            self.kept[block.first_row] = found
-        weight_in, bias = self.layer.weight_in, self.layer.bias
-        products = np.empty(directions.T.shape)
-        for product, v in zip(products, directions.T):
-            (change,) = times_h(x.times(weight_in(v)) + (0 if bias is None else v[bias]))
-            weight_in(product)[...] = x.transposed_times(change)
-            if bias is not None:
-                product[bias] = change.sum(axis=0)
-        return products.T
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return RowCurvatures, (self.block_loss, self.layer, self.vector)
-
-
 class Information(NamedTuple):
     """The parts of the matrix that `Columns` asks for."""
 
@@ -101,25 +62,20 @@ class Information(NamedTuple):
     sums: Array  # `X^T h` for the diagonal-only columns: (columns, k)
     squares: Array  # `(X²)^T h` for the same columns
 
-    @staticmethod
-    def measure(
-        rows: Rows, curvatures: RowCurvatures, columns: Columns, offsets: Array
-    ) -> Information:
-        """In one pass, for the columns `X - offsets`."""
-        parts = rows.sum(partial(_block_information, curvatures, columns, offsets))
-        return Information(*(part / rows.total for part in parts))
 
-
-def _block_information(
-    curvatures: RowCurvatures, columns: Columns, offsets: Array, block: Batch
+def block_information(
+    loss: BlockLoss, layer: InputLayer, vector: Array, columns: Columns, block: Batch
 ) -> tuple[Any, ...]:
-    x, scores, times_h = curvatures.of(block)
-    x = matrix(x.minus(offsets)) if offsets.any() else x
+    """The fields of `Information`, summed over one block, with the layer's offsets taken off X."""
+    (scores, link), calls = loss.forward(block, loss.layout.split(vector))
+    times_h = hvp(lambda arrays: loss.total(block, Output(arrays[0], link)), [scores])
+    x = matrix(calls[layer.call].input)
+    x = matrix(x.minus(layer.offsets)) if layer.offsets.any() else x
     dense_x, (count, k) = matrix(x.columns(columns.dense)), scores.shape
 
     # h has a k x k block for each row. As many outputs as fit in memory share one pass over x.
     grams, h_diagonal, whole_h = [], np.empty((count, k), order="F"), []
-    group_size = max(1, MEMORY_CELLS // (count * k)) if len(columns.dense) else 1
+    group_size = max(1, budgets.MEMORY_CELLS // (count * k)) if len(columns.dense) else 1
     for first in range(0, k, group_size):
         lower_triangle = []
         for output in range(first, min(first + group_size, k)):
@@ -138,7 +94,7 @@ def _block_information(
                 whole_h.append(h)
         grams.append(_grams_with_bias(dense_x, np.concatenate(lower_triangle).T))
     by_outputs = grams[0][None] if k == 1 else np.concatenate(grams)[pair_numbers(k)]
-    size = len(columns.dense) + (curvatures.layer.bias is not None)
+    size = len(columns.dense) + (layer.bias is not None)
     dense = by_outputs.transpose(2, 0, 3, 1)[:size, :, :size].reshape(size * k, size * k)
 
     level_blocks, border = np.zeros((0, k, k)), 0.0

@@ -7,13 +7,11 @@ from typing import Any
 import numpy as np
 
 from minilearn import refusals
-from minilearn.engine.checks import check_amount, check_count
+from minilearn.engine import check_amount, check_count
 from minilearn.objective import Objective
 from minilearn.optimizers import Optimizer
-from minilearn.solvers.line_search import Point
-from minilearn.solvers.plan import Plan
+from minilearn.solvers.plan import TIGHT_TOL, Plan
 from minilearn.solvers.solver import MEMORY, Solver, numerical_settings
-from minilearn.solvers.structure import with_penalty
 
 
 class SecondOrder(Optimizer):
@@ -32,9 +30,14 @@ class SecondOrder(Optimizer):
     def step(self, objective: Objective) -> float:
         self._check(objective := objective.in_training())
         with numerical_settings(objective.layout.size):
-            solver = self._solver_for(with_penalty(objective, objective.penalty))
+            solver = self._solver_for(objective)
             solver.iterate()
-            vector, value = solver.try_last_step()
+            vector, value, _ = solver.point
+            if solver.reason == "converged" and not solver.plan.has_expensive_passes:
+                # One more step doubles the correct digits, though the value may not show a gain.
+                refined_value = objective.value_at(refined := solver.refined)
+                if refined_value <= value + TIGHT_TOL * solver.scale:
+                    vector, value = refined, refined_value
         objective.move_to(vector)
         self.stop_reason = solver.reason
         self.progress = solver.to_saved() | {"last": (vector, value)}
@@ -42,24 +45,27 @@ class SecondOrder(Optimizer):
         return value
 
     def _solver_for(self, objective: Objective) -> Solver:
-        """One that goes on from the last step if the vector and its value are the same as then."""
+        """The solver goes on from the last step, unless the model or the problem has changed."""
         solver, self._solver = self._solver, None  # a step that fails leaves it half changed
-        vector, last, point = objective.vector(), self.progress.get("last"), None
-        is_same = last and np.array_equal(last[0].astype(objective.layout.dtype), vector)
-        if last and is_same and objective.penalty.allows(last[0]):
-            vector = last[0]  # with the digits that a float32 model cannot hold
-            point = Point(vector, *objective.slope_at(vector))
-            point = point if point.value == last[-1] else None
-        if solver and point:
+        goes_on = self._is_unchanged(objective)
+        if goes_on and solver and solver.objective.rows is objective.rows:
             solver.objective = objective
             solver.tol = solver.plan.tol if self.tol is None else self.tol
             return solver
         solver = Solver(objective, Plan.of(objective), self.tol, self.method, self.memory)
-        if point and self.progress["measurement"]:
-            solver.restore(point, self.progress)
+        if goes_on:
+            solver.restore(self.progress["last"][0], self.progress)
         else:
-            solver.start(vector)
+            solver.start(objective.vector())
         return solver
+
+    def _is_unchanged(self, objective: Objective) -> bool:
+        """Whether the model is where the last step left it, and has the same value there."""
+        if not self.progress.get("measurement"):
+            return False
+        vector, *_, value = self.progress["last"]  # it has digits that a float32 model lacks
+        is_there = np.array_equal(vector.astype(objective.layout.dtype), objective.vector())
+        return is_there and objective.penalty.allows(vector) and objective.value_at(vector) == value
 
     def _check(self, objective: Objective) -> None:
         refusals.check_trainable(objective.layout.trainable)

@@ -6,22 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from minilearn.engine.budgets import (
-    CHEAP_WORK,
-    DENSE_PARAMETERS,
-    HEAD_ROWS,
-    MEMORY_CELLS,
-    PILOT_ROWS,
-    SAMPLE_ROWS,
-)
-from minilearn.engine.checks import Array
-from minilearn.engine.matrix import matrix
-from minilearn.engine.rows import Batch, Rows
+from minilearn.engine import Array, Batch, Rows, budgets, matrix
 from minilearn.metrics import class_numbers
 from minilearn.objective import Objective
 from minilearn.solvers.structure import Structure, structure_of
@@ -74,18 +64,18 @@ class Plan:
         rows, parameters = objective.rows, objective.layout.size
         count = rows.shape[0]
         is_linear = structure.is_linear and not objective.penalty.function
-        has_cheap_hessian = count * parameters**2 <= CHEAP_WORK
+        has_cheap_hessian = count * parameters**2 <= budgets.CHEAP_WORK
 
         max_dense = FEW_PARAMETERS
         if is_linear:
             # With more parameters than the Hessian's rank, conjugate gradients are faster.
             max_rank = (count + 1) * structure.input_layers[0].weight.shape[1]
-            max_dense = min(max(max_rank, FEW_PARAMETERS), DENSE_PARAMETERS)
+            max_dense = min(max(max_rank, FEW_PARAMETERS), budgets.DENSE_PARAMETERS)
 
-        fitting_rows = MEMORY_CELLS * len(rows.head.y) // max(1, matrix(rows.head.x).cells)
-        max_sample_size = min(fitting_rows, SAMPLE_ROWS)
+        fitting_rows = budgets.MEMORY_CELLS * len(rows.head.y) // max(1, matrix(rows.head.x).cells)
+        max_sample_size = min(fitting_rows, budgets.SAMPLE_ROWS)
         sample_size = min(count // SAMPLE_RATIO, max_sample_size)
-        is_too_small = sample_size < max(PILOT_ROWS, SAMPLE_RATIO * parameters)
+        is_too_small = sample_size < max(budgets.PILOT_ROWS, SAMPLE_RATIO * parameters)
         if is_too_small or has_cheap_hessian or not is_linear:
             sample_size = 0
 
@@ -95,7 +85,7 @@ class Plan:
             has_classes=objective.loss.has_minimum is False,
             is_linear=is_linear,
             has_cheap_hessian=has_cheap_hessian,
-            has_expensive_passes=count * parameters > CHEAP_WORK,
+            has_expensive_passes=count * parameters > budgets.CHEAP_WORK,
             max_dense=max_dense,
             max_sample_size=max_sample_size,
             sample_size=sample_size,
@@ -147,7 +137,7 @@ def _draw_sample(rows: Rows, size: int, has_classes: bool) -> Rows:
 
     rare, usual, column_rates = np.zeros(0, int), np.zeros(0), np.zeros(0)
     if isinstance(pilot.x, np.ndarray) and pilot.x.ndim == 2:
-        usual = np.median(pilot.x[:: len(pilot.y) // HEAD_ROWS + 1], axis=0)
+        usual = np.median(pilot.x[:: len(pilot.y) // budgets.HEAD_ROWS + 1], axis=0)
         totals = weights @ (pilot.x != usual) + unseen_weight
         rare = np.flatnonzero(totals * rate < RARE_ROWS / 2)
         rows_per_column = min(RARE_ROWS, BALANCED_FRACTION * size / max(1, len(rare)))
@@ -156,7 +146,7 @@ def _draw_sample(rows: Rows, size: int, has_classes: bool) -> Rows:
     if rows.pilot.batch.weights is None and not has_classes and not len(rare):
         return rows.sample(size)
     rates = _InclusionRates(classes, class_rates, rare, usual[rare], column_rates)
-    return rows.sample(size, partial(_InclusionRates.probabilities, rates))
+    return rows.sample(size, rates.probabilities)
 
 
 @dataclass

@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
 
-from minilearn.engine.budgets import MAX_BLOCK_CELLS
-from minilearn.engine.checks import Array
-from minilearn.engine.grams import dense_forms, pair_numbers
-from minilearn.engine.matrix import is_sparse, matrix, scipy_sparse
-from minilearn.engine.penalty import Penalty
-from minilearn.engine.primitives import softmax
-from minilearn.engine.rows import Batch
+from minilearn.engine import Array, Penalty, budgets, matrix, primitives
+from minilearn.engine.matrix import scipy_sparse
 from minilearn.objective import Objective
 from minilearn.solvers.factors import DAMPING, Schur, block_whitener, unit_scales
 from minilearn.solvers.hessian import GeneralHessian, Hessian
-from minilearn.solvers.information import Columns, Information, RowCurvatures
+from minilearn.solvers.information import Columns, Information, block_information
 from minilearn.solvers.plan import FEW_PARAMETERS, Plan
 from minilearn.solvers.structure import BlockLoss, Centring
 
@@ -40,9 +34,9 @@ class Posterior(Hessian):
         plan: Plan,
         free: Array | None = None,
         max_dense: int | None = None,
-        block_loss: BlockLoss | None = None,
+        loss: BlockLoss | None = None,
     ) -> None:
-        super().__init__(objective, vector, free, block_loss)
+        super().__init__(objective, vector, free, loss)
         (self.layer,), _, self.link = plan.structure
         self.plan, self.total = plan, plan.rows.total
         self.max_dense = plan.max_dense if max_dense is None else max_dense
@@ -52,10 +46,11 @@ class Posterior(Hessian):
         self.offsets = self.layer.offsets * self._can_centre()
         needed, room = self.free[weight].any(axis=1), self.max_dense // self.outputs - 1
         self.columns = Columns.choose(objective.rows.head.x, needed, room)
-        self.curvatures = RowCurvatures(self.block_loss, self.layer, vector)
-        self.information = Information.measure(
-            objective.rows, self.curvatures, self.columns, self.offsets
+        layer = self.layer._replace(offsets=self.offsets)
+        sums = objective.rows.sum(
+            partial(block_information, self.loss, layer, vector, self.columns)
         )
+        self.information = Information(*(part / self.divisor for part in sums))
 
         # The indices in the parameter vector of each kind of column.
         dense, self.levels, self.diagonal_only = (weight[kind].ravel() for kind in self.columns)
@@ -80,7 +75,7 @@ class Posterior(Hessian):
             means = sums / unit_scales(dense.diagonal()[-self.outputs :]) ** 2
             centre[self.columns.diagonal_only] += means
             squares = squares - means * sums
-        return Centring([(self.layer, centre)] if centre.any() else []), np.abs(squares).ravel()
+        return Centring(len(self.vector), [(self.layer, centre)]), np.abs(squares).ravel()
 
     @cached_property
     def factor(self) -> Schur:
@@ -89,7 +84,7 @@ class Posterior(Hessian):
         dense, block = self.dense[is_free], self.information.dense
         block = block.copy() if is_free.all() else block.compress(is_free, 0).compress(is_free, 1)
         block.flat[:: len(block) + 1] += ridge[dense]
-        if self.link is softmax and self._can_centre() and is_free[-k:].all():
+        if self.link is primitives.softmax and self._can_centre() and is_free[-k:].all():
             # Adding one number to all biases changes no probability, so give that move curvature.
             block[-k:, -k:] += block[-k:, -k:].trace() / k**2
         if not len(levels := self.levels):
@@ -123,18 +118,13 @@ class Posterior(Hessian):
     def under(self, penalty: Penalty, free: Array | None = None) -> Self:
         """It measures again only if it frees columns that were left out, or holds a bias."""
         other = super().under(penalty, free)
-        if other is self:
-            return self
         measured = np.concatenate([self.dense, self.levels, self.diagonal_only])
         is_measured = other.free[measured].sum() == other.free.sum()
-        if is_measured and (not self.centring.centres or other._can_centre()):
+        if other is self or (is_measured and (not self.centring.shifts or other._can_centre())):
             return other
         return type(self)(
-            other.objective, self.vector, self.plan, other.free, self.max_dense, self.block_loss
+            other.objective, self.vector, self.plan, other.free, self.max_dense, self.loss
         )
-
-    def _block_product(self) -> Callable[[Array, Batch], Array]:
-        return self.curvatures.product
 
     def precondition(self, gradient: Array) -> Array:
         gradient = self.centring.to_centred(gradient)
@@ -161,7 +151,7 @@ class Posterior(Hessian):
     def variances(self, combinations: Any) -> Array:
         """The diagonal of `covariance(combinations)`, in bounded memory."""
         variances = np.zeros(combinations.shape[0])
-        size = MAX_BLOCK_CELLS // (self.dense_size + 1)
+        size = budgets.MAX_BLOCK_CELLS // (self.dense_size + 1)
         for start in range(0, len(variances), size):
             for root in self._roots(combinations[start : start + size]):
                 variances[start : start + size] += (root * root).sum(axis=1)
@@ -169,13 +159,11 @@ class Posterior(Hessian):
 
     def _roots(self, combinations: Any) -> list[Any]:
         """Matrices R whose products `R R^T` add up to `C H^-1 C^T`."""
-        size, sparse = len(self.vector), scipy_sparse()
-        if size <= FEW_PARAMETERS:  # SciPy's overhead would outweigh the arithmetic
-            c = np.eye(size)[combinations] if combinations.ndim == 1 else combinations
-            c = self.centring.to_centred(matrix(c).dense().T.astype(float)).T
-        else:
-            c = sparse.csr_array(_selection(combinations, size))
-            c = c @ self.centring.as_matrix(size) if self.centring.centres else c
+        size, sparse, c = len(self.vector), scipy_sparse(), combinations
+        if c.ndim == 1:  # with few parameters, SciPy's overhead would outweigh the arithmetic
+            c = (np.eye(size) if size <= FEW_PARAMETERS else sparse.eye_array(size).tocsr())[c]
+        if self.centring.shifts:
+            c = self.centring.to_centred(c.T).T
         roots = self.factor.roots(c)
         if not self.is_formed:
             roots.append(c @ sparse.diags_array(np.sqrt(self.diagonal_inverse)))
@@ -187,16 +175,12 @@ class Posterior(Hessian):
         x is the linear layer's input, and H must be formed. A row's leverage follows from this.
         """
         x = matrix(matrix(x).minus(self.offsets) if self.offsets.any() else x)
-        k, factor, dense_x = self.outputs, self.factor, matrix(x.columns(self.columns.dense))
-        if k > 1 and not len(self.levels):
-            # One quadratic form for each pair of outputs takes far fewer products than the roots.
-            ones = np.ones((x.x.shape[0], int(self.layer.bias is not None)))
-            forms = dense_forms(np.hstack([dense_x.dense(), ones]), self._inverse_by_outputs)
-            return forms.take(pair_numbers(k), 1) / self.total
-
+        k, factor, width = self.outputs, self.factor, len(self.columns.dense)
         # This is `Schur.roots` for the combinations that give each row's scores.
-        root, width = self._dense_root.reshape(len(self.dense) // k, -1), len(self.columns.dense)
-        roots = dense_x.times(root[:width]) + root[width:].sum(axis=0)  # the bias's row, if any
+        root = np.zeros((len(self.dense), self.dense_size))
+        root[self.free[self.dense]] = factor.cholesky.inverse_root
+        root = root.reshape(len(self.dense) // k, -1)  # a row for each column, and any for the bias
+        roots = matrix(x.columns(self.columns.dense)).times(root[:width]) + root[width:].sum(axis=0)
         roots, of_levels = roots.reshape(len(roots), k, -1), np.zeros((len(roots), k, k))
         if len(self.levels):
             levels = matrix(x.columns(self.columns.levels)).sparse()
@@ -206,35 +190,12 @@ class Posterior(Hessian):
                 coupled = matrix(levels @ factor.coupling[output::k])
                 roots[:, output] -= coupled.times(factor.cholesky.inverse_root)
                 of_levels[:, output] = matrix(levels).squared() @ inverse_blocks[output::k]
-        return (np.einsum("nap,nbp->nab", roots, roots) + of_levels) / self.total
-
-    @property
-    def _dense_root(self) -> Array:
-        """The root of the dense part's inverse, with a row of zeros for each held entry."""
-        root = np.zeros((len(self.dense), self.dense_size))
-        root[self.free[self.dense]] = self.factor.cholesky.inverse_root
-        return root
-
-    @cached_property
-    def _inverse_by_outputs(self) -> Array:
-        """The dense part's inverse, as one block for each pair of outputs in the lower triangle."""
-        root, k = self._dense_root, self.outputs
-        (a, b), width = np.tril_indices(k), len(root) // k
-        return (root @ root.T).reshape(width, k, width, k)[:, a, :, b]
+        return (roots @ roots.transpose(0, 2, 1) + of_levels) / self.total
 
     def __getstate__(self) -> dict[str, Any]:
         """A posterior that is sent to Dask's workers leaves the rows behind."""
         state = vars(self) | {"factor": self.factor}
         return {name: item for name, item in state.items() if name not in ("objective", "plan")}
-
-
-def _selection(combinations: Any, size: int) -> Any:
-    """An array of indices as those rows of the identity matrix. A matrix is passed through."""
-    if is_sparse(combinations) or combinations.ndim == 2:
-        return combinations
-    count = len(combinations)
-    cells = np.ones(count), combinations, np.arange(count + 1)
-    return scipy_sparse().csr_array(cells, (count, size))
 
 
 def hessian_at(objective: Objective, vector: Array, plan: Plan, *options: Any) -> Hessian:

@@ -6,30 +6,24 @@ parameters, the distance that it moves the scores does not depend on the units o
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 from autograd.tracer import getval
 
+from minilearn.engine import Array, Batch, Penalty, primitives
 from minilearn.engine.autodiff import value_and_grad
-from minilearn.engine.checks import Array
 from minilearn.engine.links import Output
-from minilearn.engine.penalty import Penalty
-from minilearn.engine.primitives import softmax
-from minilearn.engine.rows import Batch
 from minilearn.objective import Objective
 from minilearn.solvers.plan import Plan
 from minilearn.solvers.posterior import hessian_at
-from minilearn.solvers.structure import BlockLoss, with_penalty
+from minilearn.solvers.structure import BlockLoss, RowLosses
 
 VISIBLE_MOVE = 1e-3  # a smaller change of a logit changes the odds by under 0.1%
 SATURATED_SLOPE = 1e-6  # as a fraction of the slope at a score of 0; a logit of about 14 has it
 # Damping counts this fraction of a row's slope as curvature, so no row asks to move by over 10.
 SLOPE_AS_CURVATURE = 0.1
-
-RowLosses = Callable[[Output, Array], Any]
 
 
 def largest_move(objective: Objective, vector: Array, step: Array) -> float:
@@ -59,19 +53,16 @@ def _moves(loss: BlockLoss, vector: Array, step: Array, block: Batch) -> tuple[O
 
 def _relative(changes: Any, output: Output) -> Any:
     """Under a softmax only differences count, so changes are measured from the likeliest class."""
-    if output.link is not softmax:
+    if output.link is not primitives.softmax:
         return changes
     return changes - changes[np.arange(len(changes)), output.values.argmax(axis=1)][:, None]
 
 
 def _row_slopes(row_losses: RowLosses, output: Output, y: Array) -> Array:
     """The derivative of each row's loss by each of its scores."""
-
-    def total(arrays: list[Any]) -> Any:
-        losses = row_losses(Output(arrays[0], output.link), y)
-        return losses.sum() * len(y) / losses.size
-
-    return value_and_grad(total, [getval(output.values)])[1][0]
+    scores, link = getval(output.values), output.link
+    _, (slopes,) = value_and_grad(lambda z: row_losses(Output(z[0], link), y).sum(), [scores])
+    return slopes
 
 
 def damped(loss: BlockLoss) -> BlockLoss:
@@ -86,7 +77,7 @@ def damped(loss: BlockLoss) -> BlockLoss:
 def _damped_losses(row_losses: RowLosses, output: Output, y: Array) -> Any:
     curvatures = SLOPE_AS_CURVATURE * np.abs(_row_slopes(row_losses, output, y))
     extra = curvatures / 2 * (output.values - getval(output.values)) ** 2
-    return row_losses(output, y).reshape(len(y), -1).mean(axis=1) + extra.sum(axis=1)
+    return row_losses(output, y).reshape(len(y)) + extra.sum(axis=1)
 
 
 def may_separate(objective: Objective, plan: Plan) -> bool:
@@ -108,18 +99,13 @@ def separating_direction(objective: Objective, vector: Array, plan: Plan) -> Arr
     """
     free, loss = ~objective.penalty.is_held, BlockLoss.of(objective)
     squares = loss._replace(row_losses=partial(_squared_unsaturated_moves, loss.row_losses))
-    unpenalised = with_penalty(objective, Penalty(np.zeros(len(vector))))
+    unpenalised = objective.replace(extra_penalty=Penalty(np.zeros(len(vector))))
     gram = hessian_at(unpenalised, vector, plan, free, None, squares)
     direction = vector * free
     for _ in range(2):  # the second round removes what rounding left of the first
         direction = direction - gram.solve(gram.product(direction))
     saturated, unsaturated = count_moved(objective, vector, direction)
     return direction if saturated and not unsaturated else None
-
-
-def count_saturated(objective: Objective, vector: Array) -> int:
-    """The number of saturated scores among the rows with weight."""
-    return objective.rows.sum(partial(_count_saturated, BlockLoss.of(objective), vector))
 
 
 def count_moved(objective: Objective, vector: Array, step: Array) -> tuple[int, int]:
@@ -144,11 +130,6 @@ def _squared_unsaturated_moves(row_losses: RowLosses, output: Output, y: Array) 
     here = Output(getval(output.values), output.link)
     moves = _relative(output.values - here.values, here)
     return (moves**2 * ~_is_saturated(row_losses, here, y)).sum(axis=1)
-
-
-def _count_saturated(loss: BlockLoss, vector: Array, block: Batch) -> int:
-    is_saturated = _is_saturated(loss.row_losses, loss.output(block, vector), block.y)
-    return int(is_saturated[block.weights > 0].sum())
 
 
 def _count_moved(loss: BlockLoss, vector: Array, step: Array, block: Batch) -> tuple[int, int]:

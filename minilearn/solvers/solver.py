@@ -13,24 +13,20 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from copy import copy
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from minilearn.engine.budgets import DENSE_PARAMETERS, SERIAL_WORK
-from minilearn.engine.checks import Array
-from minilearn.engine.threads import single_threaded_blas
+from minilearn.engine import Array, budgets, single_threaded_blas
 from minilearn.objective import Objective
-from minilearn.solvers import saturation
-from minilearn.solvers.directions import InverseHessian, active_set_step, free_entries
+from minilearn.solvers import saturation, steps
 from minilearn.solvers.hessian import GeneralHessian, Hessian
-from minilearn.solvers.line_search import LOOSE, ROUNDING, TIGHT, Point, line_search, point_at
-from minilearn.solvers.plan import LOOSE_TOL, SAMPLE_RATIO, TIGHT_TOL, Plan
+from minilearn.solvers.plan import LOOSE_TOL, SAMPLE_RATIO, Plan
 from minilearn.solvers.posterior import hessian_at
 from minilearn.solvers.start import unsaturated_start
-from minilearn.solvers.structure import BlockLoss, with_penalty
+from minilearn.solvers.steps import ROUNDING, Point
+from minilearn.solvers.structure import BlockLoss
 
 # When to measure the Hessian again.
 MEMORY = 20  # the most BFGS updates that are kept
@@ -50,7 +46,6 @@ CLEAR_MARGIN = 4  # a difference of this many times its uncertainty is real
 NEAR_MINIMUM = 1e-8  # the relative decrement below which a network is examined for a saddle
 SADDLE_STEPS = 0.25 ** np.arange(6)  # the lengths that are tried along negative curvature
 PERFECT_LOSS = 1e-10  # a log loss below this has every row right
-LAST_MOVE = 0.03  # a step that moves no logit further changes no row's curvature by over 3%
 
 DirectionRule = Callable[[Point, Callable[[Array], Array]], Array]
 
@@ -77,25 +72,20 @@ def minimize(
     hessian: Hessian | None = None,
     *,
     method: str | None = None,
-    fixed: Array | None = None,
     direction: DirectionRule | None = None,
     max_steps: int = 200,
 ) -> Minimum:
     """Minimise an objective from the vector `start`. The model is not changed.
 
+    To hold an entry fixed, give it two equal bounds in the objective's `Penalty`.
+
     - `hessian` is an earlier Hessian of the same loss, under any penalty, to set out with.
     - `method` is "newton" or "lbfgs". By default the plan chooses it, and `tol` too.
-    - `fixed` marks the entries that keep their values from `start`.
     - `direction(point, solve)` gives each step under constraints that `start` satisfies. `solve`
       multiplies by the inverse Hessian. The line search never goes beyond the full step.
     """
-    penalty = objective.penalty
-    if fixed is not None:
-        lower, upper = penalty.bounds or (-np.inf, np.inf)
-        bounds = np.where(fixed, start, lower), np.where(fixed, start, upper)
-        penalty = replace(penalty, bounds=bounds)
-    method = method or ("lbfgs" if plan.prefers_lbfgs else "newton")
-    solver = Solver(with_penalty(objective, penalty), plan, tol, method, MEMORY, direction)
+    penalty, method = objective.penalty, method or ("lbfgs" if plan.prefers_lbfgs else "newton")
+    solver = Solver(objective, plan, tol, method, MEMORY, direction)
     with numerical_settings(len(start)):
         solver.start(start, hessian)
         values: list[float] = []
@@ -121,7 +111,7 @@ def minimize(
 @contextmanager
 def numerical_settings(size: int) -> Iterator[None]:
     """Silence overflow, which the solver checks for, and keep BLAS's threads out of the result."""
-    may_start_threads = size**3 > 2 * SERIAL_WORK
+    may_start_threads = size**3 > 2 * budgets.SERIAL_WORK
     with single_threaded_blas() if may_start_threads else nullcontext(), np.errstate(all="ignore"):
         yield
 
@@ -171,9 +161,9 @@ class Solver:
         self.reason = self.separating = None
         start, predicted_gain = self.point, self.decrement
         was_newton_step, was_damped = self.is_newton_step, self.measurement.is_damped
-        flatness = TIGHT if was_newton_step else LOOSE
+        flatness = steps.TIGHT if was_newton_step else steps.LOOSE
         is_capped = bool(self.direction_rule) or not self.penalty.is_smooth
-        self.point = line_search(self.objective, start, self.step, flatness, is_capped)
+        self.point = steps.line_search(self.objective, start, self.step, flatness, is_capped)
 
         gain = start.value - self.point.value
         is_stuck = not gain > 0
@@ -227,30 +217,30 @@ class Solver:
     def _direction(self, accuracy: float | None = None) -> Array:
         if self.direction_rule:  # a rule solves for its constraints too, and needs all digits
             accuracy = None if self.hessian.is_formed else FULL_ACCURACY
-        inverse = InverseHessian(self.hessian, self.pairs, accuracy, ROUNDING * self.scale)
+        inverse = steps.InverseHessian(self.hessian, self.pairs, accuracy, ROUNDING * self.scale)
         if self.direction_rule:
-            solve = partial(inverse.times, free=free_entries(self.penalty, self.point))
+            solve = partial(inverse.times, free=steps.free_entries(self.penalty, self.point))
             return self.direction_rule(self.point, partial(np.apply_along_axis, solve, 0))
         if self.penalty.is_smooth:
             return -inverse.times(self.point.gradient)
-        return active_set_step(self.penalty, self.point, inverse.times)
+        return steps.active_set_step(self.penalty, self.point, inverse.times)
 
     # Measuring the Hessian
 
     def _is_hessian_due(self) -> bool:
-        steps = len(self.decrements) - 1
-        if not steps:
+        age = len(self.decrements) - 1  # the steps taken with this Hessian
+        if not age:
             return False
         if self.method == "lbfgs":  # it has no updates to go by under L1 or bounds
             is_affordable = len(self.step) <= self.plan.max_dense
-            return (steps >= self.memory and is_affordable) or not self.penalty.is_smooth
+            return (age >= self.memory and is_affordable) or not self.penalty.is_smooth
         if not self.plan.is_linear:
             return True
         # A penalty's function has curvature that only the BFGS updates learn.
         if self.plan.has_cheap_hessian and not self.penalty.function:
             return True
         recent = self.decrements[-3:]
-        min_fall = MIN_FALL**2 if steps > 1 else MIN_FALL / 2  # the first step had no update yet
+        min_fall = MIN_FALL**2 if age > 1 else MIN_FALL / 2  # the first step had no update yet
         return recent[-1] * min_fall > recent[0]
 
     def measure_here(self, is_damped: bool = False, is_first: bool = False) -> None:
@@ -265,7 +255,7 @@ class Solver:
             return
         # A network's parameters have unknown units, so a rough solution cannot confirm a minimum.
         if not self.hessian.is_formed:
-            self._measure(Measurement(vector, max_dense=DENSE_PARAMETERS // 2))
+            self._measure(Measurement(vector, max_dense=budgets.DENSE_PARAMETERS // 2))
             self._find_step(FULL_ACCURACY, is_newton_step=True)
         if (escape := self._escape_from_saddle()) is not None:
             self.step, self.decrements = escape, [np.inf]
@@ -278,13 +268,13 @@ class Solver:
         vector, value, gradient = self.point
         downward *= -np.copysign(1, gradient @ downward)
         to_beat = value - max(2 * self.decrement, self.tol * self.scale)
-        steps = (length * downward for length in SADDLE_STEPS)
-        return next((s for s in steps if self.objective.value_at(vector + s) < to_beat), None)
+        trials = (length * downward for length in SADDLE_STEPS)
+        return next((s for s in trials if self.objective.value_at(vector + s) < to_beat), None)
 
     def _measure(self, measurement: Measurement, hessian: Hessian | None = None) -> None:
         """Replace the Hessian by a new measurement, or by one that has already been made."""
         vars(self).pop("hessian", None)  # two Hessians need not fit in memory together
-        free = free_entries(self.penalty, self.point)
+        free = steps.free_entries(self.penalty, self.point)
         self.measurement = measurement._replace(free=free)
         self.hessian = hessian.under(self.penalty, free) if hessian else self._measured_hessian()
         self.decrements = []
@@ -314,18 +304,12 @@ class Solver:
 
     def _stop_if_still(self) -> None:
         """A rare column or a far outlier can hide a long way to go behind a small decrement."""
-        if self.tol > LOOSE_TOL or self._moves_at_most(saturation.VISIBLE_MOVE):
+        is_enough = self.tol > LOOSE_TOL or self.objective.loss.has_minimum
+        move = self.hessian.objective, self.point.vector, self.step
+        if is_enough or saturation.largest_move(*move) <= saturation.VISIBLE_MOVE:
             self._stop("converged")
-        elif not saturation.count_moved(self.hessian.objective, self.point.vector, self.step)[1]:
+        elif not saturation.count_moved(*move)[1]:
             self._stop(None)  # only saturated scores are still moving
-
-    def _moves_at_most(self, limit: float) -> bool:
-        """Whether the next step is short for every score. Only an unbounded loss needs the test."""
-        if self.objective.loss.has_minimum:
-            return True
-        return (
-            saturation.largest_move(self.hessian.objective, self.point.vector, self.step) <= limit
-        )
 
     def _stop(self, reason: str | None) -> None:
         """Stop as "separable" if there is no minimum. Otherwise stop for `reason`, if any."""
@@ -333,41 +317,12 @@ class Solver:
         self.reason = reason
         if not saturation.may_separate(objective, self.plan):
             return
-        # The test costs a Hessian, so it is made only if some score is saturated.
-        if saturation.count_saturated(self.hessian.objective, vector):
+        # The test costs a Hessian, so it is made only if the vector has saturated some score.
+        if saturation.count_moved(self.hessian.objective, vector, vector)[0]:
             self.separating = saturation.separating_direction(objective, vector, self.plan)
         is_perfect = objective.loss.has_minimum is False and value < PERFECT_LOSS
         if is_perfect or self.separating is not None:
             self.reason = "separable"
-
-    def try_last_step(self) -> tuple[Array, float]:
-        """The vector and the value to report: those after `step`, if that step can end the fit.
-
-        A last step needs no gradient at its end. Where passes are cheap, it is taken after
-        convergence, to double the correct digits. Where they are expensive, it is taken in place
-        of the last iteration, which saves half a pass.
-        """
-        vector, value, _ = self.point
-        is_polishing = self.reason == "converged" and not self.plan.has_expensive_passes
-        if not (is_polishing or self._is_one_step_away()):
-            return vector, value
-        last_value = self.objective.value_at(self.refined)
-        # If the gain misses the decrement by a fraction f, then f² of the decrement is left.
-        miss = value - last_value - self.decrement
-        is_converged = is_polishing or miss**2 <= self.tol * self.scale * self.decrement
-        if not (is_converged and last_value <= value + TIGHT_TOL * self.scale):
-            return vector, value
-        self.reason = "converged"
-        return self.refined, last_value
-
-    def _is_one_step_away(self) -> bool:
-        """Whether the decrement would be within `tol`, if it fell once more as it just did."""
-        is_eligible = self.plan.has_expensive_passes and self.penalty.is_smooth
-        if self.reason or not (is_eligible and self._can_estimate() and self.decrements[1:]):
-            return False
-        *_, before, now = self.decrements
-        is_promising = 0 < now**2 <= self.tol * before
-        return is_promising and not self._has_drifted() and self._moves_at_most(LAST_MOVE)
 
     # Starting
 
@@ -405,7 +360,7 @@ class Solver:
         rough = minimize(
             sample, vector, sample_plan, tol, method="newton", max_steps=MAX_START_STEPS
         )
-        point = point_at(objective, rough.vector)
+        point = steps.point_at(objective, rough.vector)
         if not np.isfinite(point.value):
             return False
         # A large sample has a sample in turn, whose Hessian would be too noisy for all rows.
@@ -434,10 +389,11 @@ class Solver:
         saved = {name: copy(getattr(self, name)) for name in self.SAVED}
         return saved | {"measurement": tuple(self.measurement)}
 
-    def restore(self, point: Point, saved: dict[str, Any]) -> None:
+    def restore(self, vector: Array, saved: dict[str, Any]) -> None:
         """Go on from `to_saved`. The Hessian is measured again where it was, to the same bits."""
         vars(self).update({name: copy(saved[name]) for name in self.SAVED if name in saved})
-        self.point, self.measurement = point, Measurement(*saved["measurement"])
+        self.point = Point(vector, *self.objective.slope_at(vector))
+        self.measurement = Measurement(*saved["measurement"])
         self.hessian = self._measured_hessian()
         if "step" not in saved:  # a file of format 2
             self.step = self._direction()

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from minilearn.engine.checks import Array
+from minilearn.engine import Array
 from minilearn.objective import Objective
-from minilearn.solvers.line_search import Point, point_at
 from minilearn.solvers.plan import Plan
+from minilearn.solvers.steps import Point, point_at
 from minilearn.solvers.structure import BlockLoss, input_scales
 
 SATURATED_LOGIT = 5  # the sigmoid's slope there is under 3% of its largest

@@ -1,7 +1,8 @@
-"""The linear layers that read the data, found by watching one forward pass.
+"""What the solvers know of a model: its loss on a block of rows, and its input layers.
 
-Their inputs do not depend on the parameters. So the means and deviations of those inputs tell a
-solver the units of the weights, and if one such layer gives the logits, the model is linear.
+An input layer is a trainable `Linear` whose input does not depend on the parameters. The means and
+standard deviations of that input tell a solver the units of the weights. If one such layer gives
+the scores, which are the outputs before any sigmoid or softmax, then the model is linear.
 """
 
 from __future__ import annotations
@@ -13,114 +14,111 @@ from typing import Any, NamedTuple
 import numpy as np
 from autograd.tracer import isbox
 
+from minilearn.engine import Array, Batch, Moments, matrix
 from minilearn.engine.autodiff import vjp
-from minilearn.engine.checks import Array
 from minilearn.engine.forward import EVALUATION, Call, Mode
 from minilearn.engine.layout import Layout
 from minilearn.engine.links import Link, Output, output_of
-from minilearn.engine.matrix import matrix, scipy_sparse
-from minilearn.engine.moments import Moments
-from minilearn.engine.penalty import Penalty
+from minilearn.engine.matrix import scipy_sparse
 from minilearn.engine.primitives import weighted_sum
-from minilearn.engine.rows import Batch
 from minilearn.layers import Linear
 from minilearn.losses import Loss, row_losses
 from minilearn.objective import Objective
 from minilearn.refusals import as_columns
 
+RowLosses = Callable[[Output, Array], Any]  # a function of the model's output and the labels
+
+
+class BlockLoss(NamedTuple):
+    """An objective's model and loss without its rows, so that it can be sent to where they are."""
+
+    layout: Layout
+    mode: Mode
+    row_losses: RowLosses
+
+    @staticmethod
+    def of(objective: Objective) -> BlockLoss:
+        losses = partial(_row_losses, objective.loss)
+        return BlockLoss(objective.layout, objective.mode or EVALUATION, losses)
+
+    def forward(self, block: Batch, arrays: list[Any]) -> tuple[Output, list[Call]]:
+        """The model's output if its parameters are `arrays`, and each call of a module."""
+        with self.layout.forward_pass(arrays, self.mode, block.first_row) as running:
+            running.calls = calls = list[Call]()
+            scores, link = output_of(self.layout.model(block.x))
+        return Output(as_columns(scores, len(block.y)), link), calls
+
+    def output(self, block: Batch, vector: Array) -> Output:
+        return self.forward(block, self.layout.split(vector))[0]
+
+    def total(self, block: Batch, output: Output) -> Any:
+        """The weighted sum of the rows' losses."""
+        return weighted_sum(self.row_losses(output, block.y), block.weights)
+
+
+def _row_losses(loss: Loss, output: Output, y: Array) -> Any:
+    return row_losses(loss, output.linked(), y)
+
 
 class InputLayer(NamedTuple):
-    """A trainable linear layer whose input is fixed."""
-
-    call: int  # its place among the calls of a forward pass
-    weight: Array  # its places in the parameter vector, of shape (inputs, outputs)
-    bias: Array | None
-    offsets: Array  # of those of its inputs that lie far from 0
-
-    def weight_in(self, vector: Array) -> Array:
-        """`vector[self.weight]` as a view."""
-        first = self.weight[0, 0] if self.weight.size else 0
-        return vector[first : first + self.weight.size].reshape(
-            self.weight.shape + vector.shape[1:]
-        )
+    call: int  # its index among the calls of a forward pass
+    weight: Array  # indices in the parameter vector, in the shape (inputs, outputs)
+    bias: Array | None  # likewise
+    offsets: Array  # the median of each input that lies far from 0, and 0 for the others
 
 
 class Structure(NamedTuple):
     input_layers: list[InputLayer]
-    is_linear: bool  # the one input layer gives the logits, and holds all trainable parameters
+    is_linear: bool  # one input layer gives the scores, and holds all trainable parameters
     link: Link | None
 
 
 def structure_of(objective: Objective) -> Structure:
-    layout, found = objective.layout, []
+    """Trace a forward pass on a few rows, to see which values depend on the parameters."""
+    layout, head, passes = objective.layout, objective.rows.head, []
     with np.errstate(all="ignore"):
-        vjp(lambda boxes: found.append(_watch(layout, objective.rows.head, boxes)), layout.values())
-    return found[0]
-
-
-def _watch(layout: Layout, head: Batch, boxes: list[Any]) -> Structure:
-    calls, (z, link) = _calls(layout, boxes, head)
-    places = dict(zip(layout.trainable.values(), layout.split(np.arange(layout.size))))
-    layers, is_whole = [], False
-    for i, (layer, x, output) in enumerate(calls):
+        forward = partial(BlockLoss.of(objective).forward, head)
+        vjp(lambda arrays: passes.append(forward(arrays)), layout.values())
+    (scores, link), calls = passes[0]
+    indices = dict(zip(layout.trainable.values(), layout.split(np.arange(layout.size))))
+    layers, is_linear = [], False
+    for call, (layer, x, output) in enumerate(calls):
         is_affine = getattr(layer.forward, "__func__", None) is Linear.forward
-        is_fixed = is_affine and not isbox(x) and x.shape[:-1] == (len(head.y),)
-        if is_fixed and layer.weight in places:
-            weight, bias = places.pop(layer.weight), places.pop(layer.bias, None)
-            layers.append(InputLayer(i, weight, bias, matrix(x).offsets()))
-            is_whole = output is z and not places and len(layers) == 1
-    return Structure(layers, is_whole, link)
+        reads_data = is_affine and not isbox(x) and x.shape[:-1] == (len(head.y),)
+        if reads_data and layer.weight in indices:
+            weight, bias = indices.pop(layer.weight), indices.pop(layer.bias, None)
+            layers.append(InputLayer(call, weight, bias, matrix(x).offsets()))
+            is_linear = output is scores and not indices and len(layers) == 1
+    return Structure(layers, is_linear, link)
 
 
-def _calls(layout: Layout, arrays: list[Any], block: Batch) -> tuple[list[Call], Output]:
-    """Each call of a module in one forward pass, and the model's output."""
-    with layout.forward_pass(arrays) as running:
-        running.calls = calls = list[Call]()
-        return calls, output_of(layout.model(block.x))
-
-
-def layer_inputs(
-    layout: Layout, layers: list[InputLayer], vector: Array, block: Batch
-) -> tuple[list[Any], Output]:
-    """What each of these layers is given for some rows, and the model's output."""
-    calls, output = _calls(layout, layout.split(vector), block)
-    return [calls[layer.call].input for layer in layers], output
-
-
-class Centring(NamedTuple):
+class Centring:
     """A change of variables in which input layers see centred inputs.
 
     With `bias = centred_bias - centre @ weight`, a far-off column such as a timestamp no longer
-    looks like a copy of the intercept. Each centre has the shape of its layer's weight.
+    looks like a copy of the intercept. Each centre is broadcast to the shape of its layer's weight.
     """
 
-    centres: list[tuple[InputLayer, Array]]
+    def __init__(self, size: int, centres: list[tuple[InputLayer, Array]]) -> None:
+        self.shifts = []  # for each layer, the sparse matrix that gives `centre @ weight`
+        for layer, centre in centres:
+            if layer.bias is not None and centre.any():
+                values, *cells = map(
+                    np.ravel, np.broadcast_arrays(centre, layer.bias, layer.weight)
+                )
+                self.shifts.append(scipy_sparse().coo_array((values, cells), (size, size)))
 
     def to_parameters(self, step: Array) -> Array:
-        """A step in the centred variables as one in the parameters. Columns are separate steps."""
-        step = step.copy() if self.centres else step
-        for layer, centre in self.centres:
-            step[layer.bias] -= np.einsum("jk,jk...->k...", centre, layer.weight_in(step))
+        """Turn a step in the centred variables, or a matrix of steps, into the parameters."""
+        for shift in self.shifts:
+            step = step - shift @ step
         return step
 
-    def to_centred(self, gradient: Array) -> Array:
-        """A gradient for the parameters as one for the centred variables."""
-        gradient = gradient.copy() if self.centres else gradient
-        for layer, centre in self.centres:
-            layer.weight_in(gradient)[...] -= np.einsum(
-                "jk,k...->jk...", centre, gradient[layer.bias]
-            )
+    def to_centred(self, gradient: Any) -> Any:
+        """Turn a gradient, or a matrix of gradients, into one by the centred variables."""
+        for shift in self.shifts:
+            gradient = gradient - shift.T @ gradient
         return gradient
-
-    def as_matrix(self, size: int) -> Any:
-        """`to_parameters` as a sparse matrix."""
-        sparse = scipy_sparse()
-        result = sparse.eye_array(size, format="csr")
-        for layer, centre in self.centres:
-            assert layer.bias is not None
-            cells = np.broadcast_to(layer.bias, centre.shape).ravel(), layer.weight.ravel()
-            result = result - sparse.csr_array((centre.ravel(), cells), (size, size))
-        return result
 
 
 def input_scales(
@@ -132,59 +130,15 @@ def input_scales(
     the parameters of other layers.
     """
     layers, centres, scales = structure.input_layers, [], np.ones(len(vector))
-    of_block = partial(_input_moments, objective.layout, layers, vector)
+    of_block = partial(_input_moments, BlockLoss.of(objective), layers, vector)
     for layer, moments in zip(layers, objective.rows.sum(of_block) if layers else ()):
-        if layer.bias is not None:
-            centres.append((layer, np.broadcast_to(moments.mean[:, None], layer.weight.shape)))
+        centres.append((layer, moments.mean[:, None]))
         scales[layer.weight] = np.hypot(moments.std, moments.mean * (layer.bias is None))[:, None]
-    return Centring(centres), scales
+    return Centring(len(vector), centres), scales
 
 
 def _input_moments(
-    layout: Layout, layers: list[InputLayer], vector: Array, block: Batch
+    loss: BlockLoss, layers: list[InputLayer], vector: Array, block: Batch
 ) -> tuple[Moments, ...]:
-    inputs, _ = layer_inputs(layout, layers, vector, block)
-    return tuple(matrix(x).moments(block.weights) for x in inputs)
-
-
-class BlockLoss(NamedTuple):
-    """An objective's loss on one block of rows. It holds no rows, so it can be sent to them."""
-
-    layout: Layout
-    mode: Mode
-    row_losses: Callable[[Output, Array], Any]  # of the model's output and the labels
-
-    @staticmethod
-    def of(objective: Objective) -> BlockLoss:
-        loss, rows = objective.loss, objective.rows
-        scale = rows.total / rows.divisor(loss.class_weights)  # 1 without class weights
-        losses = partial(_row_losses, loss, scale)
-        return BlockLoss(objective.layout, objective.mode or EVALUATION, losses)
-
-    def _output(self, block: Batch, arrays: list[Any]) -> Output:
-        with self.layout.forward_pass(arrays, self.mode, block.first_row):
-            return output_of(self.layout.model(block.x))
-
-    def output(self, block: Batch, vector: Array) -> Output:
-        """The model's scores at `vector`, of shape (rows, outputs), and their link."""
-        scores, link = self._output(block, self.layout.split(vector))
-        return Output(as_columns(scores, len(block.y)), link)
-
-    def of_scores(self, block: Batch, link: Link | None, arrays: list[Any]) -> Any:
-        """The weighted sum of the rows' losses, as a function of the scores in `arrays[0]`."""
-        scores = as_columns(arrays[0], len(block.y))
-        return weighted_sum(self.row_losses(Output(scores, link), block.y), block.weights)
-
-    def of_parameters(self, block: Batch, arrays: list[Any]) -> Any:
-        """The same sum, as a function of the parameters' arrays."""
-        scores, link = self._output(block, arrays)
-        return self.of_scores(block, link, [scores])
-
-
-def _row_losses(loss: Loss, scale: float, output: Output, y: Array) -> Any:
-    losses = row_losses(loss, output.linked(), y)
-    return losses if scale == 1 else scale * losses
-
-
-def with_penalty(objective: Objective, penalty: Penalty) -> Objective:
-    return objective.replace(extra_penalty=penalty)
+    _, calls = loss.forward(block, loss.layout.split(vector))
+    return tuple(matrix(calls[layer.call].input).moments(block.weights) for layer in layers)
