@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from minilearn import refusals
-from minilearn.engine import check_amount, check_count
+from minilearn.engine import Array, check_amount, check_count
 from minilearn.objective import Objective
 from minilearn.optimizers import Optimizer
 from minilearn.solvers.plan import TIGHT_TOL, Plan
@@ -17,6 +17,7 @@ from minilearn.solvers.solver import MEMORY, Solver, numerical_settings
 class SecondOrder(Optimizer):
     """What `Newton` and `LBFGS` share, which is everything but `method`."""
 
+    __slots__ = ("_solver",)  # it refers to the rows, and a slot is neither saved nor pickled
     method: str
     checkpoint_keys = ("tol", "memory", "progress")
     is_proximal = True
@@ -25,7 +26,7 @@ class SecondOrder(Optimizer):
         self.tol = None if tol is None else check_amount("tol", tol)
         self.memory = check_count("memory", memory)
         self.progress: dict[str, Any] = {}  # the solver's state after the last step, as plain data
-        self._solver: Solver | None = None  # it refers to the rows, so it is never saved
+        self._solver: Solver | None = None
 
     def step(self, objective: Objective) -> float:
         self._check(objective := objective.in_training())
@@ -41,31 +42,33 @@ class SecondOrder(Optimizer):
         objective.move_to(vector)
         self.stop_reason = solver.reason
         self.progress = solver.to_saved() | {"last": (vector, value)}
-        self._solver = solver if vector is solver.point.vector else None
+        self._solver = solver
         return value
 
     def _solver_for(self, objective: Objective) -> Solver:
         """The solver goes on from the last step, unless the model or the problem has changed."""
-        solver, self._solver = self._solver, None  # a step that fails leaves it half changed
-        goes_on = self._is_unchanged(objective)
-        if goes_on and solver and solver.objective.rows is objective.rows:
+        solver = getattr(self, "_solver", None)
+        self.release()  # a step that fails would leave the solver half changed
+        vector = self._last_vector(objective)
+        if solver and solver.point.vector is vector and solver.objective.rows is objective.rows:
             solver.objective = objective
             solver.tol = solver.plan.tol if self.tol is None else self.tol
             return solver
         solver = Solver(objective, Plan.of(objective), self.tol, self.method, self.memory)
-        if goes_on:
-            solver.restore(self.progress["last"][0], self.progress)
-        else:
+        if vector is None:
             solver.start(objective.vector())
+        else:
+            solver.restore(vector, self.progress)
         return solver
 
-    def _is_unchanged(self, objective: Objective) -> bool:
-        """Whether the model is where the last step left it, and has the same value there."""
+    def _last_vector(self, objective: Objective) -> Array | None:
+        """Where the last step ended, if the model is still there and has the same value."""
         if not self.progress.get("measurement"):
-            return False
+            return None
         vector, *_, value = self.progress["last"]  # it has digits that a float32 model lacks
         is_there = np.array_equal(vector.astype(objective.layout.dtype), objective.vector())
-        return is_there and objective.penalty.allows(vector) and objective.value_at(vector) == value
+        is_same = is_there and objective.value_at(vector) == value
+        return vector if is_same and objective.penalty.allows(vector) else None
 
     def _check(self, objective: Objective) -> None:
         refusals.check_trainable(objective.layout.trainable)
@@ -84,15 +87,8 @@ class SecondOrder(Optimizer):
     def release(self) -> None:
         self._solver = None
 
-    def get_state(self) -> dict[str, Any]:
-        return {name: item for name, item in super().get_state().items() if name != "_solver"}
-
-    def set_state(self, state: dict[str, Any]) -> None:
-        self.release()
-        super().set_state(state)
-
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_solver": None}
+        return vars(self)
 
 
 class Newton(SecondOrder):
