@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-from functools import cache, cached_property
-from importlib import import_module
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import scipy
 
 from minilearn.engine import Array, NotFiniteError, matrix
-from minilearn.engine.matrix import scipy_sparse
 
 # This fraction of the diagonal is added to it. That makes a Hessian with redundant columns
 # invertible, and changes little else.
 DAMPING = 1e-12
 SINGULAR_PIVOT = 100 * DAMPING  # a smaller pivot owes over 1% of its size to the damping
-
-
-@cache
-def _lapack() -> Any:
-    """SciPy is imported on first use, to keep importing minilearn quick."""
-    return import_module("scipy.linalg.lapack")
 
 
 def unit_scales(diagonal: Array) -> Array:
@@ -43,7 +36,7 @@ class Cholesky:
         hessian /= scales[:, None]
         hessian.flat[:: len(scales) + 1] += DAMPING
         self.scales = scales
-        self.upper, is_indefinite = _lapack().dpotrf(hessian.T)
+        self.upper, is_indefinite = scipy.linalg.lapack.dpotrf(hessian.T)
         if is_indefinite:
             values, vectors = np.linalg.eigh(hessian)
             values = np.abs(values) + max(-values[0], DAMPING)
@@ -56,13 +49,13 @@ class Cholesky:
         if not target.size:
             return target
         scales = self.scales if target.ndim == 1 else self.scales[:, None]
-        half = _lapack().dtrtrs(self.upper, target / scales, trans=1)[0]
-        return _lapack().dtrtrs(self.upper, half)[0] / scales
+        half = scipy.linalg.lapack.dtrtrs(self.upper, target / scales, trans=1)[0]
+        return scipy.linalg.lapack.dtrtrs(self.upper, half)[0] / scales
 
     @cached_property
     def inverse_root(self) -> Array:
         """The matrix R for which `R R^T` is the Hessian's inverse."""
-        inverse = _lapack().dtrtri(self.upper)[0] if len(self.upper) else self.upper
+        inverse = scipy.linalg.lapack.dtrtri(self.upper)[0] if len(self.upper) else self.upper
         return np.divide(inverse, self.scales[:, None], order="C")
 
 
@@ -119,4 +112,4 @@ def block_whitener(blocks: Array, ridge: Array, free: Array) -> Any:
     blocks[:, range(k), range(k)] = unit_scales(diagonal) ** 2 * (1 + DAMPING)
     inverses = blocks**-0.5 if k == 1 else np.linalg.inv(np.linalg.cholesky(blocks))
     diagonal_pattern = np.arange(count), np.arange(count + 1)
-    return scipy_sparse().bsr_array((inverses * free[:, None, :], *diagonal_pattern)).tocsr()
+    return scipy.sparse.bsr_array((inverses * free[:, None, :], *diagonal_pattern)).tocsr()

@@ -9,12 +9,13 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 
 from minilearn.engine import Array, Batch, Matrix, budgets, matrix
 from minilearn.engine.autodiff import hvp
 from minilearn.engine.grams import pair_numbers
 from minilearn.engine.links import Output
-from minilearn.engine.matrix import Sparse, scipy_sparse
+from minilearn.engine.matrix import Sparse
 from minilearn.solvers.plan import FEW_PARAMETERS
 from minilearn.solvers.steps import ROUNDING
 from minilearn.solvers.structure import BlockLoss, InputLayer
@@ -123,7 +124,7 @@ def _grams_with_bias(x: Matrix, h: Array) -> Array:
 
 def _level_parts(levels: Sparse, dense_x: Matrix, h: Array) -> tuple[Array, Any]:
     """Each level's block, and the border of the levels with the dense columns and the bias."""
-    sparse, (count, k, _) = scipy_sparse(), h.shape
+    sparse, (count, k, _) = scipy.sparse, h.shape
     h = h.reshape(count, k * k)
     blocks = (levels.squared().T @ h).reshape(-1, k, k)
     ones = sparse.csr_array(np.ones((count, 1)))

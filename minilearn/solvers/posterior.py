@@ -6,9 +6,9 @@ from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
+import scipy
 
 from minilearn.engine import Array, Penalty, budgets, matrix, primitives
-from minilearn.engine.matrix import scipy_sparse
 from minilearn.objective import Objective
 from minilearn.solvers.factors import DAMPING, Schur, block_whitener, unit_scales
 from minilearn.solvers.hessian import GeneralHessian, Hessian
@@ -47,10 +47,8 @@ class Posterior(Hessian):
         needed, room = self.free[weight].any(axis=1), self.max_dense // self.outputs - 1
         self.columns = Columns.choose(objective.rows.head.x, needed, room)
         layer = self.layer._replace(offsets=self.offsets)
-        sums = objective.rows.sum(
-            partial(block_information, self.loss, layer, vector, self.columns)
-        )
-        self.information = Information(*(part / self.divisor for part in sums))
+        of_block = partial(block_information, self.loss, layer, vector, self.columns)
+        self.information = Information(*(s / self.divisor for s in objective.rows.sum(of_block)))
 
         # The indices in the parameter vector of each kind of column.
         dense, self.levels, self.diagonal_only = (weight[kind].ravel() for kind in self.columns)
@@ -116,7 +114,7 @@ class Posterior(Hessian):
         return len(self.factor.dense)
 
     def under(self, penalty: Penalty, free: Array | None = None) -> Self:
-        """It measures again only if it frees columns that were left out, or holds a bias."""
+        """It measures again if columns that were left out are freed, or centring loses its bias."""
         other = super().under(penalty, free)
         measured = np.concatenate([self.dense, self.levels, self.diagonal_only])
         is_measured = other.free[measured].sum() == other.free.sum()
@@ -159,14 +157,16 @@ class Posterior(Hessian):
 
     def _roots(self, combinations: Any) -> list[Any]:
         """Matrices R whose products `R R^T` add up to `C H^-1 C^T`."""
-        size, sparse, c = len(self.vector), scipy_sparse(), combinations
+        size, c = len(self.vector), combinations
         if c.ndim == 1:  # with few parameters, SciPy's overhead would outweigh the arithmetic
-            c = (np.eye(size) if size <= FEW_PARAMETERS else sparse.eye_array(size).tocsr())[c]
+            c = (np.eye(size) if size <= FEW_PARAMETERS else scipy.sparse.eye_array(size).tocsr())[
+                c
+            ]
         if self.centring.shifts:
             c = self.centring.to_centred(c.T).T
         roots = self.factor.roots(c)
         if not self.is_formed:
-            roots.append(c @ sparse.diags_array(np.sqrt(self.diagonal_inverse)))
+            roots.append(c @ scipy.sparse.diags_array(np.sqrt(self.diagonal_inverse)))
         return roots
 
     def row_covariances(self, x: Any) -> Array:

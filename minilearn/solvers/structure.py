@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 from autograd.tracer import isbox
 
 from minilearn.engine import Array, Batch, Moments, matrix
@@ -19,7 +20,6 @@ from minilearn.engine.autodiff import vjp
 from minilearn.engine.forward import EVALUATION, Call, Mode
 from minilearn.engine.layout import Layout
 from minilearn.engine.links import Link, Output, output_of
-from minilearn.engine.matrix import scipy_sparse
 from minilearn.engine.primitives import weighted_sum
 from minilearn.layers import Linear
 from minilearn.losses import Loss, row_losses
@@ -106,7 +106,7 @@ class Centring:
                 values, *cells = map(
                     np.ravel, np.broadcast_arrays(centre, layer.bias, layer.weight)
                 )
-                self.shifts.append(scipy_sparse().coo_array((values, cells), (size, size)))
+                self.shifts.append(scipy.sparse.coo_array((values, cells), (size, size)))
 
     def to_parameters(self, step: Array) -> Array:
         """Turn a step in the centred variables, or a matrix of steps, into the parameters."""
