@@ -31,6 +31,7 @@ from minilearn.solvers.structure import BlockLoss
 # When to measure the Hessian again.
 MEMORY = 20  # the most BFGS updates that are kept
 MIN_FALL = 4  # Newton keeps an expensive Hessian while each step divides the decrement by this
+MAX_STEP_GROWTH = 100  # near a minimum steps shrink, so this growth shows a useless Hessian
 MAX_DRIFT = 0.3  # a mean move of the logits, which changes their curvature by up to 35%
 POOR_GAIN = 0.25  # if a Newton step gains under this fraction of its decrement, damp the next
 
@@ -231,6 +232,10 @@ class Solver:
         age = len(self.decrements) - 1  # the steps taken with this Hessian
         if not age:
             return False
+        # Along saturated scores an old Hessian has no curvature, and lets the step run away.
+        last_length = np.linalg.norm(self.pairs[-1][0]) if self.pairs else np.inf
+        if self.hessian.is_formed and np.linalg.norm(self.step) > MAX_STEP_GROWTH * last_length:
+            return True
         if self.method == "lbfgs":  # it has no updates to go by under L1 or bounds
             is_affordable = len(self.step) <= self.plan.max_dense
             return (age >= self.memory and is_affordable) or not self.penalty.is_smooth
