@@ -13,6 +13,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -73,18 +74,22 @@ def minimize(
     hessian: Hessian | None = None,
     *,
     method: str | None = None,
+    fixed: Array | None = None,
     direction: DirectionRule | None = None,
     max_steps: int = 200,
 ) -> Minimum:
     """Minimise an objective from the vector `start`. The model is not changed.
 
-    To hold an entry fixed, give it two equal bounds in the objective's `Penalty`.
-
     - `hessian` is an earlier Hessian of the same loss, under any penalty, to set out with.
     - `method` is "newton" or "lbfgs". By default the plan chooses it, and `tol` too.
+    - `fixed` marks the entries that keep their values from `start`.
     - `direction(point, solve)` gives each step under constraints that `start` satisfies. `solve`
       multiplies by the inverse Hessian. The line search never goes beyond the full step.
     """
+    if fixed is not None:
+        lower, upper = objective.penalty.bounds or (-np.inf, np.inf)
+        bounds = np.where(fixed, start, lower), np.where(fixed, start, upper)
+        objective = objective.replace(extra_penalty=replace(objective.penalty, bounds=bounds))
     penalty, method = objective.penalty, method or ("lbfgs" if plan.prefers_lbfgs else "newton")
     solver = Solver(objective, plan, tol, method, MEMORY, direction)
     with numerical_settings(len(start)):
