@@ -19,7 +19,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
+from scipy import linalg, sparse
 from scipy.optimize import brentq
 
 from minilearn.engine import Array, Batch, Rows, in_pieces, matrix
@@ -34,6 +34,7 @@ from minilearn.tables.terms.category import LEVEL_SCALE
 # tenth of a strong effect's standard error once d is this multiple of the square root of the rows.
 BIASING_DF = 0.2
 MATCHED_Z = -3  # a correlation within levels that is this far below 0 shows matched sets
+MAX_FACTORED = 200  # with more levels, the means are multiplied out, to keep Gram matrices small
 NODE, NODE_WEIGHT = 3**0.5, 1 / 6  # of the two outer points in the Gauss-Hermite rule of three
 DEVIATION_TOL, MAX_ROUNDS = 2e-3, 20  # the relative change at which the deviations have converged
 
@@ -52,30 +53,33 @@ class LevelMeans(NamedTuple):
     means: Array  # each level's means of them, less the `centre`
 
     @staticmethod
-    def of(rows: Rows, span: slice, has_pool: bool, columns: Array) -> LevelMeans:
-        weights, sums, squares = rows.sum(
-            partial(in_pieces, partial(_level_sums, span, columns), len(columns) + 1)
-        )
+    def of(rows: Rows, span: slice, has_pool: bool, columns: Array, numbers: int) -> LevelMeans:
+        """For these `columns` of the design matrix, whose first `numbers` columns are dense."""
+        weights, sums, squares = rows.sum(partial(_level_sums, span, columns, numbers))
         is_real, centre = weights > 0, sums.sum(axis=0) / weights.sum()
-        means = sums / np.where(is_real, weights, 1)[:, None]
+        means = (sums / np.where(is_real, weights, 1)[:, None] - centre) * is_real[:, None]
         is_real[-1] &= not has_pool
         real_weights, squares = weights * is_real, is_real @ squares
-        within = squares - real_weights @ means**2
+        is_constant = squares - real_weights @ (means + centre) ** 2 <= GRAM_TOL * squares
         between = real_weights @ (means - means[real_weights.argmax()]) ** 2
-        is_constant = within <= GRAM_TOL * squares
-        has_means = ~is_constant & (between > GRAM_TOL * squares)
-        means = (means - centre)[:, has_means] * (weights > 0)[:, None]
-        parts = columns[is_constant], columns[has_means], centre[has_means], means
+        kept = np.flatnonzero(~is_constant & (between > GRAM_TOL * squares))
+        if len(kept) >= len(means) and not has_pool:  # keep a basis; the other means are aliased
+            kept = np.sort(
+                kept[linalg.qr(means[:, kept], mode="r", pivoting=True)[1][: len(means) - 1]]
+            )
+        parts = columns[is_constant], columns[kept], centre[kept], means[:, kept]
         return LevelMeans(span, is_real, *parts)
 
-    def of_rows(self, x: Any) -> Array:
-        """The means for each row of a design matrix."""
-        levels = _levels(self.span, x)
-        means, alone = levels @ self.means, np.flatnonzero(levels @ ~self.is_real)
-        if len(alone) and len(self.varying):
-            rows = matrix(matrix(x).take(alone))
-            means[alone] = matrix(rows.columns(self.varying)).dense() - self.centre
-        return means
+    def factors(self, x: Any) -> tuple[Any, Array]:
+        """A sparse and a dense matrix, whose product has the means for each row of x."""
+        levels, identity = _levels(self.span, x), np.eye(len(self.varying))
+        alone = np.flatnonzero(levels @ ~self.is_real)
+        cells = matrix(matrix(matrix(x).take(alone)).columns(self.varying)).dense() - self.centre
+        cells = sparse.eye_array(x.shape[0], format="csr")[alone].T @ sparse.csr_array(cells)
+        means = self.means * self.is_real[:, None]
+        if len(means) > MAX_FACTORED:
+            return levels @ sparse.csr_array(means) + cells, identity
+        return sparse.hstack([levels, cells.tocsr()], "csr"), np.vstack([means, identity])
 
 
 def _levels(span: slice, x: Any) -> Any:
@@ -83,19 +87,22 @@ def _levels(span: slice, x: Any) -> Any:
     return matrix(matrix(x).columns(np.arange(span.start, span.stop))).sparse()
 
 
-def _level_sums(span: slice, columns: Array, block: Batch) -> tuple[Array, Array, Array]:
+def _level_sums(span: slice, columns: Array, numbers: int, block: Batch) -> tuple[Array, ...]:
     """Each level's weight, and its sums of the columns and of their squares."""
-    levels, x = _levels(span, block.x).T, matrix(matrix(block.x).columns(columns)).dense()
-    weighted = x * block.weights[:, None]
-    return levels @ block.weights, levels @ weighted, levels @ (weighted * x)
+    x, levels = matrix(block.x), (_levels(span, block.x).T * block.weights).tocsr()
+    dense = matrix(x.columns(columns[columns < numbers])).dense()
+    others = matrix(x.columns(columns[columns >= numbers])).sparse()
+    sums = (np.hstack([levels @ dense**n, (levels @ others**n).toarray()]) for n in (1, 2))
+    return levels.sum(axis=1), *sums
 
 
 def with_level_means(effects: list[LevelMeans], batch: Batch) -> Batch:
     """The batch with the means of each row's levels as its last columns."""
-    x = matrix(batch.x)
-    blocks = ([effect.of_rows(x.block(rows)) for effect in effects] for rows in x.blocks())
-    added = sparse.vstack([sparse.csr_array(np.hstack(block)) for block in blocks], "csr")
-    return batch._replace(x=x.beside(added))
+    x, blocks = matrix(batch.x), []
+    for rows in x.blocks():
+        added, transforms = zip(*(effect.factors(x.block(rows)) for effect in effects))
+        blocks.append(sparse.hstack(added, "csr"))
+    return batch._replace(x=x.beside(sparse.vstack(blocks, "csr"), linalg.block_diag(*transforms)))
 
 
 def are_matched_sets(

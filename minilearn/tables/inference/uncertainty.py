@@ -32,9 +32,10 @@ MAX_JOINT = 200  # the most coefficients of one effect whose covariance is forme
 # A contrast of two clusters fits both exactly, and leaves no residual to measure its error by.
 MIN_CLUSTER_DF = 1.5
 MAX_WIDENING = 5  # a wider error shows that the terms all but fit every cluster's mean
-# A profile repeats the whole fit about a dozen times. If the multiplications of one fit, times the
-# number of profiles, are within this limit, then all profiles take a few seconds at most.
-MAX_PROFILE_WORK = 5 * 10**9
+# A profile repeats the fit about a dozen times, and a fit that took many steps needs both more and
+# slower repeats. So the cost of all profiles is judged by their number, times the multiplications
+# of a step, times the square of the steps. Within this limit they take a few seconds at most.
+MAX_PROFILE_WORK = 4 * 10**10
 
 SEARCHED = "no test: this pair was found by searching these rows"
 AT_BOUND = "no test: held at its monotone bound"
@@ -186,7 +187,7 @@ class Uncertainty:
         work = self.model.rows.shape[0] * unpenalised**2 + self.posterior.dense_size**3
         # Python's overhead counts too, and a variational step takes several passes.
         work += budgets.CHEAP_WORK * (4 if self.model.likelihood.variational else 1)
-        work *= len(self.model.maximum.values)
+        work *= len(self.model.maximum.values) ** 2
         profiles: dict[int, list[Profile]] = {}
         if len(terms) * self.contrasts.shape[1] * work <= MAX_PROFILE_WORK:
             for term in terms.tolist():

@@ -184,14 +184,16 @@ def _random_effects(fit: Fit, rows: Rows, plain: Array, counts: RowCounts) -> li
     spans = {i: span for i, span in spans.items() if fit.priors.groups[span.start] != SHARED}
     for span in spans.values():
         fixed_part[span] = 0
+    effects = []
     for column, span in spans.items():
         if are_matched_sets(rows, fit.weight_kind, span, counts.column_sums[span], fixed_part):
             raise NoEstimate(
                 f"the levels of {encoding.names[column]!r} are matched sets, whose numbers of "
                 "cases were fixed, so they need conditional logistic regression"
             )
-    pools = {column: encoding.categories[column].levels.has_pool for column in spans}
-    return [LevelMeans.of(rows, span, pools[column], plain) for column, span in spans.items()]
+        has_pool, numbers = encoding.categories[column].levels.has_pool, len(encoding.numbers.std)
+        effects.append(LevelMeans.of(rows, span, has_pool, plain, numbers))
+    return effects
 
 
 def _tolerance(likelihood: Likelihood) -> float:
