@@ -1,12 +1,12 @@
-"""Weighted Gram matrices `x.T @ diag(h) @ x`, and quadratic forms `row @ M @ row` for each row.
+"""Weighted Gram matrices `x.T @ diag(h) @ x`.
 
-A model with k classes needs about k²/2 of either, all for the same x. When there are that many,
-it is faster to multiply each pair of columns once, and get all results from one matrix product.
+A model with k classes needs about k²/2 of them, all for the same x. When there are that many, it
+is faster to multiply each pair of columns once, and get all results from one matrix product.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,27 +32,13 @@ def pair_numbers(size: int) -> Array:
 
 def dense_grams(x: Array, h: Array) -> Array:
     """A Gram matrix of x for each column of weights in `h`."""
-    if not _prefers_pairs(x, h.shape[1]):
+    (rows, width), results = x.shape, h.shape[1]
+    if results == 1 or not 0 < width < COLUMNS_PER_RESULT * results:
         return np.array([_gram(x, weights) for weights in h.T])
-
-    def sums_of(rows: slice) -> Array:
-        return np.vstack([products @ h[rows] for _, products in _products_of_pairs(x[rows])])
-
-    sums = map_and_add(sums_of, _row_slices(len(x)), threaded=x.size * x.shape[1] > THREADED_WORK)
-    return sums[pair_numbers(x.shape[1])].transpose(2, 0, 1)
-
-
-def dense_forms(x: Array, matrices: Array) -> Array:
-    """`row @ M @ row` for each row of x and each matrix M, in the shape (rows, matrices)."""
-    if not _prefers_pairs(x, len(matrices)):
-        return np.column_stack([np.einsum("ni,ni->n", x @ m, x) for m in matrices])
-    i, j = np.tril_indices(x.shape[1])
-    factors = (matrices[:, i, j] + matrices[:, j, i] * (i != j)).T
-    forms = np.zeros((len(x), len(matrices)))
-    for rows in _row_slices(len(x)):
-        for pairs, products in _products_of_pairs(x[rows]):
-            forms[rows] += products.T @ factors[pairs]
-    return forms
+    # An even number of slices lets two threads finish together.
+    slices = equal_slices(rows, 2 * (rows // (2 * GRAM_ROWS)) + 2 if rows > GRAM_ROWS else 1)
+    sums = map_and_add(partial(_pair_sums, x, h), slices, threaded=x.size * width > THREADED_WORK)
+    return sums[pair_numbers(width)].transpose(2, 0, 1)
 
 
 def _gram(x: Array, weights: Array) -> Array:
@@ -64,28 +50,17 @@ def _gram(x: Array, weights: Array) -> Array:
     return -gram if lowest < 0 else gram
 
 
-def _prefers_pairs(x: Array, results: int) -> bool:
-    return results > 1 and 0 < x.shape[1] < COLUMNS_PER_RESULT * results
-
-
-def _row_slices(rows: int) -> list[slice]:
-    """Slices of at most GRAM_ROWS rows. Their number is even, so two threads finish together."""
-    return equal_slices(rows, 2 * (rows // (2 * GRAM_ROWS)) + 2 if rows > GRAM_ROWS else 1)
-
-
-def _products_of_pairs(x: Array) -> Iterator[tuple[slice, Array]]:
-    """Yield a slice of the pairs `np.tril_indices` of columns, and their (pairs, rows) products.
-
-    The array of products is reused, so it is valid only until the next one is yielded.
-    """
-    width, columns, first, filled = x.shape[1], np.ascontiguousarray(x.T), 0, 0
-    products = np.empty((GRAM_PAIRS + width, len(x)))
-    for j in range(width):
-        np.multiply(columns[: j + 1], columns[j], out=products[filled : filled + j + 1])
+def _pair_sums(x: Array, h: Array, rows: slice) -> Array:
+    """Over these rows: the product of each pair `np.tril_indices` of columns, times `h`."""
+    columns, sums, filled = np.ascontiguousarray(x[rows].T), [], 0
+    products = np.empty((GRAM_PAIRS + len(columns), columns.shape[1]))
+    for j, column in enumerate(columns):
+        np.multiply(columns[: j + 1], column, out=products[filled : filled + j + 1])
         filled += j + 1
-        if filled >= GRAM_PAIRS or j == width - 1:
-            yield slice(first, first + filled), products[:filled]
-            first, filled = first + filled, 0
+        if filled >= GRAM_PAIRS or j == len(columns) - 1:
+            sums.append(products[:filled] @ h[rows])
+            filled = 0
+    return np.vstack(sums)
 
 
 def sparse_grams(x: Any, h: Array) -> Array:

@@ -37,11 +37,6 @@ def is_sparse(x: Any) -> bool:
     return type(x) is not np.ndarray and hasattr(x.__class__, "tocsr")
 
 
-def scipy_sparse() -> Any:
-    """`scipy.sparse`, imported on first use. It would double the time to import minilearn."""
-    return scipy.sparse
-
-
 def matrix(x: Any) -> Matrix:
     """The `Matrix` interface to an array, a CSR matrix or a `Matrix`."""
     if isinstance(x, np.ndarray):

@@ -132,7 +132,7 @@ def damage_reported(path: PathLike) -> Iterator[None]:
     """Turn any error in interpreting the file into a `FileFormatError`."""
     try:
         yield
-    except (FileFormatError, OSError, MemoryError):
+    except (FileFormatError, OSError, MemoryError, Warning):
         raise
     except Exception as error:
         detail = f" ({str(error)[:200]})" if type(error) is ValueError else ""
