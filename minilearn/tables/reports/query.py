@@ -38,7 +38,8 @@ def to_sql(encoding: Encoding, coefficients: Array, classes: Array, table: Any, 
     kept = {f"kept{k}": _cell(name) for k, name in enumerate(keep)}
     order = ""
     if reading_joins.tables or logit_joins.tables:  # a join may return the rows in another order
-        kept, order = kept | {"place": "ROW_NUMBER() OVER ()"}, "\nORDER BY place"
+        kept, order = kept | {"row_index": "ROW_NUMBER() OVER ()"}, "\nORDER BY row_index"
+    # Each step is a SELECT from the one before, with any joins and ordering that follow its FROM.
     first, *middle = ({name: x for x, name in step.items()} for step in parts.steps)
     carried = {alias: alias for alias in kept}
     steps = [(kept | first, ""), *(({"*": "*"} | step, "") for step in middle if step)]
@@ -68,6 +69,7 @@ def _check_names(encoding: Encoding, keep: list[Any], outputs: list[str]) -> Non
 
 
 def _check_distinct(names: Iterable[Any], important: set[Any], remedy: str) -> None:
+    """Raise if an `important` name differs from another only in case, or only after 63 bytes."""
     seen: dict[bytes, Any] = {}
     for name in names:
         key = str(name).lower().encode()[:LONGEST_NAME]
