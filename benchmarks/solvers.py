@@ -1,6 +1,10 @@
 """Time to the optimum of logistic regression, beside scikit-learn and glum.
 
-python -m benchmarks.solvers [WORD]     # only the cases whose name holds WORD
+python -m benchmarks.solvers [WORD]           # only the cases whose name holds WORD
+python -m benchmarks.solvers --all [WORD]     # try every peer, and draw convergence.png
+
+Trying every peer takes about 20 minutes. So by default, each case times only the peer that was the
+fastest in that search.
 """
 
 import sys
@@ -58,6 +62,19 @@ CASES = {
     "1,200 x 8": partial(dense, 1200, 8),
     "sparse 200,000 x 50,000": partial(sparse, 200_000, 50_000, 50),
 }
+FASTEST_PEERS = {
+    "1,000,000 x 50, independent": "scikit-learn lbfgs",
+    "200,000 x 300, independent": "scikit-learn lbfgs",
+    "1,000,000 x 50, correlated": "glum irls-ls",
+    "200,000 x 300, correlated": "scikit-learn newton-cholesky",
+    "1,000,000 x 50, awkward": "glum irls-ls",
+    "200,000 x 300, awkward": "glum lbfgs",
+    "1,000,000 x 50, correlated and awkward": "glum irls-ls",
+    "200,000 x 300, correlated and awkward": "glum irls-ls",
+    "200,000 x 50, five classes": "scikit-learn lbfgs",
+    "1,200 x 8": "scikit-learn lbfgs",
+    "sparse 200,000 x 50,000": "glum lbfgs",
+}
 
 
 def objective(X, y, weight, bias):
@@ -79,6 +96,14 @@ def scikit_learn(solver, X, y, tol):
     # liblinear penalises the intercept unless its column is scaled up
     fit = LogisticRegression(solver=solver, tol=tol, max_iter=100, intercept_scaling=10).fit(X, y)
     return fit.coef_.T, fit.intercept_
+
+
+def least_objective(X, y, weight, bias):
+    """The optimum according to scikit-learn, which sets out from these parameters to save time."""
+    solver = "newton-cg" if scipy.sparse.issparse(X) else "newton-cholesky"
+    fit = LogisticRegression(solver=solver, tol=1e-12, warm_start=True)
+    fit.coef_, fit.intercept_ = weight.T.copy(), bias.copy()
+    return objective(X, y, fit.fit(X, y).coef_.T, fit.intercept_)
 
 
 def glum(solver, X, y, tol):
@@ -103,13 +128,13 @@ def peers(X, y):
     return found
 
 
-def loosest_settings(X, y, gap_of):
+def loosest_settings(fits, gap_of):
     """Each peer at the loosest tolerance that reaches the gap, and its (time, gap) on the way.
 
     A peer is dropped once a run takes half again as long as one that got there.
     """
     reached, paths, fastest = {}, {}, np.inf
-    for name, fit in peers(X, y).items():
+    for name, fit in fits.items():
         paths[name] = []
         tol, coarse = 1e-2, True
         while tol > 1e-12:
@@ -136,21 +161,22 @@ class Stopwatch(ml.Callback):
         self.laps.append((time.perf_counter() - self.start, run.model.parameters().values()))
 
 
-def compare(name, X, y, ax):
+def compare(name, X, y, ax=None):
+    """Print the row of one case. With axes, try every peer and draw its way to the optimum."""
     is_sparse = scipy.sparse.issparse(X)
     optimizer = ml.LBFGS if is_sparse else ml.Newton
     fit = partial(ours, X, y, optimizer)
-    reference = scikit_learn("newton-cg" if is_sparse else "newton-cholesky", X, y, 1e-12)
-    optimum = objective(X, y, *reference)
+    optimum = least_objective(X, y, *fit())
 
     def gap_of(weight, bias):
         return objective(X, y, weight, bias) / optimum - 1
 
     gap = gap_of(*fit())
     assert gap <= GAP, f"{name}: minilearn stopped at a gap of {gap}"
-    contestants, paths = loosest_settings(X, y, gap_of)
+    fits = {peer: run for peer, run in peers(X, y).items() if ax or peer == FASTEST_PEERS[name]}
+    contestants, paths = loosest_settings(fits, gap_of)
     read = partial(X.__matmul__, np.ones(X.shape[1]))
-    times = best_times({"ours": fit, "read": read} | contestants, 5 if len(y) > 1e4 else 40)
+    times = best_times({"ours": fit, "read": read} | contestants, 3 if len(y) > 1e4 else 20)
     seconds, one_read = times.pop("ours"), times.pop("read")
     peer = min(times, key=times.get)
     passes = "" if is_sparse else f"{seconds / one_read:.0f}"
@@ -158,6 +184,8 @@ def compare(name, X, y, ax):
     ratio = f"**{times[peer] / seconds:.1f}x**"
     fastest = f"{peer}, {times[peer]:.3g} s"
     print_row(name, f"{seconds:.3g} s", f"{abs(gap):.0e}", fastest, ratio, passes, memory)
+    if ax is None:
+        return
 
     ours(X, y, optimizer, [watch := Stopwatch()])
     paths = {"minilearn": [(t, gap_of(*parameters)) for t, parameters in watch.laps]} | paths
@@ -180,13 +208,14 @@ def growth():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    chosen = {name: make for name, make in CASES.items() if " ".join(sys.argv[1:]) in name}
+    tries_all, word = "--all" in sys.argv, " ".join(w for w in sys.argv[1:] if w != "--all")
     figure = plt.figure(figsize=(14, 9), layout="constrained")
     print_header("case", "minilearn", "gap", "fastest peer", "ratio", "in `X @ w`", "memory / `X`")
-    for i, (name, make) in enumerate(chosen.items()):
-        compare(name, *make(), figure.add_subplot(3, 4, i + 1))
-    if len(sys.argv) == 1:
+    for i, name in enumerate(name for name in CASES if word in name):
+        compare(name, *CASES[name](), figure.add_subplot(3, 4, i + 1) if tries_all else None)
+    if not word:
         growth()
-    lines = {line.get_label(): line for ax in figure.axes for line in ax.lines[:-1]}
-    figure.legend(lines.values(), lines, loc="lower right", bbox_to_anchor=(0.95, 0.08))
-    figure.savefig("convergence.png", dpi=80)
+    if tries_all:
+        lines = {line.get_label(): line for ax in figure.axes for line in ax.lines[:-1]}
+        figure.legend(lines.values(), lines, loc="lower right", bbox_to_anchor=(0.95, 0.08))
+        figure.savefig("convergence.png", dpi=80)
