@@ -40,7 +40,7 @@ def approximated(X, y, weights, strength, whole_rows):
     priors = Priors(found.encoding, outputs, total, strength / total, 0)
     priors.scales[:] = 1
     search = Search(objective, priors, "sampling" if whole_rows else "counts")
-    return leave_one_out(search, search.finish())
+    return leave_one_out(search, search.finish()).loss()
 
 
 @pytest.mark.parametrize("classes", [2, 3])

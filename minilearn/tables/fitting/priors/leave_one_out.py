@@ -10,6 +10,7 @@ they are few, and otherwise from one random probe.
 from __future__ import annotations
 
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import brentq
@@ -30,11 +31,30 @@ MAX_LOG_FACTOR = 30  # between a row's prior variance and its variance given the
 LOG_FACTOR_ACCURACY = 0.01  # well within the probe's noise
 
 
-def leave_one_out(search: Search, minimum: Minimum) -> float:
-    """The summed loss of all rows, each left out in turn. Of many rows, a sample is used.
+class LeftOut(NamedTuple):
+    """The logits that each row of a sample would get from a fit without that row."""
 
-    A row with a count weight loses one count. Any other row leaves whole, and so does every row of
-    a wide table, where its remaining counts would give its label away.
+    logits: Array
+    y: Array
+    weights: Array  # they add up to the weight of all rows
+    correction: float  # by how much the sample understates the training loss of all rows
+
+    def loss(self) -> float:
+        """The summed leave-one-out loss."""
+        loss = self.weights @ logistic.log_losses(self.logits, self.y) + self.correction
+        return np.inf if np.isnan(loss) else float(loss)
+
+    def towards(self, other: LeftOut, fraction: float) -> LeftOut:
+        """The point that far along the straight line to `other`."""
+        logits = self.logits + fraction * (other.logits - self.logits)
+        correction = self.correction + fraction * (other.correction - self.correction)
+        return LeftOut(logits, self.y, self.weights, correction)
+
+
+def leave_one_out(search: Search, minimum: Minimum) -> LeftOut:
+    """A row with a count weight loses one count, and any other row leaves whole.
+
+    So does every row of a wide table, where its remaining counts would give its label away.
     """
     posterior, all_rows, outputs = minimum.hessian, search.objective.rows, search.priors.outputs
     sample = all_rows.sample(search.plan.max_sample_size)
@@ -54,12 +74,14 @@ def leave_one_out(search: Search, minimum: Minimum) -> float:
         moves = _moves(q * leaving[:, None, None] / all_rows.total, h, g)
     else:
         moves = _variances_by_probe(posterior, rows, p, leaving / all_rows.total) * g
-    optimism = weights @ (logistic.log_losses(z + moves, rows.y) - logistic.log_losses(z, rows.y))
-    return np.inf if np.isnan(optimism) else float(search.summed_loss + optimism)
+    correction = search.summed_loss - weights @ logistic.log_losses(z, rows.y)
+    return LeftOut(z + moves, rows.y, weights, correction)
 
 
 def _moves(q: Array, h: Array, g: Array) -> Array:
     """`(I - Q h)^-1 Q g` for each row."""
+    if g.shape[1] == 1:
+        return q[:, 0] * g / (1 - q[:, 0] * h[:, 0])
     return np.linalg.solve(np.eye(g.shape[1]) - q @ h, q @ g[:, :, None])[:, :, 0]
 
 

@@ -65,9 +65,8 @@ class Priors:
         """The shared strength on the scale of the mean loss."""
         return float(self.strengths[SHARED] / self.total)
 
-    @l2.setter
-    def l2(self, l2: float) -> None:
-        self.strengths[SHARED] = l2 * self.total
+    def set_shared(self, strength: float) -> None:
+        self.strengths[SHARED] = strength
 
     @property
     def precisions(self) -> Array:

@@ -14,20 +14,21 @@ from minilearn.tables.fitting.priors.prior import Priors
 
 # How far a fit may be from its optimum, in units of log-likelihood.
 SEARCH_TOL = 0.05  # to judge strengths by
-FINAL_TOL = 1e-3  # before the last step, if passes are expensive: a twentieth of a standard error
+FINAL_TOL = 1e-3  # before the last step of a large fit: a twentieth of a standard error
 LAST_STEP_TOL = 2  # the same on very many rows, where that step misses 0.1% of its gain
 # The same as fractions of the loss.
 ROUGH_TOL = 1e-3  # enough to judge strengths by, however many rows there are
 MAX_TOL = 3e-3  # needed however few rows there are
-LEARNED_TOL = 1e-8  # before the last step, if passes are cheap but a strength is only an estimate
+LEARNED_TOL = 1e-8  # before the last step of a small fit whose strengths are learned
 EXACT_TOL = 1e-14  # for plain maximum likelihood, whose digits are compared with other tools'
 MIN_STEPS = 200  # that each fit may take, even if the user has limited the final training to fewer
 
 
 class Search:
-    """It starts from an objective whose model is at the base rates. Each fit starts the next.
+    """A sequence of fits, each of which starts from the result and the Hessian of the last.
 
-    Change `priors`, and then call `converge`. The model of `objective` is moved to the optimum.
+    The model of `objective` must be at the base rates. Change `priors` and then call `converge`,
+    which moves that model to the new optimum.
     """
 
     def __init__(
@@ -56,11 +57,12 @@ class Search:
         return self._minimize(max(fraction, tol / max(tol / MAX_TOL, self.summed_loss)))
 
     def finish(self) -> Minimum:
-        """Fit to the last digits, unless each of them costs a pass over many rows."""
+        """Fit to the last digits, unless those are expensive or the strengths are estimates."""
+        is_learned = self.priors.is_learned.any()
         if self.priors.is_likelihood:
             minimum = self._minimize(EXACT_TOL)
-        elif not self.plan.has_expensive_passes:
-            minimum = self._minimize(LEARNED_TOL if self.priors.is_learned.any() else None)
+        elif not (self.plan.has_expensive_passes or (is_learned and self.plan.prefers_lbfgs)):
+            minimum = self._minimize(LEARNED_TOL if is_learned else None)
         elif self.plan.sample_size and self.objective.penalty.is_smooth:
             minimum = self.converge(LAST_STEP_TOL)
         else:

@@ -6,12 +6,17 @@ tables, so there the shared strength moves on to the least leave-one-out loss.
 
 from __future__ import annotations
 
+from bisect import bisect
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
+from scipy.optimize import minimize_scalar
 
 from minilearn.engine import Array
 from minilearn.solvers import Posterior
 from minilearn.tables.fitting.priors.evidence import improved_strengths, peak
-from minilearn.tables.fitting.priors.leave_one_out import leave_one_out
+from minilearn.tables.fitting.priors.leave_one_out import LeftOut, leave_one_out
 from minilearn.tables.fitting.priors.prior import SHARED
 from minilearn.tables.fitting.priors.search import ROUGH_TOL, Search
 
@@ -23,18 +28,21 @@ MIN_EVIDENCE_GAIN = 0.5  # in the log evidence, for another round
 # since a handful of rows are often separable by chance.
 MIN_DF_FRACTION, MIN_SIGNAL = 0.1, 5
 
-# The search by leave-one-out.
-LOO_MARGIN = 0.2  # the log-likelihood that each factor of e from the first strength must gain
-L2_STEP, L1_STEP = 8, 1.4  # the factors between the strengths that are tried
+# The search by leave-one-out. Steps are in the log of the strength.
+LOO_MARGIN = 0.2  # the log-likelihood that each unit of a move from the evidence's choice must gain
+MIN_LOO_GAIN = 0.02  # the fraction of the loss that a strength must promise to save, to be fitted
+FIRST_STEP, MAX_STEP, L1_STEP = np.log([4, 10_000, 1.4])
+CLOSE = np.log(2)  # within this distance, one fit predicts another's loss well
+MAX_EXTRAPOLATION = 3  # beyond the strengths that were fitted, in multiples of their range
 PROHIBITIVE_L1 = 1e75  # keeps every coefficient at 0, and has a finite square
 
 
 def choose_strengths(search: Search, chooses_l1: bool) -> None:
     """Set every strength that the user has not given."""
     if chooses_l1:
-        _minimise_loo(search, "l1", _first_l1(search), L1_STEP)
+        _choose_l1(search)
     if search.priors.is_learned.any() and maximise_evidence(search):
-        _minimise_loo(search, "l2", search.priors.l2, L2_STEP)
+        _choose_l2(search)
 
 
 def maximise_evidence(search: Search) -> bool:
@@ -78,34 +86,81 @@ def _overfits(search: Search) -> bool:
     return bool(has_signal and df > MIN_DF_FRACTION * search.summed_loss)
 
 
-def _first_l1(search: Search) -> float:
-    """The least strength of the lasso that keeps every shared coefficient at 0."""
+class Path:
+    """The regularisation path: the fits under one strength, as its logarithm `at` varies.
+
+    The optimum and the left-out rows' logits both run nearly straight in `at`. So the line through
+    two fits gives a start for the next fit, and predicts its leave-one-out loss.
+    """
+
+    def __init__(self, search: Search, set_strength: Callable[[float], None]) -> None:
+        self.search, self.set_strength = search, set_strength
+        self.optima: dict[float, Array] = {}
+        self.left_out: dict[float, LeftOut] = {}
+
+    def fit(self, at: float) -> LeftOut:
+        self.move(at)
+        minimum = self.search.converge(fraction=ROUGH_TOL)
+        self.optima[at], self.left_out[at] = minimum.vector, leave_one_out(self.search, minimum)
+        return self.left_out[at]
+
+    def move(self, at: float) -> None:
+        """Set that strength, and move the model to the best guess at its optimum."""
+        search = self.search
+        self.set_strength(np.exp(at))
+        search.objective = objective = search.priors.applied_to(search.objective)
+        if len(self.optima) > 1:
+            near, far, fraction = self._line(at)
+            start = self.optima[near]
+            guess = objective.penalty.project(start, start + fraction * (self.optima[far] - start))
+            objective.move_to(min(start, guess, key=objective.value_at))
+
+    def predicted_loss(self, at: float) -> float:
+        near, far, fraction = self._line(at)
+        return self.left_out[near].towards(self.left_out[far], fraction).loss()
+
+    def _line(self, at: float) -> tuple[float, float, float]:
+        """The fits on either side of `at`, or else the outermost two, and how far along `at` is."""
+        fitted = sorted(self.optima)
+        i = min(max(bisect(fitted, at), 1), len(fitted) - 1)
+        near, far = sorted(fitted[i - 1 : i + 1], key=lambda other: abs(other - at))
+        return near, far, (at - near) / (far - near)
+
+
+def _choose_l2(search: Search) -> None:
+    """Fit where the path predicts the least leave-one-out loss, until that promises little."""
+    preferred = np.log(search.priors.strengths[SHARED])
+    start = min(preferred, np.log(search.priors.unit_strength))
+    path, best = Path(search, search.priors.set_shared), start - FIRST_STEP
+    path.fit(start)
+
+    def loss(at: float) -> float:
+        return path.predicted_loss(at) + LOO_MARGIN * abs(at - preferred)
+
+    for _ in range(MAX_ROUNDS):
+        path.fit(best)
+        tried = np.array(list(path.optima))
+        reach = min(MAX_EXTRAPOLATION * np.ptp(tried), MAX_STEP)
+        bounds = tried.min() - reach, tried.max() + reach
+        found = minimize_scalar(loss, bounds=bounds, options={"xatol": CLOSE / 2})
+        best, nearest = found.x, tried[np.abs(tried - found.x).argmin()]
+        gain = loss(nearest) - found.fun
+        if abs(best - nearest) < CLOSE or not gain > MIN_LOO_GAIN * found.fun:
+            break
+    path.move(best if gain > LOO_MARGIN else nearest)
+
+
+def _choose_l1(search: Search) -> None:
+    """Step down while that gains, from the least strength that keeps all shared terms at 0."""
     priors = search.priors
     priors.l1 = PROHIBITIVE_L1
     vector, priors.l1 = search.converge().vector, 0
     slopes = priors.applied_to(search.objective).slope_at(vector)[1]
     slopes = np.abs(slopes / priors.per_entry(priors.l1_scales, bias=1))[priors.entries(SHARED)]
-    return slopes.max(initial=0) or 1
-
-
-def _minimise_loo(search: Search, name: str, start: float, step: float) -> None:
-    """Set the priors' attribute `name` to the strength with the least leave-one-out loss.
-
-    It steps down from `start` for as long as that gains, or else up. If it has left `start`, a
-    parabola through the best strength and its two neighbours gives the result.
-    """
-    losses, optima, best = dict[int, float](), dict[int, Array](), 0  # by steps from the start
-    for _ in range(MAX_ROUNDS):
-        if (i := next((i for i in (best, best - 1, best + 1) if i not in losses), None)) is None:
+    grid = np.log(slopes.max(initial=0) or 1) - L1_STEP * np.arange(MAX_ROUNDS + 1)
+    path, losses = Path(search, partial(setattr, priors, "l1")), []
+    for at in grid:
+        losses.append(path.fit(at).loss() + LOO_MARGIN * (grid[0] - at))
+        if losses[-1] > min(losses):
             break
-        setattr(search.priors, name, start * step**i)
-        if (behind := 2 * best - i) in optima:
-            # The optimum runs nearly straight in the log of the strength, so extrapolate it.
-            guess = 2 * optima[best] - optima[behind]
-            search.objective.move_to(search.priors.penalty().project(optima[best], guess))
-        minimum = search.converge(fraction=ROUGH_TOL)
-        losses[i] = leave_one_out(search, minimum) + LOO_MARGIN * abs(i) * np.log(step)
-        optima[i], best = minimum.vector, min(losses, key=losses.__getitem__)
-        search.objective.move_to(optima[best])
-    steps, values = np.array(sorted(losses.items())).T
-    setattr(search.priors, name, start * step ** (peak(steps, -values) if best else 0))
+    path.move(peak(grid[: len(losses)], -np.array(losses)))
