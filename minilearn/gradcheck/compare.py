@@ -334,9 +334,10 @@ class Comparison:
             worst = _worst(singles, shown)
             row.entry = tuple(map(int, np.unravel_index(worst.entries[0] - indices[0], row.shape)))
             row.values = {source: worst.along(g) for source, g in self._usable(row.name).items()}
-            row.values[DIFFERENCES], row.tolerance = float(worst.slope), float(worst.tolerance)
-            claimed = worst.along(shown[0])
-            row.relative_error = abs(claimed - worst.slope) / abs(worst.slope or claimed or 1)
+            row.values[DIFFERENCES], claimed = float(worst.slope), worst.along(shown[0])
+            unit = abs(worst.slope or claimed or 1)
+            row.relative_error = float(abs(claimed - worst.slope) / unit)
+            row.tolerance = float(worst.tolerance / unit)
 
     def _differ(self, indices: Array, unsaturated: Array) -> bool:
         """Whether the two sources differ in any of these entries by more than rounding explains."""

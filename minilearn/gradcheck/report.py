@@ -39,8 +39,8 @@ class Row:
     verdict: str = "unclear"
     entry: tuple[int, ...] | None = None  # the worst entry that was measured by itself
     values: dict[str, float] = field(default_factory=dict)  # of that entry, by source
-    tolerance: float = math.inf  # how far apart those values may be
     relative_error: float = math.nan  # of the checked source against finite differences
+    tolerance: float = math.inf  # the largest relative error that passes
     failing: list[str] = field(default_factory=list)  # the sources that are wrong
     odd: str | None = None  # the one source of three that the other two contradict
     finding: str = ""

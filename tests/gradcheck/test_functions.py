@@ -165,3 +165,11 @@ def test_a_tiny_value_is_checked_where_it_is_unless_its_gradient_has_vanished_to
         return -np.maximum(np.exp(-x), 1e-8)
 
     assert not ml.check_gradients(lambda x: np.exp(-x), clipped, at=30.0).passed
+
+
+@pytest.mark.parametrize("size", [1e-6, 1e6])
+def test_the_tolerance_is_relative_like_the_error_beside_it(size):
+    (row,) = ml.check_gradients(
+        lambda x: size * x @ x, lambda x: 2 * size * x, at=a, rtol=1e-3
+    ).rows
+    assert row.relative_error < row.tolerance == pytest.approx(1e-3, rel=1e-3)
