@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 
-from minilearn.engine import Array, Batch, Matrix, budgets, matrix
+from minilearn.engine import Array, Batch, Matrix, budgets, matrix, primitives
 from minilearn.engine.autodiff import hvp
 from minilearn.engine.grams import pair_numbers
 from minilearn.engine.links import Output
@@ -84,7 +84,7 @@ def block_information(
             direction = np.zeros_like(scores)
             direction[:, output] = 1
             (h,) = times_h(direction)
-            if k > 1:
+            if link is primitives.softmax:
                 # A softmax rounds a probability near 1, and with it that class's slope and
                 # curvature. Curvature of the size of that error keeps the matrix positive
                 # definite, and keeps Newton's step from following the error far away.

@@ -51,10 +51,11 @@ class Plan:
     max_dense: int  # the most parameters whose Hessian is formed as a dense matrix
     max_sample_size: int  # the most rows that fit in the memory for one sample
     sample_size: int  # the rows of the sample that stands in for the data, or 0 for no sample
-    prefers_lbfgs: bool
+    prefers_lbfgs: bool  # `minimize` uses L-BFGS, unless its caller names a method
 
     @staticmethod
     def of(objective: Objective) -> Plan:
+        """Make it before giving the penalty a function whose curvature BFGS is to learn."""
         plan = Plan.by_size(objective, structure_of(objective))
         return replace(plan, **_overrides.get({}))
 
@@ -72,8 +73,10 @@ class Plan:
             max_rank = (count + 1) * structure.input_layers[0].weight.shape[1]
             max_dense = min(max(max_rank, FEW_PARAMETERS), budgets.DENSE_PARAMETERS)
 
-        fitting_rows = budgets.MEMORY_CELLS * len(rows.head.y) // max(1, matrix(rows.head.x).cells)
-        max_sample_size = min(fitting_rows, budgets.SAMPLE_ROWS)
+        rows_in_memory = (
+            budgets.MEMORY_CELLS * len(rows.head.y) // max(1, matrix(rows.head.x).cells)
+        )
+        max_sample_size = min(rows_in_memory, budgets.SAMPLE_ROWS)
         sample_size = min(count // SAMPLE_RATIO, max_sample_size)
         is_too_small = sample_size < max(budgets.PILOT_ROWS, SAMPLE_RATIO * parameters)
         if is_too_small or has_cheap_hessian or not is_linear:
@@ -133,7 +136,7 @@ def _draw_sample(rows: Rows, size: int, has_classes: bool) -> Rows:
         totals = np.append(np.bincount(indices, weights), 0) + unseen_weight
         rows_per_class = BALANCED_FRACTION * size / max(2, len(classes))
         class_rates = np.maximum((1 - BALANCED_FRACTION) * rate, rows_per_class / totals)
-        class_rates *= size / (class_rates @ totals)
+        class_rates *= size / (class_rates[:-1] @ totals[:-1])
 
     rare, usual, column_rates = np.zeros(0, int), np.zeros(0), np.zeros(0)
     if isinstance(pilot.x, np.ndarray) and pilot.x.ndim == 2:

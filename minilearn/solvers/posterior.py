@@ -9,6 +9,7 @@ import numpy as np
 import scipy
 
 from minilearn.engine import Array, Penalty, budgets, matrix, primitives
+from minilearn.engine.grams import pair_numbers
 from minilearn.objective import Objective
 from minilearn.solvers.factors import DAMPING, Schur, block_whitener, unit_scales
 from minilearn.solvers.hessian import GeneralHessian, Hessian
@@ -176,11 +177,17 @@ class Posterior(Hessian):
         """
         x = matrix(matrix(x).minus(self.offsets) if self.offsets.any() else x)
         k, factor, width = self.outputs, self.factor, len(self.columns.dense)
+        dense_x = matrix(x.columns(self.columns.dense))
+        if width < k * k and not len(self.levels):
+            # With many outputs, it takes far less arithmetic to multiply pairs of columns first.
+            columns = np.vstack([dense_x.dense().T, np.ones(x.x.shape[0])])
+            first, second, table = self._inverse_by_pairs
+            forms = (columns[first] * columns[second]).T @ table
+            return forms.take(pair_numbers(k), 1) / self.total
+
         # This is `Schur.roots` for the combinations that give each row's scores.
-        root = np.zeros((len(self.dense), self.dense_size))
-        root[self.free[self.dense]] = factor.cholesky.inverse_root
-        root = root.reshape(len(self.dense) // k, -1)  # a row for each column, and any for the bias
-        roots = matrix(x.columns(self.columns.dense)).times(root[:width]) + root[width:].sum(axis=0)
+        root = self._dense_root().reshape(len(self.dense) // k, -1)
+        roots = dense_x.times(root[:width]) + root[width:].sum(axis=0)  # the bias's row, if any
         roots, of_levels = roots.reshape(len(roots), k, -1), np.zeros((len(roots), k, k))
         if len(self.levels):
             levels = matrix(x.columns(self.columns.levels)).sparse()
@@ -191,6 +198,21 @@ class Posterior(Hessian):
                 roots[:, output] -= coupled.times(factor.cholesky.inverse_root)
                 of_levels[:, output] = matrix(levels).squared() @ inverse_blocks[output::k]
         return (roots @ roots.transpose(0, 2, 1) + of_levels) / self.total
+
+    def _dense_root(self) -> Array:
+        """The root of the dense part's inverse, with a row of zeros for each held entry."""
+        root = np.zeros((len(self.dense), self.dense_size))
+        root[self.free[self.dense]] = self.factor.cholesky.inverse_root
+        return root
+
+    @cached_property
+    def _inverse_by_pairs(self) -> tuple[Array, Array, Array]:
+        """Each pair of dense columns, and its coefficient in each pair of outputs' covariance."""
+        root, k = self._dense_root(), self.outputs
+        inverse = (root @ root.T).reshape(len(root) // k, k, -1, k)
+        (i, j), (a, b) = np.tril_indices(len(inverse)), np.tril_indices(k)
+        blocks = inverse[i, :, j] + inverse[j, :, i] * (i != j)[:, None, None]
+        return i, j, blocks[:, a, b]
 
     def __getstate__(self) -> dict[str, Any]:
         """A posterior that is sent to Dask's workers leaves the rows behind."""

@@ -61,6 +61,8 @@ def _row_losses(loss: Loss, output: Output, y: Array) -> Any:
 
 
 class InputLayer(NamedTuple):
+    """Where an input layer is found, in a forward pass and in the parameter vector."""
+
     call: int  # its index among the calls of a forward pass
     weight: Array  # indices in the parameter vector, in the shape (inputs, outputs)
     bias: Array | None  # likewise
@@ -68,6 +70,8 @@ class InputLayer(NamedTuple):
 
 
 class Structure(NamedTuple):
+    """What one forward pass shows of a model. `link` is its final sigmoid or softmax, if any."""
+
     input_layers: list[InputLayer]
     is_linear: bool  # one input layer gives the scores, and holds all trainable parameters
     link: Link | None
