@@ -119,9 +119,10 @@ def test_labels_in_another_order_or_of_other_classes():
         fit(BASE, BASE_Y).score(BASE, np.where(BASE_Y, "yes", "no"))
 
 
-def test_weights_that_sum_to_one_are_not_one_row():
+@pytest.mark.parametrize("weight", [1 / 300, 1e-200])
+def test_small_weights_are_not_less_than_one_row(weight):
     X, y = mixed()
-    assert fit(X, y, np.full(300, 1 / 300)).coef_ == pytest.approx(fit(X, y).coef_)
+    assert fit(X, y, np.full(300, weight)).coef_ == pytest.approx(fit(X, y).coef_)
 
 
 @pytest.mark.parametrize("classes", [2, 3])

@@ -36,12 +36,12 @@ SAMPLE_FACTOR = 16
 
 
 class HashedRows(NamedTuple):
-    """An array for each of these, with an entry for each row."""
+    """What the test needs of each row. Every array has one entry for each row."""
 
     cells: Array  # a hash of the cells that the model reads
     classes: Array
     weights: Array
-    clusters: Array  # a hash of the cluster's label, or 0
+    clusters: Array  # all 0 if there are none
 
 
 def without_copies(data: TrainingRows, survey: Survey, is_likelihood: bool) -> TrainingRows | None:
@@ -69,7 +69,7 @@ def without_copies(data: TrainingRows, survey: Survey, is_likelihood: bool) -> T
     ones, merged = np.sign(rows.weights), _merged(rows.weights, sets)
     limit = MAX_LIKELIHOOD_DESIGN_EFFECT if is_likelihood else MAX_DESIGN_EFFECT
     claims_repeats = is_counted and _is_inflated(rows, rows.weights, limit)
-    # A truth table with counts would list each row only once, so chance is no excuse for this one.
+    # A table of counts lists each row once. If rows recur, chance cannot excuse their weights.
     lists_rows_twice = np.count_nonzero(merged) < ones.sum()
     if claims_repeats and not _are_copies(rows, rows.weights, 0 if lists_rows_twice else chance):
         return None
@@ -81,7 +81,7 @@ def without_copies(data: TrainingRows, survey: Survey, is_likelihood: bool) -> T
 
 def _is_searched(data: TrainingRows, survey: Survey, is_likelihood: bool) -> bool:
     """Whether the test could change the fit enough to be worth its cost."""
-    may_be_counts = data.is_weighted and data.weight_kind == "counts"
+    may_be_counts = data.total != data.count and data.weight_kind == "counts"
     if data.count > budgets.MEMORY_CELLS:  # every row's hash must fit in one machine's memory
         return False
     if is_likelihood or may_be_counts:
@@ -177,7 +177,7 @@ def _hashed(labels: Labels, batch: Batch) -> HashedRows:
         hashes,
         np.maximum(labels.read(batch.y), 0),  # a row without weight may have no class
         np.ones(count) if batch.weights is None else batch.weights,
-        np.zeros(count, np.uint64) if batch.groups is None else pd.util.hash_array(batch.groups),
+        np.zeros(count) if batch.groups is None else batch.groups,
     )
 
 

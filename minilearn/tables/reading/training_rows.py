@@ -20,7 +20,7 @@ class TrainingRows:
 
     rows: Rows
     count: int
-    is_weighted: bool
+    total: float  # of the weights as they were given
     weight_kind: str = "counts"  # or "sampling"
     copies: int = 0  # the rows that were merged into an equal row
 
@@ -37,9 +37,10 @@ class TrainingRows:
         than the rows hold.
         """
         rows = self.rows if weights is None else self.rows.map(partial(_with_weights, weights))
+        rows = rows.map(partial(_scaled, self.count / self.total))  # so that squares stay finite
         by_class = pd.concat(rows.reduce(_class_sums)).groupby(level=0, sort=False).sum()
         scaled = rows.map(partial(_scaled, 1 / design_effect(*by_class.to_numpy().T)))
-        return TrainingRows(scaled, self.count, True, "sampling", copies)
+        return TrainingRows(scaled, self.count, self.total, "sampling", copies)
 
 
 def design_effect(sums: Array, squares: Array) -> float:
@@ -68,7 +69,7 @@ def training_rows(rows: Rows, labelled: bool, weight_kind: Any = None) -> Traini
             "the label of its own patient, school or site, or leave it out."
         )
     is_sampled = weight_kind == "sampling" or (weight_kind is None and fractional)
-    data = TrainingRows(rows, count, is_weighted=total != count)
+    data = TrainingRows(rows, count, total)
     return data.as_sampled() if is_sampled else data
 
 

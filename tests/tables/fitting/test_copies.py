@@ -127,9 +127,11 @@ def test_grouped_rows_with_a_rare_event_give_the_fit_of_the_rows():
 
 def test_copies_are_merged_only_within_a_cluster():
     X, y = draw(300, 0)
-    clusters = [f"ward {i % 30}" for i in range(300)]
+    clusters = pd.Series([("ward", i % 30) for i in range(300)])
     single, tripled = (
-        ml.LogisticClassifier().fit(pd.concat([X] * k), np.tile(y, k), clusters=clusters * k)
+        ml.LogisticClassifier().fit(
+            pd.concat([X] * k), np.tile(y, k), clusters=np.tile(clusters, k)
+        )
         for k in (1, 3)
     )
     assert tripled.summary()["std_err"].to_numpy() == pytest.approx(
