@@ -149,6 +149,7 @@ def loosest_settings(fits, gap_of):
                 break
             tol /= 10 if coarse else 1
         paths[name].sort(key=lambda point: -point[1])
+    fastest = min(seconds for _, seconds in reached.values())
     close = {name: fit for name, (fit, t) in reached.items() if t < max(1.5 * fastest, 0.1)}
     return close, paths
 

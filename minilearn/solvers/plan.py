@@ -130,12 +130,13 @@ def _draw_sample(rows: Rows, size: int, has_classes: bool) -> Rows:
     unseen_weight = rows.total / len(pilot.y)  # assumed for whatever the pilot does not hold
     rate = size / rows.total
 
-    classes, class_rates = np.zeros(0, int), np.full(1, rate)
+    classes, class_rates, is_balanced = np.zeros(0, int), np.full(1, rate), True
     if has_classes:
         classes, indices = np.unique(class_numbers(pilot.y), return_inverse=True)
         totals = np.append(np.bincount(indices, weights), 0) + unseen_weight
         rows_per_class = BALANCED_FRACTION * size / max(2, len(classes))
         class_rates = np.maximum((1 - BALANCED_FRACTION) * rate, rows_per_class / totals)
+        is_balanced = len(classes) > 1 and np.ptp(class_rates[:-1]) == 0
         class_rates *= size / (class_rates[:-1] @ totals[:-1])
 
     rare, usual, column_rates = np.zeros(0, int), np.zeros(0), np.zeros(0)
@@ -146,8 +147,8 @@ def _draw_sample(rows: Rows, size: int, has_classes: bool) -> Rows:
         rows_per_column = min(RARE_ROWS, BALANCED_FRACTION * size / max(1, len(rare)))
         column_rates = rows_per_column / totals[rare]
 
-    if rows.pilot.batch.weights is None and not has_classes and not len(rare):
-        return rows.sample(size)
+    if rows.pilot.batch.weights is None and is_balanced and not len(rare):
+        return rows.sample(size)  # it reads only the rows that it takes
     rates = _InclusionRates(classes, class_rates, rare, usual[rare], column_rates)
     return rows.sample(size, rates.probabilities)
 

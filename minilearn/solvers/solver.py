@@ -93,13 +93,7 @@ def minimize(
     penalty, method = objective.penalty, method or ("lbfgs" if plan.prefers_lbfgs else "newton")
     solver = Solver(objective, plan, tol, method, MEMORY, direction)
     with numerical_settings(len(start)):
-        solver.start(start, hessian)
-        values: list[float] = []
-        while not solver.reason and len(values) < max_steps:
-            solver.iterate()
-            values.append(solver.point.value)
-        if solver.measurement.is_damped:  # callers take standard errors from the Hessian
-            solver.measure_here()
+        values = solver.run(start, hessian, max_steps)
         vector, value, gradient = solver.point
         return Minimum(
             vector=vector,
@@ -146,6 +140,7 @@ class Solver:
     decrements: list[float]  # relative to the value, at each point since the measurement
     floor: float  # a smaller value is rounding error, beside the value at the start
     is_newton_step = False  # `step` rests on the Hessian of all rows at this very point
+    max_drift = MAX_DRIFT
     reason: str | None = None
     separating: Array | None = None
 
@@ -161,6 +156,17 @@ class Solver:
         self.objective, self.plan, self.penalty = objective, plan, objective.penalty
         self.tol = plan.tol if tol is None else tol
         self.method, self.memory, self.direction_rule = method, memory, direction_rule
+
+    def run(self, start: Array, hessian: Hessian | None, max_steps: int) -> list[float]:
+        """Iterate to the end, and return the value after each step."""
+        self.start(start, hessian)
+        values: list[float] = []
+        while not self.reason and len(values) < max_steps:
+            self.iterate()
+            values.append(self.point.value)
+        if self.measurement.is_damped:  # callers take standard errors from the Hessian
+            self._measure_here()
+        return values
 
     def iterate(self) -> None:
         """Take one step. Then stop, or find the next step, with a new Hessian if one is due."""
@@ -200,7 +206,7 @@ class Solver:
             else:
                 needs_hessian = True
         if not self.reason and (needs_hessian or self._is_hessian_due()):
-            self.measure_here(needs_damping)
+            self._measure_here(needs_damping)
 
     @property
     def decrement(self) -> float:
@@ -253,7 +259,7 @@ class Solver:
         min_fall = MIN_FALL**2 if age > 1 else MIN_FALL / 2  # the first step had no update yet
         return recent[-1] * min_fall > recent[0]
 
-    def measure_here(self, is_damped: bool = False, is_first: bool = False) -> None:
+    def _measure_here(self, is_damped: bool = False, is_first: bool = False) -> None:
         """Measure the Hessian at the point, and find Newton's step."""
         vector = self.point.vector
         # Far from the minimum a sample serves. If a Hessian from nearby has failed, use all rows.
@@ -299,9 +305,8 @@ class Solver:
 
     def _has_drifted(self) -> bool:
         """Whether the scores have moved far since the Hessian was measured."""
-        origin = self.measurement.vector
-        step = self.point.vector - origin
-        return step.any() and not saturation.mean_move(self.objective, origin, step) <= MAX_DRIFT
+        origin, step = self.measurement.vector, self.point.vector - self.measurement.vector
+        return not saturation.mean_move(self.objective, origin, step) <= self.max_drift
 
     # Stopping
 
@@ -356,7 +361,7 @@ class Solver:
             self._measure(Measurement(point.vector, max_dense=0))
             self._find_step()
         else:
-            self.measure_here(is_first=True)
+            self._measure_here(is_first=True)
 
     def _start_from_sample(self, vector: Array) -> bool:
         """Set out from the minimum of the plan's sample. Return whether that beats `vector`."""
@@ -366,17 +371,17 @@ class Solver:
         sample = plan.sampled(objective)
         # By Wilks' theorem, the sample's minimum is about this fraction above the true one.
         noise = len(vector) / sample.rows.shape[0]
-        tol, sample_plan = noise / SAMPLE_RATIO, Plan.by_size(sample, plan.structure)
-        rough = minimize(
-            sample, vector, sample_plan, tol, method="newton", max_steps=MAX_START_STEPS
-        )
-        point = steps.point_at(objective, rough.vector)
+        sample_plan = Plan.by_size(sample, plan.structure)
+        rough = Solver(sample, sample_plan, noise / SAMPLE_RATIO, self.method, self.memory)
+        rough.max_drift = np.inf  # a start is not worth another Hessian
+        rough.run(vector, None, MAX_START_STEPS)
+        point = steps.point_at(objective, rough.point.vector)
         if not np.isfinite(point.value):
             return False
         # A large sample has a sample in turn, whose Hessian would be too noisy for all rows.
-        self._set_out(point, rough.hessian if rough.hessian.objective.rows is sample.rows else None)
+        self._set_out(point, None if rough.measurement.is_sampled else rough.hessian)
         # A pass over all rows at `vector` is needed only if the sample leaves any doubt.
-        advantage = sample.value_at(vector) - max(point.value, rough.value)
+        advantage = sample.value_at(vector) - max(point.value, rough.point.value)
         if advantage > CLEAR_MARGIN * max(self.decrement, noise * self.scale):
             return True
         return point.value <= objective.value_at(vector)
