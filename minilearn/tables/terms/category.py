@@ -25,7 +25,7 @@ class Groups(Term):
 
     def __init__(self, column: int, groups: Array, transform: Any) -> None:
         self.column, self.groups, self.transform = column, groups, transform
-        self._group_of_code = np.append(groups, 0).astype(np.int32)  # UNSEEN is -1: the last
+        self._group_of_code = np.pad(groups, (0, 1))  # UNSEEN is -1, which finds the added 0
 
     def basis(self, cells: Cells) -> tuple[Array, Array]:
         indices = self._group_of_code[cells.codes[self.column]][:, None]
