@@ -243,17 +243,17 @@ class Solver:
         age = len(self.decrements) - 1  # the steps taken with this Hessian
         if not age:
             return False
-        # Along saturated scores an old Hessian has no curvature, and lets the step run away.
-        last_length = np.linalg.norm(self.pairs[-1][0]) if self.pairs else np.inf
-        if self.hessian.is_formed and np.linalg.norm(self.step) > MAX_STEP_GROWTH * last_length:
-            return True
+        # A penalty's function has curvature that only the BFGS updates learn. Without one, the
+        # Hessian is replaced if that is cheap, or if it lets a step along flat scores run away.
+        if self.hessian.is_formed and not self.penalty.function:
+            last_length = np.linalg.norm(self.pairs[-1][0]) if self.pairs else np.inf
+            is_cheap = self.method == "newton" and self.plan.has_cheap_hessian
+            if is_cheap or np.linalg.norm(self.step) > MAX_STEP_GROWTH * last_length:
+                return True
         if self.method == "lbfgs":  # it has no updates to go by under L1 or bounds
             is_affordable = len(self.step) <= self.plan.max_dense
             return (age >= self.memory and is_affordable) or not self.penalty.is_smooth
         if not self.plan.is_linear:
-            return True
-        # A penalty's function has curvature that only the BFGS updates learn.
-        if self.plan.has_cheap_hessian and not self.penalty.function:
             return True
         recent = self.decrements[-3:]
         min_fall = MIN_FALL**2 if age > 1 else MIN_FALL / 2  # the first step had no update yet
