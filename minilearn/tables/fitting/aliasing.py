@@ -67,7 +67,8 @@ def find_dependencies(rows: Rows, encoding: Encoding, candidates: Array) -> Depe
 
 
 def _dependencies_in(rows: Rows, absorbed: Array, order: Array) -> Dependencies:
-    columns, offsets = np.sort(order), matrix(rows.pilot.batch.x).offsets().astype(float)
+    pilot = rows.pilot.batch.block(slice(0, rows.pilot.shape[0]))
+    columns, offsets = np.sort(order), matrix(pilot.x).offsets()
     of_rows = partial(_gram_and_level_sums, absorbed, columns, offsets)
     gram, sums, counts = rows.sum(partial(in_pieces, of_rows, len(columns)))
     index = np.searchsorted(columns, order)

@@ -15,6 +15,7 @@ from scipy.interpolate import CubicHermiteSpline
 from minilearn.engine import Array, NotFiniteError
 from minilearn.solvers import Minimum
 from minilearn.tables.inference.joint_tests import Test, chi2_test
+from minilearn.tables.inference.random_effects import VARIATIONAL_TOL
 from minilearn.tables.inference.unshrunk import Unshrunk
 
 TOL = 1e-6  # in log-likelihood, for each fit along the profile
@@ -89,7 +90,8 @@ def _maximum_at(model: Unshrunk, constraints: Array, values: Array, near: Minimu
     normals = hessian.solve(constraints.T)
     shortfall = values - constraints @ near.vector
     start = near.vector + normals @ np.linalg.solve(constraints @ normals, shortfall)
-    return model.likelihood.maximise(start, hessian, TOL, constraints)
+    tol = VARIATIONAL_TOL if model.likelihood.variational else TOL
+    return model.likelihood.maximise(start, hessian, tol, constraints)
 
 
 def _statistic(model: Unshrunk, found: Minimum) -> float:

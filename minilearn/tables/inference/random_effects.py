@@ -36,7 +36,9 @@ BIASING_DF = 0.2
 MATCHED_Z = -3  # a correlation within levels that is this far below 0 shows matched sets
 MAX_FACTORED = 200  # with more levels, the means are multiplied out, to keep Gram matrices small
 NODE, NODE_WEIGHT = 3**0.5, 1 / 6  # of the two outer points in the Gauss-Hermite rule of three
-DEVIATION_TOL, MAX_ROUNDS = 2e-3, 20  # the relative change at which the deviations have converged
+# The deviations have converged when their relative change is below DEVIATION_TOL. That leaves noise
+# in the term's value, so the fit stops at VARIATIONAL_TOL in log-likelihood, far above the noise.
+DEVIATION_TOL, MAX_ROUNDS, VARIATIONAL_TOL = 2e-4, 20, 0.01
 
 
 class LevelMeans(NamedTuple):

@@ -31,6 +31,7 @@ from minilearn.tables.inference.complete_rows import RowCounts, complete_rows
 from minilearn.tables.inference.firth import Jeffreys
 from minilearn.tables.inference.likelihood import Likelihood
 from minilearn.tables.inference.random_effects import (
+    VARIATIONAL_TOL,
     LevelMeans,
     VariationalTerm,
     are_matched_sets,
@@ -200,8 +201,9 @@ def _tolerance(likelihood: Likelihood) -> float:
     """Where passes or Hessians are expensive, the fit stops as early as the classifier's does."""
     if likelihood.plan.sample_size:
         return LAST_STEP_TOL
-    is_expensive = likelihood.variational or not likelihood.plan.has_cheap_hessian
-    return FINAL_TOL if likelihood.jeffreys and is_expensive else EXACT_TOL
+    if likelihood.variational:
+        return VARIATIONAL_TOL
+    return FINAL_TOL if likelihood.jeffreys and not likelihood.plan.has_cheap_hessian else EXACT_TOL
 
 
 def _likelihood(

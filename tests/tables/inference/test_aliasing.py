@@ -59,3 +59,9 @@ def test_without_a_penalty_rare_levels_are_not_pooled():
     row = fit(X, frame["y"], l2=0).summary().loc["x", ["coef", "std_err", "p_value"]]
     theirs = [expected.params["x"], expected.bse["x"], expected.pvalues["x"]]
     assert row.tolist() == pytest.approx(theirs, rel=1e-4)
+
+
+def test_a_copy_in_an_array_of_booleans():
+    X, y = np.random.default_rng(0).random((2, 400, 3)) < 0.5
+    notes = fit(np.column_stack([X, ~X[:, 0]]), y[:, 0]).summary()["note"]
+    assert notes["x3"].startswith("redundant: a copy of 'x0'")
