@@ -55,9 +55,8 @@ def fit(data: TrainingRows, survey: Survey, options: Options) -> Fit:
     )
     objective = training_objective(survey.cells, data.count, survey.has_missing, encoding, labels)
     rows, outputs = objective.rows, len(options.contrasts.matrix)
-    priors = Priors(
-        encoding, outputs, rows.total, options.l2, 1 if options.l1 is None else options.l1
-    )
+    l1 = 1.0 if options.l1 is None else options.l1  # any strength above 0, until it is chosen
+    priors = Priors(encoding, outputs, rows.total, options.l2, l1)
     redundant = _hold_unidentified(rows, encoding, priors)
 
     search = Search(objective, priors, data.weight_kind, options.epochs)
@@ -72,6 +71,7 @@ def fit(data: TrainingRows, survey: Survey, options: Options) -> Fit:
             history.stop_reason = "converged"
     _warn(search, encoding, history.stop_reason, redundant, priors.moved_by(direction))
 
+    # A penalty spreads an effect over equal columns. Give all of it to the first of them.
     if _may_repeat_a_column(rows.pilot, aliasing.unpenalised_terms(encoding, priors)):
         copies = aliasing.find_copies(rows, encoding, priors, labels.fractions * rows.total)
         objective.move_to(aliasing.move_to_parts(search.coefficients, encoding, copies).ravel())
