@@ -69,9 +69,8 @@ class Encoded(Matrix):
         numbers = self.numbers[:, columns[columns < count]]
         return Encoded(numbers, self.basis[:, used], transform[used], (), self.tensors[used])
 
-    def beside(self, added: Any, transform: Any = None) -> Encoded:
+    def beside(self, added: Any, transform: Any) -> Encoded:
         """`added` joins the basis, so the product is never stored."""
-        transform = scipy.sparse.eye_array(added.shape[1]) if transform is None else transform
         basis = scipy.sparse.hstack([self.basis, added], "csr")
         transforms = scipy.sparse.block_diag([self.transform, scipy.sparse.csr_array(transform)])
         tensors = np.pad(self.tensors, (0, added.shape[1]))
@@ -180,7 +179,7 @@ class Deferred(Encoded):
     def take(self, rows: slice | Array) -> Encoded:
         return self.build(rows)
 
-    def beside(self, added: Any, transform: Any = None) -> Encoded:
+    def beside(self, added: Any, transform: Any) -> Encoded:
         return Deferred(partial(_built_beside, self.build, added, transform), self.shape[0])
 
     def times(self, b: Array) -> Array:

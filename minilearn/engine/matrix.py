@@ -75,7 +75,7 @@ class Matrix:
         """The rows of several matrices of this kind."""
         raise NotImplementedError
 
-    def beside(self, added: Any, transform: Any = None) -> Any:
+    def beside(self, added: Any, transform: Any) -> Any:
         """With the columns `added @ transform` appended. `added` is sparse."""
         raise NotImplementedError
 
@@ -158,8 +158,8 @@ class Dense(Matrix):
     def stack(self, parts: Sequence[Array]) -> Array:
         return np.concatenate(parts)
 
-    def beside(self, added: Any, transform: Any = None) -> Array:
-        return np.hstack([self.x, added.toarray() if transform is None else added @ transform])
+    def beside(self, added: Any, transform: Any) -> Array:
+        return np.hstack([self.x, added @ transform])
 
     def dense(self) -> Array:
         return self.x

@@ -268,7 +268,8 @@ def test_a_worker_killed_in_mid_fit(client):
 
     remote = partitioned(table)
     there = ml.LogisticClassifier(callbacks=[Hook(kill)]).fit(remote.drop(columns="y"), remote["y"])
-    here = ml.LogisticClassifier().fit(table.drop(columns="y"), table["y"])
+    here = ml.LogisticClassifier(callbacks=[Hook(lambda run: None)])  # trained by the same route
+    here.fit(table.drop(columns="y"), table["y"])
     assert len(killed) == 1 and len(there.history_) > 1
     pd.testing.assert_frame_equal(there.summary(), here.summary(), rtol=1e-6)
     client.wait_for_workers(2)
