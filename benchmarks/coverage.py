@@ -3,8 +3,8 @@
     python -m benchmarks.coverage [WORD]    # only the designs whose name holds WORD
 
 Each design is drawn from the seeds 0, 1, 2 and so on. statsmodels' `Logit` gets the complete rows
-and the clusters, and its `ConditionalLogit` gets the levels of a column named "group". A draw in
-which the summary withholds the interval does not count.
+and the clusters. It takes a column named "town" as clusters, and `ConditionalLogit` takes one named
+"group" as strata. A draw in which the summary withholds the interval does not count.
 """
 
 import sys
@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 import statsmodels.api as sm
 from joblib import Parallel, delayed
+from scipy.special import expit
 from statsmodels.discrete.conditional_models import ConditionalLogit
 
 import minilearn as ml
@@ -119,8 +120,54 @@ def constant_in_towns(count, rng):
     return X.assign(town=pd.Categorical(towns)), y, 0.0
 
 
+# The next five designs were written after the methods were final, and nothing was tuned to them.
+
+
+def unequal_schools(rng):
+    """Schools of 2 to 80 pupils have skewed effects, and the better ones treat more pupils."""
+    schools = np.repeat(np.arange(60), np.geomspace(2, 80, 60).astype(int))
+    effects = rng.exponential(size=60)[schools] - 1
+    X = table(rng, len(schools), 2).assign(target=labels(rng, effects))
+    y = labels(rng, 0.7 * X["target"] + X["x0"] / 2 + effects - 1)
+    return X.assign(town=pd.Categorical(schools)), y, 0.7
+
+
+def missing_in_cases(rng):
+    """A text confounder is missing in half of the cases, and in a tenth of the other rows."""
+    stage = rng.integers(3, size=1500)
+    X = table(rng, 1500, 1).assign(target=stage / 2 + rng.normal(size=1500))
+    y = labels(rng, 0.8 * X["target"] + stage - 2)
+    is_missing = rng.random(1500) < np.where(y, 0.5, 0.1)
+    return X.assign(stage=pd.Series(stage).map("stage {}".format).mask(is_missing)), y, 0.8
+
+
+def survey(rng):
+    """Cases with a high target are sampled most often. The weights undo that."""
+    X = table(rng, 6000, 2).assign(target=rng.normal(size=6000))
+    y = labels(rng, 0.5 * X["target"] - 1)
+    chances = np.where(y & (X["target"] > 0), 0.6, 0.07)
+    is_sampled = rng.random(6000) < chances
+    return X.assign(weight=1 / chances)[is_sampled], y[is_sampled], 0.5
+
+
+def raters_and_items(rng):
+    """Each of 40 raters judges each of 30 items, and the target is a null number of the items."""
+    raters, items = np.indices((40, 30)).reshape(2, -1)
+    X = pd.DataFrame({"target": rng.normal(size=30)[items], "rater": pd.Categorical(raters)})
+    y = labels(rng, rng.normal(size=40)[raters] + 0.7 * rng.normal(size=30)[items])
+    return X.assign(town=pd.Categorical(items)), y, 0.0
+
+
+def risk_difference(rng):
+    """About 4% of the rows have an event. The truth is the marginal effect over the drawn rows."""
+    X = table(rng, 1000, 4)
+    X["target"], z = labels(rng, X["x0"] - 1.5), 0.8 * X["x0"] - 3.8
+    return X, labels(rng, z + X["target"]), np.mean(expit(z + 1) - expit(z))
+
+
 def from_summary(X, y, clusters=None, l2="auto"):
-    summary = ml.LogisticClassifier(l2=l2).fit(X, y, clusters=clusters).summary()
+    X, weights = X.drop(columns="weight", errors="ignore"), X.get("weight")
+    summary = ml.LogisticClassifier(l2=l2).fit(X, y, weights, clusters=clusters).summary()
     return summary.loc["target", ["ci_low", "ci_high"]].to_numpy(float)
 
 
@@ -130,13 +177,27 @@ def from_effect(X, y, clusters=None):
     return ends.to_numpy(float) / (1 - X["target"].mean())
 
 
+def from_margins(X, y):
+    effects = ml.LogisticClassifier().fit(X, y).marginal_effects(X)
+    return effects.loc["target", ["ci_low", "ci_high"]].to_numpy(float)
+
+
+def from_statsmodels_margins(X, y):
+    return sm.Logit(y, sm.add_constant(X)).fit(disp=0).get_margeff(dummy=True).conf_int()[-1]
+
+
 def from_statsmodels(X, y, clusters=None):
+    if "stage" in X:
+        X, y = pd.get_dummies(X.dropna(), drop_first=True, dtype=float), y[X["stage"].notna()]
     if "town" in X:
-        X, clusters = X.drop(columns="town"), X["town"].cat.codes
+        X, clusters = X.select_dtypes("number"), X["town"].cat.codes
     errors = {} if clusters is None else {"cov_type": "cluster", "cov_kwds": {"groups": clusters}}
     with warnings.catch_warnings(action="ignore"):  # of separation, and of groups of one class
         if "group" in X:
             found = ConditionalLogit(y, X.drop(columns="group"), groups=X["group"]).fit(disp=0)
+        elif "weight" in X:
+            design, family = sm.add_constant(X.drop(columns="weight")), sm.families.Binomial()
+            found = sm.GLM(y, design, family, var_weights=X["weight"]).fit(cov_type="HC0")
         else:
             found = sm.Logit(y, sm.add_constant(X), missing="drop").fit(disp=0, **errors)
     return found.conf_int().loc["target"].to_numpy()
@@ -159,6 +220,11 @@ DESIGNS = [
     ("300 subjects of 4 rows; a null number that goes with their effects", subjects),
     ("22 towns as a random effect; a null number of whole towns", partial(constant_in_towns, 22)),
     ("60 towns as a random effect; a null number of whole towns", partial(constant_in_towns, 60)),
+    ("Untuned: 60 unequal schools with skewed effects, which go with a treatment", unequal_schools),
+    ("Untuned: a text confounder that is missing mostly in cases", missing_in_cases),
+    ("Untuned: survey weights of 1.7 and 14, which depend on the label", survey),
+    ("Untuned: 40 raters crossed with 30 items; a null number of whole items", raters_and_items),
+    ("Untuned: the marginal effect of an indicator, with 4% events", risk_difference, from_margins),
 ]
 
 
@@ -182,7 +248,8 @@ def print_coverage(designs):
     print_header("design", "covers", "median width", "statsmodels covers", "median width")
     for name, design, *interval in designs:
         has_groups = "group" in design(np.random.default_rng(0))[0]
-        theirs = coverage(design, from_statsmodels, PEER_RUNS_WITH_GROUPS if has_groups else RUNS)
+        peer = from_statsmodels_margins if from_margins in interval else from_statsmodels
+        theirs = coverage(design, peer, PEER_RUNS_WITH_GROUPS if has_groups else RUNS)
         print_row(name, *coverage(design, (*interval, from_summary)[0], RUNS), *theirs)
 
 
