@@ -3,6 +3,7 @@
 import re
 from functools import partial
 
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
@@ -142,3 +143,12 @@ def test_a_strong_treatment_within_subjects_is_not_taken_for_matching():
     X = pd.DataFrame({"after": np.arange(400) % 2, "subject": pd.Categorical(np.arange(400) // 2)})
     row = fit(X, labels(np.random.default_rng(0), 3 * X["after"] - 1.5)).summary().loc["after"]
     assert row["ci_low"] < 3 < row["ci_high"]
+
+
+def test_level_means_span_the_partitions_of_dask_data():
+    X, y = subjects(np.random.default_rng(0), one_offs=40)
+    frame = X.assign(y=y, target=X["target"].mask(X.index % 11 == 0)).sample(frac=1, random_state=0)
+    here, there = (
+        fit(rows[list(X)], rows["y"]).summary() for rows in (frame, dd.from_pandas(frame, 3, False))
+    )
+    pd.testing.assert_frame_equal(there, here, rtol=1e-4)
