@@ -27,6 +27,46 @@ def solver(name, _):
     return partial(solvers.ours, *solvers.CASES[name](), optimizer)
 
 
+def training(way, rows, _):
+    """Some 1,000 steps of a small network, or one epoch of a larger one, in one of several ways."""
+    import numpy as np
+
+    import minilearn as ml
+
+    width, hidden, size, epochs = (13, 17, 24, 10) if rows < 10_000 else (120, 90, 500, 1)
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(rows, width))
+    y = (X[:, 0] + rng.logistic(size=rows) > 0).astype(float)
+    stream = [(X[i : i + size], y[i : i + size]) for i in range(0, rows, size)]
+
+    class Own(ml.Sequential):
+        """A subclass, which the trainer does not compile."""
+
+    def network(kind=ml.Sequential):
+        return kind(ml.Linear(width, hidden), ml.ReLU(), ml.Linear(hidden, 1), ml.Sigmoid())
+
+    def trainer(model):
+        return ml.Trainer(model, ml.BCELoss(), ml.SGD(0.01))
+
+    def batches():
+        objective, optimizer = ml.Objective(network(), ml.BCELoss(), X, y), ml.SGD(0.01)
+        for _ in range(epochs):
+            for batch in objective.batches(size, rng):
+                optimizer.step(batch)
+
+    def climb():
+        model = ml.Sequential(ml.Linear(width, 1, rng=0), ml.Sigmoid())
+        ml.Trainer(model, ml.ZeroOneLoss(), ml.RandomPerturbation(rng=0)).fit(X, y, 100 * epochs)
+
+    return {
+        "minibatches": lambda: trainer(network()).fit(X, y, epochs, size),
+        "a stream": lambda: trainer(network()).fit(stream, epochs=epochs),
+        "a module of one's own": lambda: trainer(network(Own)).fit(X, y, epochs, size),
+        "a loop over `batches`": batches,
+        "hill climbing": climb,
+    }[way]
+
+
 def classifier(make, _, **settings):
     import minilearn as ml
 
@@ -95,8 +135,15 @@ def jobs():
         "sparse 1,200 x 1,500 of 34 classes": lambda: shapes.texts(1200, 1500, 34)[0][:2],
     }
     with_curves = partial(classifier, partial(tables.mixed_frame, 30_000), curves=True)
+    ways = "minibatches", "a stream", "a module of one's own", "a loop over `batches`"
+    trainings = {
+        f"training, {rows:,} rows, {way}": partial(training, way, rows)
+        for rows in (2400, 60_000)
+        for way in (*ways, "hill climbing")
+    }
     return (
-        {f"solver, {name}": partial(solver, name) for name in solvers.CASES}
+        trainings
+        | {f"solver, {name}": partial(solver, name) for name in solvers.CASES}
         | {f"table, {name}": partial(classifier, make) for name, make in tabular.items()}
         | {
             "table, 30,000 x 20 mixed with curves": with_curves,

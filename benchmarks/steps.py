@@ -6,6 +6,8 @@ float32, and PyTorch's time is the better of its plain and its fused update.
 """
 
 import os
+import subprocess
+import sys
 import time
 from functools import partial
 from itertools import pairwise
@@ -14,13 +16,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import torch
+from sklearn.linear_model import SGDClassifier
 from threadpoolctl import threadpool_limits
 
 import minilearn as ml
 from benchmarks.common import best_times, print_header, print_row
 
 RATES = {"SGD": 0.01, "Adam": 0.001}
+CLIMBS = 1000
 rng = np.random.default_rng(0)
 
 
@@ -217,8 +222,47 @@ def one_row(calls=5000):
         )
 
 
+def climb(frame, labels):
+    model = ml.Sequential(ml.Linear(8, 1, rng=0), ml.Sigmoid())
+    trainer = ml.Trainer(model, ml.ZeroOneLoss(), ml.RandomPerturbation(0.01, rng=0))
+    trainer.fit(frame, labels, epochs=CLIMBS)
+
+
+def climb_by_rows(frame, labels):
+    best, best_score = np.zeros(9), 0
+    for _ in range(CLIMBS):
+        tried = best + 0.01 * rng.normal(size=9)
+        score = sum(
+            (row.to_numpy() @ tried[:8] + tried[8] > 0) == labels[i] for i, row in frame.iterrows()
+        )
+        if score > best_score:
+            best, best_score = tried, score
+
+
+def other_jobs():
+    print_header("job; peer", "minilearn", "peer", "ratio")
+    X, y = Work((8, 1), 1200, 1200, 1).data()
+    a = best_times({"ours": partial(climb, pd.DataFrame(X), y)}, rounds=15)["ours"]
+    b = best_times({"rows": partial(climb_by_rows, pd.DataFrame(X), y)}, rounds=1)["rows"]
+    print_row("1,000 climbing steps; `iterrows`", f"{a:.3f} s", f"{b:.1f} s", f"{b / a:.0f}x")
+
+    work = Work((20, 1), 1, 3200, 5)
+    X, y = work.data()
+    options = {"learning_rate": "constant", "eta0": RATES["SGD"], "max_iter": work.epochs}
+    peer = SGDClassifier("log_loss", penalty=None, tol=None, **options)
+    times = best_times({"ours": our_trainer(work, X, y), "theirs": partial(peer.fit, X, y)})
+    a, b = (1e6 * t / work.steps for t in times.values())
+    print_row("a step on one row; `SGDClassifier`", f"{a:.0f} µs", f"{b:.2f} µs", f"1/{a / b:.0f}")
+
+    imports = "import minilearn", "import sklearn.linear_model"
+    runs = {s: partial(subprocess.run, [sys.executable, "-c", s], check=True) for s in imports}
+    a, b = best_times(runs).values()
+    print_row("import; `sklearn.linear_model`", f"{a:.2f} s", f"{b:.2f} s", f"{b / a:.1f}x")
+
+
 if __name__ == "__main__":
     steps("SGD")
     steps("Adam")
     with_compilation()
     one_row()
+    other_jobs()

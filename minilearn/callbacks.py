@@ -346,9 +346,8 @@ class ProgressBar(Callback):
         if self._due is not None and self._bar is None and time.monotonic() >= self._due:
             from tqdm import tqdm
 
-            file = (
-                sys.stdout if "ipykernel" in sys.modules else sys.stderr
-            )  # Jupyter's stderr is red
+            # Jupyter shows stderr in red, as if it were an error.
+            file = sys.stdout if "ipykernel" in sys.modules else sys.stderr
             self._bar = tqdm(total=run.last_epoch, initial=run.epoch - 1, unit="epoch", file=file)
 
     def on_epoch_end(self, run: Run) -> None:

@@ -44,7 +44,7 @@ class Optimizer:
     tried: tuple[Array, float] | None = None  # the last candidate vector and its loss, for plots
     patience = 2  # for how many epochs the loss must stay within `tol` to count as converged
     is_proximal = False  # whether it stops weights at exactly 0 under `l1`
-    checkpoint_keys: ClassVar[tuple[str, ...]] = ()  # the attributes that a built-in one saves
+    checkpoint_keys: tuple[str, ...] = ()  # the attributes that a built-in one saves
 
     def step(self, objective: Objective) -> float:
         """Update the model in place, and return the last loss that was measured for it."""
@@ -157,9 +157,7 @@ class GradientOptimizer(Optimizer, HasLiveRate):
         """Update the parameters that `gradient` names. After an error, nothing has changed."""
         check_instance("model", model, Module, "Sequential(Linear(8, 1), Sigmoid())")
         parameters = layout_of(model).parameters
-        gradient = refusals.checked_gradient(
-            self, parameters, gradient
-        )  # without frozen parameters
+        gradient = refusals.checked_gradient(self, parameters, gradient)  # drops frozen names
         if self.max_norm is not None:
             gradient = clip_gradient(gradient, self.max_norm)
         # Variables that are kept for this model: its count of steps, and each parameter's State.
@@ -227,14 +225,7 @@ class Adam(GradientOptimizer):
     """
 
     static_graph = True
-    checkpoint_keys: ClassVar[tuple[str, ...]] = (
-        "lr",
-        "max_norm",
-        "beta1",
-        "beta2",
-        "eps",
-        "state",
-    )
+    checkpoint_keys: tuple[str, ...] = ("lr", "max_norm", "beta1", "beta2", "eps", "state")
 
     def __init__(
         self,

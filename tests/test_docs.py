@@ -89,7 +89,9 @@ def test_the_architecture_page_follows_a_real_step():
 def test_the_output_on_a_page_is_real(name, capsys):
     """Words are compared, since the last digits of numbers vary with the machine."""
     text, namespace = (ROOT / "docs" / name).read_text(encoding="utf-8"), {"__name__": "page"}
-    for code, shown in re.findall(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", text, re.DOTALL):
+    for code, shown in re.findall(
+        r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", text, re.DOTALL
+    ):
         exec(code, namespace)
         printed = capsys.readouterr().out
         assert re.findall(r"[A-Za-z]{2,}", printed) == re.findall(r"[A-Za-z]{2,}", shown)

@@ -51,7 +51,7 @@ def output_of(output: Any) -> Output:
     if (entry := _known.get(id(getval(output)))) is None or entry[2] != _version(output):
         return Output(output)
     logits, link = entry[:2]
-    if type(output) is np.ndarray and not np.array_equal(link(logits), output, equal_nan=True):
+    if type(output) is np.ndarray and link(logits).tobytes() != output.tobytes():
         return Output(output)  # one of the two was changed in place
     return Output(logits, link)
 

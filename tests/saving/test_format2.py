@@ -13,7 +13,9 @@ from minilearn.saving import container
 from tests.helpers import BASE_X, BASE_Y, flat, logistic
 from tests.saving import pinned, pinned_tables
 
-PAGE = (Path(__file__).parents[2] / "docs" / "internals" / "file-formats.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs" / "internals" / "file-formats.md").read_text(
+    encoding="utf-8"
+)
 FIXTURES = Path(__file__).parent / "format2"
 NUMBERS = safetensors.numpy.load_file(FIXTURES / "expected.safetensors")
 TABLES = json.loads((FIXTURES / "tables.json").read_text(encoding="utf-8"))
