@@ -49,7 +49,8 @@ def test_the_code_on_a_page_runs(page, request):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8"))
     for path, anchor in links:
-        assert (target := page.parent / path if path else page).exists(), path
+        target = page.parent / path if path else page
+        assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
