@@ -22,23 +22,34 @@ TYPICAL_CURVATURE = 0.2  # p (1 - p), the second derivative of a log loss, befor
 class Hessian:
     """The Hessian H of an objective at `vector`. Entries that are not `free` count as constants.
 
-    By default, the entries that are off the penalty's kinks and bounds are free. `loss` replaces
-    the objective's loss.
+    By default, the entries that are off the penalty's kinks and bounds are free. `max_dense`
+    replaces the plan's, and `loss` replaces the objective's. Subclasses define how H is measured.
     """
 
     def __init__(
-        self, objective: Objective, vector: Array, free: Array | None, loss: BlockLoss | None
+        self,
+        objective: Objective,
+        vector: Array,
+        plan: Plan,
+        free: Array | None = None,
+        max_dense: int | None = None,
+        loss: BlockLoss | None = None,
     ) -> None:
         self.objective, self.vector, self.penalty = objective, vector, objective.penalty
         self.free = ~self.penalty.is_at_edge(vector) if free is None else free
+        self.plan, self.max_dense = plan, plan.max_dense if max_dense is None else max_dense
         self.loss = loss or BlockLoss.of(objective)
         self.divisor = objective.rows.divisor(objective.loss.class_weights)  # of the mean loss
         self.block_product = BlockProduct(self.loss, vector, objective.rows.widest)
+        self._measure()
+
+    def _measure(self) -> None:
+        raise NotImplementedError
 
     @property
     def is_formed(self) -> bool:
         """Whether H is held as a matrix, so that `precondition` solves exactly."""
-        return False
+        return len(self.vector) <= self.max_dense
 
     @property
     def is_singular(self) -> bool:
@@ -108,26 +119,12 @@ class BlockProduct:
 class GeneralHessian(Hessian):
     """The Hessian of a model that is not linear. It is formed one column at a time, if at all."""
 
-    def __init__(
-        self,
-        objective: Objective,
-        vector: Array,
-        plan: Plan,
-        free: Array | None = None,
-        max_dense: int | None = None,
-        loss: BlockLoss | None = None,
-    ) -> None:
-        super().__init__(objective, vector, free, loss)
-        self.centring, self.scales = input_scales(objective, vector, plan.structure)
-        self.max_dense = plan.max_dense if max_dense is None else max_dense
+    def _measure(self) -> None:
+        self.centring, self.scales = input_scales(self.objective, self.vector, self.plan.structure)
         if self.is_formed:
-            whole = self.under(self.penalty, np.ones(len(vector), bool))
-            products = whole.product(self.centring.to_parameters(np.eye(len(vector))))
+            whole = self.under(self.penalty, np.ones_like(self.free))
+            products = whole.product(self.centring.to_parameters(np.eye(len(self.vector))))
             self.matrix = self.centring.to_centred(products)
-
-    @property
-    def is_formed(self) -> bool:
-        return len(self.vector) <= self.max_dense
 
     @cached_property
     def factor(self) -> Cholesky:
@@ -163,7 +160,10 @@ class GeneralHessian(Hessian):
 
 def hessian_product(objective: Objective, vector: Array, directions: Array) -> Array:
     """The Hessian of an objective at `vector`, times each column of `directions`."""
-    return Hessian(objective, vector, np.ones(len(vector), bool), None).product(directions)
+    rows = objective.rows
+    of_block = partial(BlockProduct(BlockLoss.of(objective), vector, rows.widest), directions)
+    of_loss = rows.sum(of_block) / rows.divisor(objective.loss.class_weights)
+    return of_loss + objective.penalty.product(vector, directions)
 
 
 def conjugate_gradients(

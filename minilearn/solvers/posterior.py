@@ -15,7 +15,7 @@ from minilearn.solvers.factors import DAMPING, Schur, block_whitener, unit_scale
 from minilearn.solvers.hessian import GeneralHessian, Hessian
 from minilearn.solvers.information import Columns, Information, block_information
 from minilearn.solvers.plan import FEW_PARAMETERS, Plan
-from minilearn.solvers.structure import BlockLoss, Centring
+from minilearn.solvers.structure import Centring
 
 
 class Posterior(Hessian):
@@ -28,19 +28,10 @@ class Posterior(Hessian):
     `solve` is still exact, but the covariances leave out those columns' correlations.
     """
 
-    def __init__(
-        self,
-        objective: Objective,
-        vector: Array,
-        plan: Plan,
-        free: Array | None = None,
-        max_dense: int | None = None,
-        loss: BlockLoss | None = None,
-    ) -> None:
-        super().__init__(objective, vector, free, loss)
-        (self.layer,), _, self.link = plan.structure
-        self.plan, self.total = plan, plan.rows.total
-        self.max_dense = plan.max_dense if max_dense is None else max_dense
+    def _measure(self) -> None:
+        objective, vector = self.objective, self.vector
+        (self.layer,), _, self.link = self.plan.structure
+        self.total = self.plan.rows.total
         weight, bias = self.layer.weight, self.layer.bias
         self.outputs = weight.shape[1]
 
