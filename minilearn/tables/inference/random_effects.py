@@ -102,7 +102,8 @@ def with_level_means(effects: list[LevelMeans], batch: Batch) -> Batch:
     """The batch with the means of each row's levels as its last columns."""
     x, blocks = matrix(batch.x), []
     for rows in x.blocks():
-        added, transforms = zip(*(effect.factors(x.block(rows)) for effect in effects))
+        block = x.block(rows)
+        added, transforms = zip(*(effect.factors(block) for effect in effects))
         blocks.append(sparse.hstack(added, "csr"))
     return batch._replace(x=x.beside(sparse.vstack(blocks, "csr"), linalg.block_diag(*transforms)))
 

@@ -140,14 +140,14 @@ class Summary(pd.DataFrame):
         return table, lines
 
     def to_latex(self, buf: Any = None, *, columns: Any = None, **options: Any) -> Any:
-        """As in pandas, but all text is escaped, and a missing number is blank."""
+        """As in pandas, but text is escaped, numbers have four digits, and NaN is blank."""
         table = pd.DataFrame(self if columns is None else self[list(columns)])
         if options.pop("escape", True) is not False:
             table = table.map(_as_latex).rename(index=_as_latex, columns=_as_latex)
             table.index = table.index.set_names([_as_latex(name) for name in table.index.names])
             if isinstance(formatters := options.get("formatters"), dict):
                 options["formatters"] = {_as_latex(name): f for name, f in formatters.items()}
-        return table.to_latex(buf, **{"na_rep": "", "escape": False} | options)
+        return table.to_latex(buf, **CELLS | {"escape": False} | options)
 
 
 def _is_too_wide(table: pd.DataFrame) -> bool:

@@ -77,7 +77,7 @@ def _term_notes(results: Results, errors: Array, df: Any, widening: Any) -> Arra
     notes = np.empty(errors.shape, object)
     notes.fill(inference.caveat)  # `np.full` would copy the text for each row
     terms = np.argsort(encoding.reported)  # the numbers are the design matrix's first columns
-    of_numbers = {int(terms[j]): note for j, note in number_notes(encoding).items()}
+    of_numbers = {int(terms[j]): note for j, note in _number_notes(results).items()}
     for term in of_numbers.keys() | inference.notes.keys():
         notes[term] = _joined(inference.notes.get(term), of_numbers.get(term), inference.caveat)
     for cell in zip(*np.nonzero(np.isfinite(errors) & np.isfinite(df))):
@@ -93,11 +93,19 @@ def _by_column(results: Results) -> pd.DataFrame:
     effects = np.unique(encoding.sources).tolist()
     tests = np.reshape([inference.tests.get(e, [np.nan] * 3) for e in effects], (-1, 3))
     index = pd.Index([results.effect_label(effect) for effect in effects], name="column")
-    of_numbers = {encoding.sources[j]: note for j, note in number_notes(encoding, False).items()}
+    of_numbers = {encoding.sources[j]: note for j, note in _number_notes(results, False).items()}
     notes = [
         _joined(inference.effect_notes.get(e), of_numbers.get(e), inference.caveat) for e in effects
     ]
     return pd.DataFrame(tests, index, ["chi2", "df", "p_value"]).assign(note=notes)
+
+
+def _number_notes(results: Results, with_units: bool = True) -> dict[int, str]:
+    """By column of the design matrix. The summary drops the rows that an indicator marks."""
+    encoding, notes = results.encoding, number_notes(results.encoding, with_units)
+    for j in [j for j in notes if encoding.sources[j] in results.inference.missing]:
+        notes[j] = notes[j].replace("with an indicator", "and those rows are left out")
+    return notes
 
 
 def _joined(*notes: str | None) -> str:
@@ -205,7 +213,9 @@ def report_table(results: Results, units: Any, alpha: float) -> Summary:
         for column, (counts, is_reference) in rows.items():
             row = [f"{_plain(round(n, 6)):,}" for n in (counts.sum(), counts[event])]
             if is_reference:
-                cells.append([*row, "1 (reference)", "", inference.caveat])
+                lost = _plain(inference.missing.get(encoding.sources[column], 0))
+                note = f"{lost:,} rows with a missing value are left out" if lost else ""
+                cells.append([*row, "1 (reference)", "", _joined(note, inference.caveat)])
                 continue
             found = {key: values[terms[column], contrast] for key, values in statistics.items()}
             log_odds = np.array([found["coef"], found["ci_low"], found["ci_high"]]) * steps[column]

@@ -54,6 +54,13 @@ def test_the_heading_counts_the_rows_and_names_the_costliest_column_first():
     assert expected in table.attrs["heading"]
 
 
+def test_an_exported_report_says_which_columns_cost_rows():
+    X, y = patients()
+    notes = fit(X, y).report()["note"]
+    assert notes["x0"] == f"{100 * X['x0'].isna().mean():.3g}% missing, and those rows are left out"
+    assert notes["ward=b"] == f"{X['ward'].isna().sum()} rows with a missing value are left out"
+
+
 def test_a_few_blank_rows_cost_only_themselves():
     rng = np.random.default_rng(0)
     X = normal_columns(rng, 800, 30)
@@ -83,7 +90,7 @@ def test_another_level_is_the_reference_if_the_commonest_is_missing(l2):
     table = expected.summary()[NUMBERS]
     assert found.loc[table.index, NUMBERS].to_numpy() == pytest.approx(table, abs=1e-4)
     assert "reference level" in found["note"]["ward=a"]
-    assert classifier.report().equals(expected.report())
+    assert classifier.report().drop(columns="note").equals(expected.report())
     margins = [own.marginal_effects(X[complete]) for own in (classifier, expected)]
     pd.testing.assert_frame_equal(*margins, atol=1e-5)
 
