@@ -10,7 +10,7 @@ from minilearn import refusals
 from minilearn.engine import Array, check_amount, check_count
 from minilearn.objective import Objective
 from minilearn.optimizers import Optimizer
-from minilearn.solvers.plan import TIGHT_TOL, Plan
+from minilearn.solvers.plan import Plan
 from minilearn.solvers.solver import MEMORY, Solver, numerical_settings
 
 
@@ -33,12 +33,7 @@ class SecondOrder(Optimizer):
         with numerical_settings(objective.layout.size):
             solver = self._solver_for(objective)
             solver.iterate()
-            vector, value, _ = solver.point
-            if solver.reason == "converged" and not solver.plan.has_expensive_passes:
-                # One more step doubles the correct digits, though the value may not show a gain.
-                refined_value = objective.value_at(refined := solver.refined)
-                if refined_value <= value + TIGHT_TOL * solver.scale:
-                    vector, value = refined, refined_value
+            vector, value = solver.try_last_step()
         objective.move_to(vector)
         self.stop_reason = solver.reason
         self.progress = solver.to_saved() | {"last": (vector, value)}

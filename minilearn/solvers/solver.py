@@ -23,7 +23,7 @@ from minilearn.engine import Array, budgets, single_threaded_blas
 from minilearn.objective import Objective
 from minilearn.solvers import saturation, steps
 from minilearn.solvers.hessian import GeneralHessian, Hessian
-from minilearn.solvers.plan import LOOSE_TOL, SAMPLE_RATIO, Plan
+from minilearn.solvers.plan import LOOSE_TOL, SAMPLE_RATIO, TIGHT_TOL, Plan
 from minilearn.solvers.posterior import hessian_at
 from minilearn.solvers.start import unsaturated_start
 from minilearn.solvers.steps import ROUNDING, Point
@@ -47,6 +47,7 @@ CLEAR_MARGIN = 4  # a difference of this many times its uncertainty is real
 # The end.
 NEAR_MINIMUM = 1e-8  # the relative decrement below which a network is examined for a saddle
 SADDLE_STEPS = 0.25 ** np.arange(6)  # the lengths that are tried along negative curvature
+LAST_MOVE = 0.03  # a step that moves no logit further changes no row's curvature by over 3%
 PERFECT_LOSS = 1e-10  # a log loss below this has every row right
 
 DirectionRule = Callable[[Point, Callable[[Array], Array]], Array]
@@ -338,6 +339,35 @@ class Solver:
         is_perfect = objective.loss.has_minimum is False and value < PERFECT_LOSS
         if is_perfect or self.separating is not None:
             self.reason = "separable"
+
+    def try_last_step(self) -> tuple[Array, float]:
+        """The vector and the value to report: those after `step`, if that step can end the fit.
+
+        A last step needs no gradient at its end. Where passes are cheap, it follows convergence,
+        to double the correct digits. Where they are expensive, it replaces the last iteration,
+        which saves half a pass.
+        """
+        vector, value, _ = self.point
+        is_polishing = self.reason == "converged" and not self.plan.has_expensive_passes
+        if is_polishing or self._is_one_step_away():
+            last_value = self.objective.value_at(self.refined)
+            # If the gain misses the decrement by a fraction f, then f² of the decrement is left.
+            miss = value - last_value - self.decrement
+            is_converged = is_polishing or miss**2 <= self.tol * self.scale * self.decrement
+            if is_converged and last_value <= value + TIGHT_TOL * self.scale:
+                self.reason, vector, value = "converged", self.refined, last_value
+        return vector, value
+
+    def _is_one_step_away(self) -> bool:
+        """Whether a short step would bring the decrement within `tol`, at its latest rate."""
+        is_eligible = self.plan.has_expensive_passes and self.penalty.is_smooth and not self.reason
+        if not (is_eligible and self._can_estimate() and len(self.decrements) > 1):
+            return False
+        *_, before, now = self.decrements
+        if not 0 < now**2 <= self.tol * before or self._has_drifted():
+            return False
+        move = saturation.largest_move(self.hessian.objective, self.point.vector, self.step)
+        return bool(self.objective.loss.has_minimum) or move <= LAST_MOVE
 
     # Starting
 
