@@ -437,6 +437,8 @@ def checked_gradient(
     _check_is_mapping(gradient)
     arrays = checked_arrays(parameters, gradient, "gradient")
     if not is_built_in(optimizer):  # the built-in rules pass a NaN on to `check_step`
+        if not hasattr(optimizer, "max_norm"):
+            raise TypeError(f"{type(optimizer).__name__}.__init__ must call super().__init__(lr).")
         check_arrays(arrays, "gradient")
     return {name: array for name, array in arrays.items() if not parameters[name].frozen}
 

@@ -194,23 +194,23 @@ def _read_point(function: Any, at: Any) -> dict[str, Array]:
 def _by_name(result: Any, wanted: dict[str, Array], given: dict[str, Array]) -> Mapping[str, Any]:
     """A reference's gradients under the `wanted` names. `given` includes frozen parameters too.
 
-    A dict is read by name, where "dw" and "grad_w" stand for "w". Anything else is read in order.
+    A dict is read by name, where "dw", "grad_w" and "w_grad" mean "w". The rest is read in order.
     """
     if isinstance(result, Mapping):
         keyed = {str(key): item for key, item in result.items()}
         if keyed.keys() & wanted.keys():
             return keyed
-        stems = {re.sub("^(d._d|d_?|grad_?)", "", key).lower(): keyed[key] for key in keyed}
+        stems = {re.sub("^(d._d|d_?|grad_?)|_grad$", "", key).lower(): keyed[key] for key in keyed}
         if len(stems) == len(keyed) and all(name.lower() in stems for name in wanted):
             return {name: stems[name.lower()] for name in wanted}
         items, found = list(keyed.values()), f"a dict with the keys {listing(keyed)}"
     elif isinstance(result, tuple | list) and (len(wanted) > 1 or len(result) in (1, len(given))):
         items, found = list(result), f"{len(result)} values"
+    elif result is None:
+        items, found = [], "None, as a function without a return statement does"
     else:  # the gradient of a single parameter, or an array with an entry for each
-        items, found = (
-            list(result) if len(wanted) > 1 and np.ndim(result) else [result],
-            "one value",
-        )
+        items = list(result) if len(wanted) > 1 and np.ndim(result) else [result]
+        found = "one value"
     for arrays in (wanted, given):
         if len(items) == len(arrays) and not any(isinstance(item, Mapping) for item in items):
             sizes_fit = all(np.size(g) == a.size for g, a in zip(items, arrays.values()))

@@ -98,9 +98,7 @@ def compare(tested: FunctionUnderTest, largest: float = 0.0) -> list[Row]:
 
     with progress:
         near_origin = comparisons(shrunk(tested), coarse=True)
-        unsaturated = np.max(
-            [point.sizes for point in [here, *near_origin]], axis=0
-        )  # for CANCELLATION
+        unsaturated = np.max([point.sizes for point in [here, *near_origin]], axis=0)
         rows = rows_at(here)
         at_kink = any(row.kink for row in rows)
         is_rough = any(row.precision > PRECISE * tested.rtol for row in rows)
@@ -159,7 +157,8 @@ def _gradient(tested: FunctionUnderTest, source: str, x: Array) -> Gradient:
             continue
         array = as_numbers(given[name], f"The gradient of {name}")
         if array.squeeze().shape != piece.squeeze().shape:
-            hint = ": a transpose" if array.shape == piece.shape[::-1] else ""
+            hints = {shape: f": that of {other}" for other, shape in tested.shapes.items()}
+            hint = (hints | {piece.shape[::-1]: ": a transpose"}).get(array.shape, "")
             defects[name] = f"has the wrong shape, {array.shape} for {piece.shape}{hint}"
         elif not np.isfinite(array).all():
             first = np.argwhere(~np.isfinite(array))[0]

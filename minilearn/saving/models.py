@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from minilearn.engine.checks import listing
+from minilearn.engine.checks import check_instance, listing
 from minilearn.module import Module
 from minilearn.saving import container, modules
 from minilearn.saving.container import PathLike
@@ -42,8 +42,10 @@ def load(path: PathLike, into: Module | None = None) -> Any:
     the saved parameters and learned buffers, and keeps its settings, such as what is frozen.
     """
     kind, content = container.read(path)
-    if into is not None and (kind in READERS or not isinstance(into, Module)):
+    if into is not None and kind in READERS:
         raise TypeError("into= is only for modules. A classifier loads with load(path) alone.")
+    if into is not None:
+        check_instance("into", into, Module, "YourModule()")
     with container.damage_reported(path):
         if kind in READERS:
             return READERS[kind](content)

@@ -57,3 +57,27 @@ def test_a_column_that_is_shrunk_away_does_not_make_sgd_diverge():
 def test_errors_name_the_remedy(slip, message):
     with pytest.raises((ValueError, TypeError), match=message):
         slip()
+
+
+def test_an_optimizer_that_skips_the_init_of_its_base():
+    class Plain(ml.GradientOptimizer):
+        def __init__(self, lr):
+            self.lr = lr
+
+        def update(self, value, gradient, state, lr):
+            return value - lr * gradient, state
+
+    with pytest.raises(TypeError, match=r"Plain.__init__ must call super"):
+        ml.Trainer(logistic(3), ml.BCELoss(), Plain(0.1)).fit(X, y, batch_size=10)
+
+
+def test_ones_own_step_sees_one_dropout_mask_without_a_trainer():
+    class Looks(ml.Optimizer):
+        def step(self, objective):
+            vector = objective.vector()
+            assert objective.slope_at(vector)[0] == pytest.approx(objective.value_at(vector))
+            return objective.value()
+
+    model = ml.Sequential(ml.Dropout(rng=0), *logistic(3))
+    objective = ml.Objective(model, ml.BCELoss(), X, y)
+    assert len({Looks().step(objective), Looks().step(objective), objective.value()}) == 3

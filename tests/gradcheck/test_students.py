@@ -191,11 +191,18 @@ def test_an_answer_is_taken_in_the_order_of_the_parameters(form, check):
     assert [row.verdict for row in report.rows] == ["ok", "FAILED"]
 
 
-def test_keys_that_name_the_arguments_may_come_in_any_order_and_among_others():
+@pytest.mark.parametrize("key", ["grad_W1", "W1_grad"])
+def test_keys_that_name_the_arguments_may_come_in_any_order_and_among_others(key):
     def answer(p):
-        return {"dZ": 0, "dW2": p["W1"], "grad_W1": p["W2"]}
+        return {"dZ": 0, "dW2": p["W1"], key: p["W2"]}
 
     ml.assert_gradients(lambda p: p["W1"] @ p["W2"], answer, at={"W1": X[0], "W2": X[1]})
+
+
+def test_a_swapped_or_forgotten_answer_is_named():
+    assert "(3, 1) for (1,): that of w" in words(of_a_function(lambda dW, db: (db, dW)))
+    with pytest.raises(TypeError, match="without a return statement"):
+        of_a_function(lambda dW, db: None)
 
 
 @pytest.mark.parametrize(

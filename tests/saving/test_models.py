@@ -167,6 +167,8 @@ def test_ones_own_module_loads_into_a_fresh_one(tmp_path):
     model.set_parameters({"1.gain": 3.0})
     with pytest.raises(ValueError, match="'Net'.*into=model"):
         round_trip(model, tmp_path)
+    with pytest.raises(TypeError, match="into must be an instance"):
+        ml.load(tmp_path / "model", into=Net)
     fresh = ml.Sequential(ml.Standardize(X + 1), Net())
     assert ml.load(tmp_path / "model", into=fresh) is fresh
     assert np.array_equal(fresh(X), model(X))

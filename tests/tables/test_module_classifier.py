@@ -28,7 +28,16 @@ def network(n_features, n_outputs, rng):
     return ml.Sequential(line(n_features, 8, rng), ml.Tanh(), line(8, n_outputs, rng))
 
 
-@parametrize_with_checks([ml.ModuleClassifier(network)])
+class Network:
+    """`network`, with a name that is the same in every process, as pytest-xdist needs."""
+
+    __call__ = staticmethod(network)
+
+    def __repr__(self):
+        return "Network()"
+
+
+@parametrize_with_checks([ml.ModuleClassifier(Network())])
 def test_scikit_learn_contract(estimator, check):
     check(estimator)
 
