@@ -122,14 +122,17 @@ def are_matched_sets(
         return False
     if (counts == counts[0]).all(axis=0).any():
         return True
-    base_rates = np.zeros_like(coefficients)
-    base_rates[-1] = np.log(counts.sum(axis=0) / counts[:, 0].sum())[-coefficients.shape[1] :]
-    for model in (base_rates, coefficients):
-        by_level, squares = rows.sum(partial(_residual_sums, weight_kind, span, model))
-        score, variance = np.split(np.sum(by_level**2, axis=0) - squares, 2)
-        if not np.any(score < MATCHED_Z * np.sqrt(2 * variance)):
-            return False
-    return True
+    sizes, p = counts.sum(axis=1, keepdims=True), counts.sum(axis=0) / counts.sum()
+    by_level = np.hstack([counts - sizes * p, sizes * p * (1 - p)])
+    squares = counts.sum() * np.append(p * (1 - p), (p * (1 - p)) ** 2)
+    of_rows = partial(_residual_sums, weight_kind, span, coefficients)
+    return _is_negative(by_level, squares) and _is_negative(*rows.sum(of_rows))
+
+
+def _is_negative(by_level: Array, squares: Array) -> bool:
+    """Whether residuals of one level are negatively correlated, given their `_residual_sums`."""
+    score, variance = np.split(np.sum(by_level**2, axis=0) - squares, 2)
+    return bool(np.any(score < MATCHED_Z * np.sqrt(2 * variance)))
 
 
 def _residual_sums(

@@ -193,7 +193,8 @@ def _random_effects(fit: Fit, rows: Rows, plain: Array, counts: RowCounts) -> li
                 "cases were fixed, so they need conditional logistic regression"
             )
         has_pool, numbers = encoding.categories[column].levels.has_pool, len(encoding.numbers.std)
-        effects.append(LevelMeans.of(rows, span, has_pool, plain, numbers))
+        sample = rows if len(plain) else rows.pilot  # without other columns, nothing is measured
+        effects.append(LevelMeans.of(sample, span, has_pool, plain, numbers))
     return effects
 
 
