@@ -65,6 +65,11 @@ class Baseline:
         width = np.diff(self.ranges, axis=0) * [[-1], [1]]
         return [np.nan_to_num(self.ranges), *(self.ranges + k * width for k in (LIMIT, ABSURD))]
 
+    @property
+    def _outside(self) -> float:
+        """The expected fraction outside a range: two training rows lie outside that of the rest."""
+        return 2 / max(self.rows, 2)
+
     def check_numbers(
         self, values: Any, numbers: Numbers, first_row: int, names: list[Any]
     ) -> tuple[Any, bool, list[Tally]]:
@@ -77,7 +82,9 @@ class Baseline:
             for j, expected in self.small_percentages.items()
             if not is_sparse(values) and (count := np.count_nonzero(np.abs(values[:, j]) <= 1))
         ]
-        for j in (counts[0] + counts[1]).nonzero()[0].tolist():
+        is_suspect = _is_far_more(counts[0], self.missing, values.shape[0]) | (counts[2] > 0)
+        is_suspect |= _is_far_more(counts[1], self._outside, values.shape[0])
+        for j in is_suspect.nonzero()[0].tolist():
             tallies += self._tallies(j, numbers, *counts[:, j].tolist())
         has_missing, has_far = bool(counts[0].any()), counts[2].any()
         # The zeros of a sparse matrix are not counted, but they too may lie beyond the limits.
@@ -106,8 +113,7 @@ class Baseline:
             yield Tally(column, missing, self.missing[j], "are missing")
         if outside:
             trained = f"the training range, {show(self.ranges[0, j])} to {show(self.ranges[1, j])}"
-            # Two of the training rows lie outside the range of the others.
-            yield Tally(column, outside, 2 / max(self.rows, 2), f"lie outside {trained}")
+            yield Tally(column, outside, self._outside, f"lie outside {trained}")
             if far:
                 fate = ", and are clipped" if self.clips else ""
                 yield Tally(column, far, 0, f"lie far outside {trained}{fate}", absurd > 0)
@@ -115,10 +121,15 @@ class Baseline:
     def is_change(self, tally: Tally, rows: int, columns: int) -> bool:
         """Whether the cells are far more common among `rows` new rows than chance allows."""
         count, expected = tally.cells, tally.expected
-        if count * (1 - expected) <= ODDS_RATIO * expected * (rows - count):
+        if not _is_far_more(count, expected, rows):
             return False
         p_value = betainc(count, expected * self.rows + 1, rows / (rows + self.rows))
         return tally.is_absurd or p_value * columns < (ALPHA if expected else ALPHA_IF_NEW)
+
+
+def _is_far_more(count: Any, expected: Any, rows: int) -> Any:
+    """Whether the odds of such a cell are over ODDS_RATIO times the expected odds."""
+    return count * (1 - expected) > ODDS_RATIO * expected * (rows - count)
 
 
 def check_levels(column: int, codes: Array, levels: Levels) -> Iterator[Tally]:
