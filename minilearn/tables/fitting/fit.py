@@ -156,6 +156,8 @@ def _warn(
         )
     if reason == "separable":
         which = f" Separating terms: {named(separating)}." if separating.any() else ""
+        if "(missing)" in which:
+            which += " A term for missing values affects only predictions, and not the summary."
         warnings.warn(WARNINGS["separable"] + which, stacklevel=5)
     elif reason == "stalled" and (search.priors.is_likelihood or _is_short(search)):
         warnings.warn(WARNINGS["stalled"], ConvergenceWarning, stacklevel=5)
