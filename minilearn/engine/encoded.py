@@ -180,7 +180,8 @@ class Deferred(Encoded):
         return self.build(rows)
 
     def beside(self, added: Any, transform: Any) -> Encoded:
-        return Deferred(partial(_built_beside, self.build, added, transform), self.shape[0])
+        first = self.build(slice(0, 1)).beside(added[:1], transform)  # blocks share its transform
+        return Deferred(partial(_built_beside, self.build, added, first), self.shape[0])
 
     def times(self, b: Array) -> Array:
         return np.concatenate([self.build(rows).times(b) for rows in self.blocks()])
@@ -192,5 +193,6 @@ class Deferred(Encoded):
         return self.build(slice(None)).sparse()
 
 
-def _built_beside(build: Callable[[Any], Encoded], added: Any, transform: Any, rows: Any) -> Any:
-    return build(rows).beside(added[rows], transform)
+def _built_beside(build: Callable[[Any], Encoded], added: Any, first: Encoded, rows: Any) -> Any:
+    built = build(rows)
+    return first._with_rows(built.numbers, scipy.sparse.hstack([built.basis, added[rows]], "csr"))

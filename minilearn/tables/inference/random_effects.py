@@ -55,9 +55,9 @@ class LevelMeans(NamedTuple):
     means: Array  # each level's means of them, less the `centre`
 
     @staticmethod
-    def of(rows: Rows, span: slice, has_pool: bool, columns: Array, numbers: int) -> LevelMeans:
-        """For these `columns` of the design matrix, whose first `numbers` columns are dense."""
-        weights, sums, squares = rows.sum(partial(_level_sums, span, columns, numbers))
+    def of(totals: tuple[Array, ...], span: slice, has_pool: bool, columns: Array) -> LevelMeans:
+        """From one random effect's `level_sums` of these `columns` of the design matrix."""
+        weights, sums, squares = totals
         is_real, centre = weights > 0, sums.sum(axis=0) / weights.sum()
         means = (sums / np.where(is_real, weights, 1)[:, None] - centre) * is_real[:, None]
         is_real[-1] &= not has_pool
@@ -89,13 +89,20 @@ def _levels(span: slice, x: Any) -> Any:
     return matrix(matrix(x).columns(np.arange(span.start, span.stop))).sparse()
 
 
-def _level_sums(span: slice, columns: Array, numbers: int, block: Batch) -> tuple[Array, ...]:
-    """Each level's weight, and its sums of the columns and of their squares."""
-    x, levels = matrix(block.x), (_levels(span, block.x).T * block.weights).tocsr()
+def level_sums(spans: list[slice], columns: Array, numbers: int, block: Batch) -> tuple[Any, ...]:
+    """For each random effect: each level's weight, and its sums of the columns and their squares.
+
+    The first `numbers` columns of the design matrix are dense.
+    """
+    x, totals = matrix(block.x), []
     dense = matrix(x.columns(columns[columns < numbers])).dense()
     others = matrix(x.columns(columns[columns >= numbers])).sparse()
-    sums = (np.hstack([levels @ dense**n, (levels @ others**n).toarray()]) for n in (1, 2))
-    return levels.sum(axis=1), *sums
+    powers = (dense, others), (dense**2, others**2)
+    for span in spans:
+        levels = (_levels(span, block.x).T * block.weights).tocsr()
+        sums = (np.hstack([levels @ a, (levels @ b).toarray()]) for a, b in powers)
+        totals.append((levels.sum(axis=1), *sums))
+    return tuple(totals)
 
 
 def with_level_means(effects: list[LevelMeans], batch: Batch) -> Batch:

@@ -35,6 +35,7 @@ from minilearn.tables.inference.random_effects import (
     LevelMeans,
     VariationalTerm,
     are_matched_sets,
+    level_sums,
     with_level_means,
 )
 
@@ -185,17 +186,20 @@ def _random_effects(fit: Fit, rows: Rows, plain: Array, counts: RowCounts) -> li
     spans = {i: span for i, span in spans.items() if fit.priors.groups[span.start] != SHARED}
     for span in spans.values():
         fixed_part[span] = 0
-    effects = []
     for column, span in spans.items():
         if are_matched_sets(rows, fit.weight_kind, span, counts.column_sums[span], fixed_part):
             raise NoEstimate(
                 f"the levels of {encoding.names[column]!r} are matched sets, whose numbers of "
                 "cases were fixed, so they need conditional logistic regression"
             )
-        has_pool, numbers = encoding.categories[column].levels.has_pool, len(encoding.numbers.std)
-        sample = rows if len(plain) else rows.pilot  # without other columns, nothing is measured
-        effects.append(LevelMeans.of(sample, span, has_pool, plain, numbers))
-    return effects
+    if not spans:
+        return []
+    sample = rows if len(plain) else rows.pilot  # without other columns, nothing is measured
+    totals = sample.sum(partial(level_sums, [*spans.values()], plain, len(encoding.numbers.std)))
+    return [
+        LevelMeans.of(sums, span, encoding.categories[column].levels.has_pool, plain)
+        for sums, (column, span) in zip(totals, spans.items())
+    ]
 
 
 def _tolerance(likelihood: Likelihood) -> float:
