@@ -177,6 +177,10 @@ class Objective:
         other.__dict__ = vars(self) | attributes
         return other
 
+    def with_penalty(self, penalty: Penalty | None) -> Self:
+        """A copy with this `Penalty` in place of all its penalties."""
+        return self.replace(l2=0.0, l1=0.0, extra_penalty=penalty)
+
     @property
     def layout(self) -> Layout:
         """Converts between the model's trainable parameters and one flat vector."""

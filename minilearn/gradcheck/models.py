@@ -111,7 +111,7 @@ def _add_logistic_reference(objective: Objective, tested: FunctionUnderTest) -> 
         total = objective.rows.total
         return value / total, flatten(named[name] for name in trainable(layer)) / total
 
-    unpenalised = objective.replace(l2=0.0, l1=0.0, extra_penalty=None)
+    unpenalised = objective.with_penalty(None)
     for v in tested.point, shrunk(tested):
         if not math.isclose(textbook(v)[0], unpenalised.value_at(v), rel_tol=SAME_VALUE):
             return

@@ -86,7 +86,7 @@ class Hessian:
         for name, value in vars(self).items():
             if not hasattr(type(self), name):  # cached properties depend on the penalty
                 setattr(other, name, value)
-        other.objective = self.objective.replace(extra_penalty=penalty)
+        other.objective = self.objective.with_penalty(penalty)
         other.penalty, other.free = penalty, free
         return other
 
@@ -95,7 +95,8 @@ class BlockProduct:
     """Multiplies by the Hessian of the summed loss of a block of rows.
 
     Conjugate gradients visit the same blocks many times. So autograd's trace of a block is kept,
-    which halves the work, for as many rows as have BLOCK_CELLS outputs in the `widest` layer.
+    which halves the work. To bound the memory, traces are kept for only `BLOCK_CELLS / widest`
+    rows, where `widest` is the width of the widest layer.
     """
 
     def __init__(self, loss: BlockLoss, vector: Array, widest: int) -> None:
@@ -132,7 +133,7 @@ class GeneralHessian(Hessian):
         if (self.scales == 1).all():  # only the Hessian itself shows the parameters' units
             return Cholesky(matrix, unit_scales(matrix.diagonal()))
         # A saturated hidden unit has almost no curvature. Scaled by its own diagonal, it would be
-        # given a huge step, so all entries share one scale apart from the units of their inputs.
+        # given a huge step, so each scale is one common factor times the spread of its input.
         scales = np.where(self.scales > 0, self.scales, 1)[self.free]
         largest = np.abs(matrix / scales / scales[:, None]).max(initial=0)
         return Cholesky(matrix, scales * np.sqrt(largest or 1))

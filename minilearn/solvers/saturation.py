@@ -99,7 +99,7 @@ def separating_direction(objective: Objective, vector: Array, plan: Plan) -> Arr
     """
     free, loss = ~objective.penalty.is_held, BlockLoss.of(objective)
     squares = loss._replace(row_losses=partial(_squared_unsaturated_moves, loss.row_losses))
-    unpenalised = objective.replace(extra_penalty=Penalty(np.zeros(len(vector))))
+    unpenalised = objective.with_penalty(Penalty(np.zeros(len(vector))))
     gram = hessian_at(unpenalised, vector, plan, free, None, squares)
     direction = vector * free
     for _ in range(2):  # the second round removes what rounding left of the first

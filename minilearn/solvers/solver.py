@@ -90,7 +90,7 @@ def minimize(
     if fixed is not None:
         lower, upper = objective.penalty.bounds or (-np.inf, np.inf)
         bounds = np.where(fixed, start, lower), np.where(fixed, start, upper)
-        objective = objective.replace(extra_penalty=replace(objective.penalty, bounds=bounds))
+        objective = objective.with_penalty(replace(objective.penalty, bounds=bounds))
     penalty, method = objective.penalty, method or ("lbfgs" if plan.prefers_lbfgs else "newton")
     solver = Solver(objective, plan, tol, method, MEMORY, direction)
     with numerical_settings(len(start)):

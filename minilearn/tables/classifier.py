@@ -251,12 +251,12 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
     @property
     def coef_(self) -> Array:
         """In the columns' units, of shape (1, terms), or (classes, terms) against the first."""
-        return logistic.against_first(self.encoding_.to_own_units @ self.coefficients_)[:-1].T
+        return logistic.against_first(self.encoding_.to_user_units @ self.coefficients_)[:-1].T
 
     @property
     def intercept_(self) -> Array:
         """The log-odds where every number is 0 and every level is its column's reference."""
-        return logistic.against_first(self.encoding_.to_own_units @ self.coefficients_)[-1]
+        return logistic.against_first(self.encoding_.to_user_units @ self.coefficients_)[-1]
 
     @property
     def interactions_(self) -> list[tuple[Any, ...]]:
@@ -275,7 +275,7 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         steps = np.where(numbers.is_two_valued, np.ptp(numbers.ranges, axis=0), numbers.std)
         units = dict(zip(numbers.names(encoding.names), steps.tolist()))
         for term in (term for term in encoding.terms if len(term.columns) > 1):
-            indices = [numbers.places[i] for i in term.columns if i in numbers.places]
+            indices = [numbers.index_of[i] for i in term.columns if i in numbers.index_of]
             units |= dict.fromkeys(term.names(encoding.names), float(steps[indices].prod()))
         return units
 

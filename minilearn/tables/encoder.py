@@ -73,7 +73,7 @@ class TakesTables(BaseEstimator):
         encoding, numbers = self.encoding_, self.encoding_.numbers
         count, treatment = len(encoding.names), ["ignored"] * len(encoding.names)
         with_terms = {term.columns[0] for term in encoding.terms}
-        for i, j in numbers.places.items():
+        for i, j in numbers.index_of.items():
             if numbers.std[j] or i in with_terms:
                 treatment[i] = numbers.readings.get(j, NUMBER).kind + " curve" * (
                     i in encoding.curves

@@ -55,7 +55,7 @@ class ModuleClassifier(ClassifierMixin, BaseEstimator):
         self.callbacks, self.rng = callbacks, rng
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Build a new module and train it. After an error, an earlier fit is still whole."""
+        """Build a new module and train it. If that fails, the previous fitted model is kept."""
         if isinstance(self.build, Module) or not callable(self.build):
             raise TypeError(
                 "build must be a function that makes a new module for each fit, such as "
@@ -73,8 +73,8 @@ class ModuleClassifier(ClassifierMixin, BaseEstimator):
         model, loss = self._model_and_loss(model, x[:1], classes)
         optimizer = deepcopy(self.optimizer) or Adam(0.01)
         trainer = Trainer(model, loss, optimizer, self.callbacks, rng=rng)
-        numbers = np.maximum(labels.read(y), 0)  # a label may be unseen only in a row of no weight
-        history = trainer.fit(x, numbers, self.epochs, self.batch_size, None, weights, self.l2)
+        indices = np.maximum(labels.read(y), 0)  # a label may be unseen only in a row of no weight
+        history = trainer.fit(x, indices, self.epochs, self.batch_size, None, weights, self.l2)
 
         validate_data(self, X, skip_check_array=True)  # notes the columns
         self.classes_, self.model_, self.loss_, self.history_ = labels.classes, model, loss, history
@@ -118,9 +118,14 @@ class ModuleClassifier(ClassifierMixin, BaseEstimator):
     @available_if(_gives_probabilities)
     def predict_proba(self, X: Any) -> Array:
         """A column for each class of `classes_`."""
-        p = self._output(X).linked()
+        p = (output := self._output(X)).linked()
         if isinstance(self.loss_, BCEWithLogitsLoss):
             p = primitives.sigmoid(p)
+        elif not output.link and self.loss_.takes != "probabilities":
+            raise ValueError(
+                "It is not known that the module gives probabilities. End it with Sigmoid() or "
+                "Softmax(), or give the class of its loss the attribute takes = 'probabilities'."
+            )
         return np.hstack([1 - p, p]) if p.shape[1] == 1 else p
 
     def __sklearn_tags__(self) -> Any:

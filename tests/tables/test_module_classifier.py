@@ -108,3 +108,12 @@ def test_a_grid_search_over_a_network_on_a_raw_table(table):
     search = GridSearchCV(pipeline, grid, scoring="neg_log_loss", cv=2, n_jobs=2)
     search.fit(*table("telco_churn"))
     assert search.best_params_ == {"moduleclassifier__l2": 0.001} and search.best_score_ > -0.44
+
+
+def test_outputs_of_an_unknown_kind_are_not_given_as_probabilities():
+    class Undeclared(ml.Loss):
+        def forward(self, z, y):
+            return anp.logaddexp(0, z[:, 0]) - y[:, 0] * z[:, 0]
+
+    with pytest.raises(ValueError, match="not known that the module gives probabilities"):
+        ml.ModuleClassifier(line, loss=Undeclared(), epochs=2).fit(X, y).predict_proba(X)

@@ -47,7 +47,7 @@ class HashedRows(NamedTuple):
 def without_copies(data: TrainingRows, survey: Survey, is_likelihood: bool) -> TrainingRows | None:
     """The rows under sampling weights if their repeats are copies, and otherwise None.
 
-    The test is made twice: of the repeats that whole weights claim, and then of the rows
+    The test is made twice: of the repeats that integer weights claim, and then of the rows
     themselves. The first of each set of copies gets the weight of them all, and the others 0.
     Plain maximum likelihood takes the rows as they are, so there only the weights are judged.
     """

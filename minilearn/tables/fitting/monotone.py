@@ -106,7 +106,7 @@ class Monotone:
 
     def _broken(self, vector: Array) -> Array:
         """The rows a of the inequalities `a @ vector >= 0` that fail, the worst of each piece."""
-        rows = np.vstack([column.least(vector) for column in self.constraints])
+        rows = np.vstack([column.tightest(vector) for column in self.constraints])
         return rows[rows @ vector < 0]
 
     def _step(self, point: Point, solve: Callable[[Array], Array]) -> Array:

@@ -23,43 +23,52 @@ class RowCounts(NamedTuple):
     weights: Array  # the total weight of the complete rows of each class
     column_sums: Array  # each column of the design matrix, summed over those rows of each class
     left_out: float
-    by_marker: Array  # the rows in which each marker is 1
+    by_indicator: Array  # the rows in which each missing-value indicator is 1
 
 
-def missing_markers(encoding: Encoding) -> Array:
+def missing_indicators(encoding: Encoding) -> Array:
     """The columns of the design matrix that are 1 where a value is missing.
 
     A far-off code such as -999 counts as missing, unless most rows have it, as with 999 for
     "never". Blanks do not count in a column that has only one other value, such as a tick box.
     """
-    markers = []
+    indicators = []
     for term, span in encoding.spans.items():
         if term.missing is not None:
-            markers.append(span.start + term.missing)
+            indicators.append(span.start + term.missing)
         elif term.marks_far_values and term.means[0] < 0.5:
-            markers.append(span.start)
+            indicators.append(span.start)
     constants = np.flatnonzero(encoding.numbers.std == 0)
     varying = np.setdiff1d(encoding.reported, constants)
-    terms = np.bincount(encoding.sources[varying], minlength=len(encoding.effects))
-    return np.array([i for i in markers if terms[encoding.sources[i]] > 1], int)
+    coefficients_per_effect = np.bincount(
+        encoding.sources[varying], minlength=len(encoding.effects)
+    )
+    return np.array(
+        [i for i in indicators if coefficients_per_effect[encoding.sources[i]] > 1], int
+    )
 
 
-def count_rows(fit: Fit, markers: Array) -> RowCounts:
+def count_rows(fit: Fit, indicators: Array) -> RowCounts:
     rows, encoding, fractions = fit.objective.rows, fit.encoding, fit.labels.fractions
     if encoding.terms or encoding.numbers.is_two_valued.any() or fit.weight_kind != "counts":
-        return RowCounts(*rows.sum(partial(_count_block, markers, len(fractions), fit.weight_kind)))
-    # Only the sums of indicators are ever used, so a table of plain numbers saves the pass.
+        return RowCounts(
+            *rows.sum(partial(_count_block, indicators, len(fractions), fit.weight_kind))
+        )
+    # Only the sums of indicators are ever used, so a table of plain numeric columns, which has no
+    # `terms` beside its `numbers`, saves the pass.
     counts, unknown = fractions * rows.total, np.full((encoding.size, len(fractions)), np.nan)
     return RowCounts(counts, counts, unknown, 0, np.zeros(0))
 
 
-def _count_block(markers: Array, classes: int, weight_kind: str, block: Batch) -> tuple[Array, ...]:
+def _count_block(
+    indicators: Array, classes: int, weight_kind: str, block: Batch
+) -> tuple[Array, ...]:
     counts = row_counts(block, weight_kind)
-    complete = is_complete(markers, block) * 1.0
+    complete = is_complete(indicators, block) * 1.0
     labels = (np.arange(classes)[:, None] == block.y.T) * complete  # (classes, rows)
     sums = matrix(block.x).transposed_times(np.vstack([labels * counts, counts]).T)
     left_out = counts @ (1 - complete)
-    return labels @ counts, labels @ block.weights, sums[:, :-1], left_out, sums[markers, -1]
+    return labels @ counts, labels @ block.weights, sums[:, :-1], left_out, sums[indicators, -1]
 
 
 def row_counts(block: Batch, weight_kind: str) -> Array:
@@ -67,18 +76,18 @@ def row_counts(block: Batch, weight_kind: str) -> Array:
     return block.weights if weight_kind == "counts" else (block.weights > 0) * 1.0
 
 
-def is_complete(markers: Array, batch: Batch) -> Array:
-    if not len(markers):
+def is_complete(indicators: Array, batch: Batch) -> Array:
+    if not len(indicators):
         return np.ones(batch.x.shape[0], bool)
-    is_marker = np.isin(np.arange(batch.x.shape[1]), markers)
-    return matrix(batch.x).times(is_marker[:, None] * 1.0)[:, 0] == 0
+    is_indicator = np.isin(np.arange(batch.x.shape[1]), indicators)
+    return matrix(batch.x).times(is_indicator[:, None] * 1.0)[:, 0] == 0
 
 
-def complete_rows(rows: Rows, markers: Array) -> Rows:
+def complete_rows(rows: Rows, indicators: Array) -> Rows:
     """The same rows, with a weight of 0 for the incomplete ones."""
-    return rows.map(partial(_reweighted, markers)).prepared() if len(markers) else rows
+    return rows.map(partial(_reweighted, indicators)).prepared() if len(indicators) else rows
 
 
-def _reweighted(markers: Array, batch: Batch) -> Batch:
+def _reweighted(indicators: Array, batch: Batch) -> Batch:
     weights = 1.0 if batch.weights is None else batch.weights
-    return batch._replace(weights=weights * is_complete(markers, batch))
+    return batch._replace(weights=weights * is_complete(indicators, batch))

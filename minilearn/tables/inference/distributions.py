@@ -26,7 +26,7 @@ class JointEstimate:
     """
 
     coefficients: Array  # a row for each column and the bias, and a column for each contrast
-    has_rows: Array  # for each column: False for markers, and for levels without complete rows
+    has_rows: Array  # for each column: False for indicators, and for levels without complete rows
     covariance: Array  # of the `dense` coefficients, and then of those of the level means
     dense: Array
     levels: Array

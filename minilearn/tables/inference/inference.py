@@ -12,7 +12,7 @@ from minilearn.tables.fitting.aliasing import INTERCEPT, is_copy
 from minilearn.tables.fitting.fitted import Fit
 from minilearn.tables.fitting.logistic import contrast_matrix
 from minilearn.tables.fitting.priors.prior import SHARED
-from minilearn.tables.inference.complete_rows import RowCounts, count_rows, missing_markers
+from minilearn.tables.inference.complete_rows import RowCounts, count_rows, missing_indicators
 from minilearn.tables.inference.distributions import JointEstimate, ModelPosterior
 from minilearn.tables.inference.profiles import Profile
 from minilearn.tables.inference.uncertainty import Uncertainty
@@ -57,19 +57,23 @@ class Inference:
 
     @staticmethod
     def of(fit: Fit) -> Inference:
-        markers = np.zeros(0, int) if fit.priors.l1 else missing_markers(fit.encoding)
-        counts = count_rows(fit, markers)
+        indicators = np.zeros(0, int) if fit.priors.l1 else missing_indicators(fit.encoding)
+        counts = count_rows(fit, indicators)
         try:
             if fit.priors.l1:
                 raise NoEstimate("L1 chose the terms from these rows")
             with np.errstate(all="ignore"):
-                model = fit_unshrunk(fit, markers, counts)
+                model = fit_unshrunk(fit, indicators, counts)
                 known = Uncertainty(fit, model, counts.by_class.sum())
-                found = _with_estimates(_outline(fit, markers, counts), known, markers, counts)
+                found = _with_estimates(
+                    _outline(fit, indicators, counts), known, indicators, counts
+                )
         except NoEstimate as reason:
-            found = _without_estimates(fit, markers, counts, str(reason))
+            found = _without_estimates(fit, indicators, counts, str(reason))
         except (NotFiniteError, np.linalg.LinAlgError):  # the model that predicts is still sound
-            found = _without_estimates(fit, markers, counts, "the unpenalised fit did not converge")
+            found = _without_estimates(
+                fit, indicators, counts, "the unpenalised fit did not converge"
+            )
         return found if found.distribution else replace(found, posterior=ModelPosterior.of(fit))
 
     def to_saved(self) -> dict[str, Any]:
@@ -84,7 +88,7 @@ class Inference:
         return found
 
 
-def _outline(fit: Fit, markers: Array, counts: RowCounts) -> Inference:
+def _outline(fit: Fit, indicators: Array, counts: RowCounts) -> Inference:
     """The parts that need no estimates: the rows of the table, and the counts of the heading."""
     encoding, untested = fit.encoding, np.full(len(fit.contrasts.classes), np.nan)
     reported, effects = encoding.reported, encoding.sources[encoding.reported]
@@ -92,7 +96,7 @@ def _outline(fit: Fit, markers: Array, counts: RowCounts) -> Inference:
     is_curved = (reported < len(encoding.numbers.columns)) & np.isin(effects, effects[is_penalised])
     terms = np.flatnonzero(is_penalised | is_curved)
     first = terms[np.unique(effects[terms], return_index=True)[1]]
-    missing = np.bincount(encoding.sources[markers], counts.by_marker)
+    missing = np.bincount(encoding.sources[indicators], counts.by_indicator)
     return Inference(
         LIKELIHOOD if fit.priors.is_likelihood else FIRTH,
         hidden=np.setdiff1d(terms, first),
@@ -103,16 +107,16 @@ def _outline(fit: Fit, markers: Array, counts: RowCounts) -> Inference:
     )
 
 
-def _without_estimates(fit: Fit, markers: Array, counts: RowCounts, reason: str) -> Inference:
-    found = replace(_outline(fit, markers, counts), caveat=f"no test: {reason}")
+def _without_estimates(fit: Fit, indicators: Array, counts: RowCounts, reason: str) -> Inference:
+    found = replace(_outline(fit, indicators, counts), caveat=f"no test: {reason}")
     if fit.priors.is_likelihood and not counts.left_out:  # the classifier itself is unshrunk
         contrasts = contrast_matrix(fit.priors.outputs)
-        found.estimates = fit.encoding.to_own_units @ fit.coefficients @ contrasts
+        found.estimates = fit.encoding.to_user_units @ fit.coefficients @ contrasts
     return found
 
 
 def _with_estimates(
-    found: Inference, known: Uncertainty, markers: Array, counts: RowCounts
+    found: Inference, known: Uncertainty, indicators: Array, counts: RowCounts
 ) -> Inference:
     fit, model = known.fit, known.model
     found.estimates = np.where(known.is_free[known.columns, None], known.estimates, np.nan)
@@ -125,7 +129,7 @@ def _with_estimates(
         found.aic = 2 * (known.parameters - found.log_likelihood)
     found.column_sums, found.distribution = counts.column_sums, JointEstimate.of(known, counts)
 
-    _note_terms(found, known, markers)
+    _note_terms(found, known, indicators)
     for effect in np.unique(fit.encoding.sources).tolist():
         test, reason = known.test(effect)
         found.tests[effect] = np.array(test)
@@ -152,9 +156,9 @@ def _caveat(fit: Fit, clusters: int | None) -> str:
     return "; ".join(notes)
 
 
-def _note_terms(found: Inference, known: Uncertainty, markers: Array) -> None:
+def _note_terms(found: Inference, known: Uncertainty, indicators: Array) -> None:
     model, names = known.model, known.fit.encoding.coefficient_names
-    is_noted = np.isin(known.columns, [*model.aliased, *markers]) | known.is_separating
+    is_noted = np.isin(known.columns, [*model.aliased, *indicators]) | known.is_separating
     for term in np.flatnonzero(is_noted).tolist():
         column, effect = int(known.columns[term]), int(known.effects[term])
         if column in model.references:

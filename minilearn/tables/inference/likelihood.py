@@ -17,14 +17,15 @@ from minilearn.tables.inference.random_effects import VariationalTerm
 # In log-likelihood. A fit that stalls nearer than this to its maximum is within a fifth of a
 # standard error, and is accepted.
 STALL_TOL = 0.02
-# Maximum likelihood is finite if Newton's step changes no logit by 1/2, and so no log-odds by 1:
-# the linearised residuals then keep their signs, and solve the score equations.
+# If Newton's step changes every class's score by under 1/2, the log-odds between any two classes
+# change by under 1. The linearised residuals then keep their signs and solve the score equations,
+# which proves that maximum likelihood is finite.
 FINITE_STEP = 0.45
 
 
 @dataclass
 class Likelihood:
-    """A linear objective, whose penalty holds some entries in place and gives others a prior."""
+    """A linear model's objective, whose penalty fixes some coefficients and gives some a prior."""
 
     objective: Objective  # memoised, so that asking again about the last point costs no pass
     plan: Plan
@@ -38,7 +39,7 @@ class Likelihood:
         """To within `tol` in log-likelihood. `constraints @ vector` stays as it is at `start`."""
         total, parts = self.plan.rows.total, list(filter(None, [self.jeffreys, self.variational]))
         found = minimize(
-            _with_penalty(self.objective, function=Sum(parts) if parts else None),
+            _changing_penalty(self.objective, function=Sum(parts) if parts else None),
             start,
             self.plan,
             tol / total / self.scale,
@@ -54,21 +55,22 @@ class Likelihood:
         """The Laplace approximation, without the curvature of Firth's penalty, as in logistf."""
         objective = self.plan.sampled(self.objective)
         if self.variational:
-            objective = _with_penalty(objective, diagonal=self.variational.at(vector).ridge)
-        if self.jeffreys and self.jeffreys.max_dense is None:  # it measures the same Hessian
+            objective = _changing_penalty(objective, diagonal=self.variational.at(vector).ridge)
+        if self.jeffreys and self.jeffreys.max_dense is None:
+            # Firth's penalty has already computed the whole information matrix, so reuse that.
             return self.jeffreys.information(vector).under(objective.penalty)
         return Posterior(objective, vector, self.plan)
 
     def log_likelihood(self, maximum: Minimum) -> float:
         """At `maximum.refined`, by Taylor's expansion about the last point that was evaluated."""
-        loss, gradient = self.objective.replace(extra_penalty=None).slope_at(maximum.vector)
+        loss, gradient = self.objective.with_penalty(None).slope_at(maximum.vector)
         loss += (gradient - maximum.gradient / 2) @ (maximum.refined - maximum.vector)
         return float(-self.plan.rows.total * loss)
 
     def separating_direction(self, posterior: Posterior) -> Array | None:
         """The direction in which the estimate would diverge without Firth's penalty, if any."""
         vector = posterior.vector
-        objective = self.objective.replace(extra_penalty=posterior.penalty)
+        objective = self.objective.with_penalty(posterior.penalty)
         step = -posterior.solve(objective.slope_at(vector)[1])
         if largest_move(self.plan.sampled(objective), vector, step) < FINITE_STEP:
             return None
@@ -91,8 +93,8 @@ class Sum:
         return np.zeros_like(directions)
 
 
-def _with_penalty(objective: Objective, **changes: Any) -> Objective:
-    return objective.replace(extra_penalty=replace(objective.penalty, **changes))
+def _changing_penalty(objective: Objective, **changes: Any) -> Objective:
+    return objective.with_penalty(replace(objective.penalty, **changes))
 
 
 def _constrained_step(constraints: Array, point: Point, solve: Any) -> Array:

@@ -1,6 +1,6 @@
 """The standard errors of the unshrunk model's terms, and the tests of its effects.
 
-A term is a row of `Encoding.to_own_units`: a reported coefficient or, last, the intercept. A
+A term is a row of `Encoding.to_user_units`: a reported coefficient or, last, the intercept. A
 contrast is a class against the first class. An effect is an index into `Encoding.effects`.
 """
 
@@ -94,7 +94,7 @@ class Uncertainty:
 
     def _term_combinations(self) -> Any:
         """A sparse matrix that gives each term from the rows of the model's coefficients."""
-        cells, bias = self.fit.encoding.to_own_units.tocoo(), self.fit.encoding.size
+        cells, bias = self.fit.encoding.to_user_units.tocoo(), self.fit.encoding.size
         columns = np.where(cells.col == bias, self.size - 1, cells.col)
         # The intercept is measured at a random effect of 0, and not at one of its levels.
         is_reference = (cells.row == cells.shape[0] - 1) & self.model.is_level[columns]
@@ -232,15 +232,15 @@ class Uncertainty:
             p_values[:] = [self._penalised_test(effect, unit[:, None]).p_value for unit in units]
 
         columns = np.flatnonzero(encoding.sources == effect)
-        first, span = columns[self.is_penalised[columns]][0], 0.0
+        first, effect_range = columns[self.is_penalised[columns]][0], 0.0
         if len(encoding.effects[effect]) == 1:
             shown, design = effect_grid(encoding, encoding.effects[effect])
             values = design @ self.model.coefficients[columns] @ self.contrasts
-            span = np.ptp(values[np.equal(shown["note"], "")], axis=0).max()
+            effect_range = np.ptp(values[np.equal(shown["note"], "")], axis=0).max()
         deviation = np.sqrt(np.sum(self.contrasts[:, 0] ** 2) / self.precisions[first * outputs])
-        term = next(term for term, own in encoding.spans.items() if own.start == first)
+        term = next(term for term, span in encoding.spans.items() if span.start == first)
         df = self.effective_df[self._joint_columns(effect)].sum() / len(units)
-        return p_values, f"{term.describe(span, deviation)}, {df:.1f} degrees of freedom"
+        return p_values, f"{term.describe(effect_range, deviation)}, {df:.1f} degrees of freedom"
 
     def _joint_columns(self, effect: int) -> Array:
         """An effect's free columns. A random effect's include its level means."""

@@ -86,16 +86,16 @@ def needs_sandwich(fit: Fit) -> bool:
     return fit.weight_kind == "sampling" or fit.objective.rows.head.groups is not None
 
 
-def fit_unshrunk(fit: Fit, markers: Array, counts: RowCounts) -> Unshrunk:
-    """Fit the complete rows, which are those without any of the `markers`."""
+def fit_unshrunk(fit: Fit, indicators: Array, counts: RowCounts) -> Unshrunk:
+    """Fit the complete rows, which are those without any of the `indicators`."""
     encoding, priors, outputs = fit.encoding, fit.priors, fit.priors.outputs
     is_plain = unpenalised_terms(encoding, priors)  # the columns to estimate without a prior
-    is_plain[markers] = False
+    is_plain[indicators] = False
     if not counts.by_class.all():
         raise NoEstimate("a class has no complete rows")
     if not priors.is_likelihood:
         _check_size(fit, is_plain.sum(), counts)
-    rows = complete_rows(fit.objective.rows, markers)
+    rows = complete_rows(fit.objective.rows, indicators)
 
     # Add Mundlak's means, and hold the aliased columns. `start` keeps the classifier's log-odds.
     aliased, references = _levels_without_rows(fit, is_plain, counts)
@@ -123,7 +123,7 @@ def fit_unshrunk(fit: Fit, markers: Array, counts: RowCounts) -> Unshrunk:
     def maximise_from(coefficients: Array) -> Unshrunk:
         vector = coefficients.ravel()
         bounds = np.where(is_free, -np.inf, vector), np.where(is_free, np.inf, vector)
-        objective = unbounded.replace(extra_penalty=Penalty(ridge, bounds=bounds))
+        objective = unbounded.with_penalty(Penalty(ridge, bounds=bounds))
         likelihood = _likelihood(
             fit, objective, plan, coefficients, random, counts.weights / rows.total
         )
@@ -151,7 +151,7 @@ def _check_size(fit: Fit, terms: int, counts: RowCounts) -> None:
     # wide to say anything. Its deviance is below twice its number of parameters.
     rows, parameters = fit.objective.rows, terms * (len(counts.weights) - 1)
     work = rows.shape[0] * parameters**2
-    loss = rows.total * fit.objective.replace(extra_penalty=None).value_at(fit.last_point.ravel())
+    loss = rows.total * fit.objective.with_penalty(None).value_at(fit.last_point.ravel())
     has_small_class = work > LONG_WORK and counts.weights.min() < terms
     if has_small_class or (work > budgets.CHEAP_WORK and loss < parameters):
         raise NoEstimate(f"{TOO_MANY}, since they separate a class")

@@ -30,9 +30,11 @@ FLOAT_DIGITS = 16  # a float64 keeps no more, so longer runs of digits are codes
 # Telling levels from numbers or dates that have a few stray words among them:
 COMMONEST_CELLS = 20  # if these are all words, the column holds levels
 JUDGED_CELLS = 500  # distinct values, which are enough to judge by
-FEW_STRAYS, STRAY_FRACTION = 3, 0.25  # more words than both of these are levels
-MOST_ANSWERS = 6  # whole numbers that, beside a word, are answers to a question: 1, 2, 3, never
-MOST_STEPS = 100  # whole numbers that, beside bounds such as >20, lose little as levels
+# A column holds levels if its words exceed both this count and this fraction of its other values.
+FEW_STRAYS, STRAY_FRACTION = 3, 0.25
+# Up to this many distinct integers are levels, if they are mixed with a word such as "never", or
+# with bounds such as ">20".
+MAX_LEVELS_WITH_WORDS, MAX_LEVELS_WITH_BOUNDS = 6, 100
 
 
 class _Unclear(Exception):
@@ -157,7 +159,7 @@ def _ambiguity(name: Any, cell: str, readings: list[Reading]) -> str:
 
 
 def _refuse_strays(name: Any, distinct: Array, unread: list[Any]) -> None:
-    """No reading fits every cell. Raise if one fits nearly all, since those are then no levels."""
+    """Raise if nearly all cells parse: the column holds numbers or dates, with a few bad cells."""
     if not any(map(_readings_for, distinct[:COMMONEST_CELLS])):
         return
     if len(distinct) > JUDGED_CELLS:  # chosen by a hash, so that the order of rows does not matter
@@ -177,7 +179,8 @@ def _refuse_strays(name: Any, distinct: Array, unread: list[Any]) -> None:
     if best.kind == "number":
         are_whole = all(number.is_integer() for number in parsed[best].values())
         have_digits = all(re.search(r"\d", as_text(cell)) for cell in strays)
-        most_levels = MOST_STEPS if have_digits and second_best <= FEW_STRAYS else MOST_ANSWERS
+        are_bounds = have_digits and second_best <= FEW_STRAYS
+        most_levels = MAX_LEVELS_WITH_BOUNDS if are_bounds else MAX_LEVELS_WITH_WORDS
         repeats_header = as_text(name) in map(as_text, strays)
         if are_whole and not repeats_header and len(parsed[best]) <= most_levels:
             return

@@ -16,7 +16,10 @@ from minilearn.tables.reading.table import Table
 
 @dataclass
 class TrainingRows:
-    """A count weight stands for that many rows. Of sampling weights, only the ratios matter."""
+    """The checked training rows, with their count and their total weight.
+
+    A count weight stands for that many rows. Of sampling weights, only the ratios matter.
+    """
 
     rows: Rows
     count: int
@@ -26,7 +29,7 @@ class TrainingRows:
 
     def copied(self) -> TrainingRows | None:
         """The same rows in new arrays, or None if they are large or not in memory."""
-        if not isinstance(self.rows, InMemory) or self.rows.example.size > budgets.MEMORY_CELLS:
+        if not isinstance(self.rows, InMemory) or self.rows.batch.x.size > budgets.MEMORY_CELLS:
             return None
         return replace(self, rows=self.rows.map(_copied))
 
@@ -56,7 +59,7 @@ def design_effect(sums: Array, squares: Array) -> float:
 
 
 def training_rows(rows: Rows, labelled: bool, weight_kind: Any = None) -> TrainingRows:
-    """Unless `weight_kind` says otherwise, whole weights are counts and others sampling weights."""
+    """Without `weight_kind`, weights are counts if all are integers, and else sampling weights."""
     if weight_kind not in (None, "counts", "sampling"):
         raise ValueError(f"weight_kind must be 'counts' or 'sampling', not {weight_kind!r}.")
     Table(rows.example).check_layout()

@@ -68,7 +68,10 @@ def _summary_interval(
 
     if len(terms) == 1 and (profiles := inference.profiles.get(terms[0])):
         # The effect is a multiple of this one term, unless a product also contributes to the term.
-        column, combination = encoding.reported[terms[0]], encoding.to_own_units[terms].toarray()[0]
+        column, combination = (
+            encoding.reported[terms[0]],
+            encoding.to_user_units[terms].toarray()[0],
+        )
         if set(np.flatnonzero(combination)) <= set(columns):
             multiples = design.toarray()[:, columns == column] - encoding.means[column]
             ends = [profiles[contrast].value_at(side * ndtri(ALPHA / 2)) for side in (1, -1)]

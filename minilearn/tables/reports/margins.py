@@ -93,7 +93,7 @@ def _changes(results: Results, has_rows: Array) -> dict[int, Change]:
                 if level != reference:
                     by_column[span.start + level] = Change(column, reference, level)
         elif term.missing is not None and has_rows[span.start]:  # a tick box of 1 or nothing
-            by_column[span.start] = Change(column, numbers.mean[numbers.places[column]], np.nan)
+            by_column[span.start] = Change(column, numbers.mean[numbers.index_of[column]], np.nan)
     reported = encoding.reported.tolist()
     return {term: by_column[column] for term, column in enumerate(reported) if column in by_column}
 
@@ -143,7 +143,7 @@ def _ends_of(results: Results, cells: Cells, column: int, start: Any, end: Any) 
     if start is not None:
         return (start, end), 1
     numbers, x = results.encoding.numbers, cells.number(column)
-    j = numbers.places[column]
+    j = numbers.index_of[column]
     # The difference is one-sided at the ends of the training range, beyond which a curve is flat.
     start = x - STEP * numbers.std[j] * (x != numbers.ranges[0, j])
     end = x + STEP * numbers.std[j] * (x != numbers.ranges[1, j])

@@ -63,7 +63,7 @@ def _check_names(encoding: Encoding, keep: list[Any], outputs: list[str]) -> Non
             f"{LONGEST_NAME} bytes. Give that column or class a shorter name."
         )
     names = encoding.given_names
-    read = [names[i] for i in [*encoding.numbers.places, *encoding.categories]] + keep
+    read = [names[i] for i in [*encoding.numbers.index_of, *encoding.categories]] + keep
     _check_distinct(dict.fromkeys(names + keep), {*read}, "Rename one of the columns and fit again")
     _check_distinct(keep + outputs, {*outputs, *keep}, "Rename the class, or the column in a view")
 
@@ -87,7 +87,7 @@ def _reading(encoding: Encoding, parts: cells.Parts, joins: sql.Joins) -> tuple[
     """
     numbers, read, checked, tests, problems = encoding.numbers, Step(), Step(), [], []
     is_binary = np.isclose(numbers.std**2, numbers.mean * (1 - numbers.mean), 1e-9, atol=0)
-    for i in sorted([*numbers.places, *encoding.categories]):
+    for i in sorted([*numbers.index_of, *encoding.categories]):
         cell, number, code = _cell(encoding.given_names[i]), sql.number(i), sql.code(i)
         try:
             if category := encoding.categories.get(i):
@@ -95,7 +95,7 @@ def _reading(encoding: Encoding, parts: cells.Parts, joins: sql.Joins) -> tuple[
                 checked[code] = code
                 tests.append(f"CASE WHEN {code} <> {cells.DOUBTFUL} THEN 0 END")
                 continue
-            j = numbers.places[i]
+            j = numbers.index_of[i]
             read[number] = cells.as_number(
                 numbers.readings.get(j, NUMBER), cell, is_binary[j], parts
             )
@@ -111,7 +111,7 @@ def _reading(encoding: Encoding, parts: cells.Parts, joins: sql.Joins) -> tuple[
 
 
 def _logit(encoding: Encoding, coefficients: Array, joins: sql.Joins) -> str:
-    terms = [*map(encoding.main_term, encoding.numbers.places), *encoding.spans.items()]
+    terms = [*map(encoding.main_term, encoding.numbers.index_of), *encoding.spans.items()]
     parts = [term.sql(term.transform @ coefficients[span], joins) for term, span in terms]
     return sql.total(["doubt", sql.real(coefficients[-1]), *parts], "\n    + ")
 

@@ -47,7 +47,7 @@ def term_names(results: Results) -> Array:
 def term_statistics(results: Results, alpha: float) -> dict[str, Array]:
     """The summary's columns, each of shape (terms, contrasts)."""
     inference = results.inference
-    model = results.encoding.to_own_units @ results.coefficients @ results.contrasts.matrix
+    model = results.encoding.to_user_units @ results.coefficients @ results.contrasts.matrix
     unknown = np.full(model.shape, np.nan)
     coef = unknown if inference.estimates is None else results.sign * inference.estimates + 0.0
     errors = unknown if inference.errors is None else inference.errors.copy()
@@ -232,13 +232,13 @@ def _steps(results: Results, units: Any) -> Array:
     if not isinstance(units, Mapping | None):
         raise TypeError(f"units must be a dict such as {{'income': 10_000}}, not {units!r}.")
     for name, step in (units or {}).items():
-        if (column := encoding.find(name, "units")) not in encoding.numbers.places:
+        if (column := encoding.find(name, "units")) not in encoding.numbers.index_of:
             raise ValueError(f"units names {name!r}, which the model does not use as a number.")
         if isinstance(step, bool) or not (isinstance(step, Real) and 0 < float(step) < np.inf):
             raise ValueError(f"The unit of {name!r} must be a number above 0, not {step!r}.")
         pairs = [i for i, pair in enumerate(encoding.effects) if len(pair) > 1 and column in pair]
         steps[np.isin(encoding.sources, pairs)] *= float(step)
-        steps[encoding.numbers.places[column]] *= float(step)
+        steps[encoding.numbers.index_of[column]] *= float(step)
     return steps
 
 

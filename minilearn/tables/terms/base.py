@@ -23,7 +23,7 @@ class Cells(Matrix):
     """Rows of a table after parsing, which is what terms read. Input columns go by position."""
 
     numbers: Any  # a dense or sparse matrix, with NaN for missing values
-    places: Mapping[int, int]  # for each numeric input column, its index in `numbers`
+    index_of: Mapping[int, int]  # for each numeric input column, its index in `numbers`
     codes: Mapping[int, Array]  # for each categorical input column, the level of each row
 
     @property
@@ -36,28 +36,28 @@ class Cells(Matrix):
 
     def number(self, column: int) -> Array:
         if is_sparse(self.numbers):
-            return self.numbers[:, [self.places[column]]].toarray()[:, 0]
-        return self.numbers[:, self.places[column]].astype(float, copy=False)
+            return self.numbers[:, [self.index_of[column]]].toarray()[:, 0]
+        return self.numbers[:, self.index_of[column]].astype(float, copy=False)
 
     def replace(self, column: int, value: Any) -> Cells:
         """A copy of dense cells, with other numbers or other codes of levels in one column."""
         if column in self.codes:
             codes = {**self.codes, column: np.full(self.shape[0], value)}
-            return Cells(self.numbers, self.places, codes)
+            return Cells(self.numbers, self.index_of, codes)
         numbers = self.numbers.astype(float)
-        numbers[:, self.places[column]] = value
-        return Cells(numbers, self.places, self.codes)
+        numbers[:, self.index_of[column]] = value
+        return Cells(numbers, self.index_of, self.codes)
 
     def take(self, rows: slice | Array) -> Cells:
         codes = {column: codes[rows] for column, codes in self.codes.items()}
-        return Cells(matrix(self.numbers).take(rows), self.places, codes)
+        return Cells(matrix(self.numbers).take(rows), self.index_of, codes)
 
     @staticmethod
     def stack(parts: Sequence[Cells]) -> Cells:
         """The rows of all the parts, in float64."""
         numbers = matrix(parts[0].numbers).stack([part.numbers for part in parts])
         codes = {i: np.concatenate([part.codes[i] for part in parts]) for i in parts[0].codes}
-        return Cells(numbers.astype(float, copy=False), parts[0].places, codes)
+        return Cells(numbers.astype(float, copy=False), parts[0].index_of, codes)
 
 
 class Prior(NamedTuple):
@@ -83,7 +83,7 @@ class Term:
     reference: int | None = None  # the coefficient that reports compare the others with
     missing: int | None = None  # the coefficient that marks missing values
     is_exclusive = False  # whether each training row is nonzero in only one of the term's columns
-    marks_far_values = False
+    marks_far_values = False  # whether the term is an indicator of outlying values, such as -999
     is_searched = False  # whether a search chose the term, which invalidates tests of it
     note = ""  # a remark for the summary's row of the term's input column
 
@@ -146,7 +146,7 @@ class Term:
         """Values of the input column in the form that the user knows, such as dates or names."""
         return values
 
-    def describe(self, span: float, deviation: float) -> str:
+    def describe(self, effect_range: float, deviation: float) -> str:
         """The term in words, given the range of its effect and its prior's standard deviation."""
         return self.kind
 
@@ -158,7 +158,10 @@ class Term:
         return indices, self.means[indices], 1.0
 
     def uncentring(self, main_term: MainTerm, span: slice, size: int) -> Any:
-        """What the term adds to `Encoding.to_own_units`. Only a product adds anything."""
+        """The matrix that multiplies out a product of centred columns, or 0 for any other term.
+
+        It turns the product's coefficients into corrections to both main effects and to the bias.
+        """
         return 0
 
     def sql(self, heights: Sequence[Any], joins: Joins) -> str:

@@ -73,7 +73,7 @@ class Category(Groups):
     def as_given(self, values: Array) -> Any:
         return np.array(self.levels.names, object)[values]
 
-    def describe(self, span: float, deviation: float) -> str:
+    def describe(self, effect_range: float, deviation: float) -> str:
         return f"random effect of {len(self.means):,} levels, standard deviation {deviation:.2f}"
 
     def to_saved(self) -> dict[str, Any]:

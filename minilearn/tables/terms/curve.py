@@ -84,8 +84,8 @@ class Curve(Spline):
     def names(self, columns: Any) -> list[str]:
         return [f"{columns[self.column]}:ramp{k}" for k in range(len(self.means))]
 
-    def describe(self, span: float, deviation: float) -> str:
-        return f"curve: spans {span:.2f} in log-odds"
+    def describe(self, effect_range: float, deviation: float) -> str:
+        return f"curve: spans {effect_range:.2f} in log-odds"
 
 
 def quantile_knots(x: Array, weights: Array, ramps: int) -> Array:

@@ -13,7 +13,7 @@ from minilearn.tables.terms.base import Cells
 from minilearn.tables.terms.encoding import Encoding
 from minilearn.tables.terms.indicator import MISSING
 
-GRID_POINTS, PAIR_POINTS = 50, 11  # along a number, to show its own effect and to show a pair's
+GRID_POINTS, PAIR_POINTS = 50, 11  # for each numeric column, in a main effect and in a pair
 MOST_GRID_CELLS = 2**24  # grid points times coefficients: 128 MB
 SPREAD_ROWS = budgets.SAMPLE_ROWS // 4  # enough rows to measure a standard deviation to about 1%
 
@@ -44,7 +44,8 @@ def spreads(encoding: Encoding, weight: Array, rows: Rows) -> Array:
     numbers, count = encoding.numbers, len(encoding.numbers.columns)
     weight = weight - weight.mean(axis=1, keepdims=True) * (weight.shape[1] > 1)
     variances = np.zeros(len(encoding.effects))
-    variances[numbers.columns] = (weight[:count] ** 2).sum(1) * (numbers.std * numbers.factor) ** 2
+    design_std = numbers.std * numbers.factor  # of the columns as the design matrix holds them
+    variances[numbers.columns] = (weight[:count] ** 2).sum(axis=1) * design_std**2
     for i, category in encoding.categories.items():
         levels = weight[encoding.spans[category]]
         variances[i] = category.means @ ((levels - category.means @ levels) ** 2).sum(axis=1)
@@ -103,15 +104,15 @@ def _pair_grid(encoding: Encoding, pair: Any) -> tuple[dict[str, Any], Any]:
 
 
 def number_notes(encoding: Encoding, with_units: bool = True) -> dict[int, str]:
-    """What was done to the cells of each number, by its column of the design matrix."""
+    """How each numeric column was transformed, by its index in the design matrix."""
     numbers, notes = encoding.numbers, dict[int, list[str]]()
-    curved = [numbers.places[column] for column in encoding.curves]
+    curved = [numbers.index_of[column] for column in encoding.curves]
     for j, reading in numbers.readings.items():
         if with_units and reading.kind in ("date", "duration") and j not in curved:
             notes[j] = [f"{reading.kind}: per day"]
     for term in encoding.terms:
         if term.note:
-            notes.setdefault(numbers.places[term.columns[0]], []).append(term.note)
+            notes.setdefault(numbers.index_of[term.columns[0]], []).append(term.note)
     for j in np.setdiff1d(np.flatnonzero(np.isfinite(numbers.bounds).any(axis=0)), curved).tolist():
         low, high = numbers.bounds[:, j]
         notes.setdefault(j, []).append(f"clipped to between {low:.4g} and {high:.4g}")
@@ -144,8 +145,8 @@ class MonotoneConstraints:
         pieces = is_used[:, is_shared].any(axis=1)
         self._rises = [(span, rise[pieces]) for span, rise in zip(terms.values(), rises)]
 
-    def least(self, vector: Array) -> Array:
-        """For each piece, the row of A for the values of the other columns where it rises least."""
+    def tightest(self, vector: Array) -> Array:
+        """For each piece, the row of A with the least `A β` over the other columns' values."""
         rows = np.zeros((len(self._rises[0][1]), len(vector)))
         for span, rises in self._rises:
             rows[:, span] = rises[np.arange(len(rows)), (rises @ vector[span]).argmin(axis=1)]

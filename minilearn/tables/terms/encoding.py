@@ -108,7 +108,7 @@ class Encoding:
         """A column's category or line, and that term's columns of the design matrix."""
         if category := self.categories.get(column):
             return category, self.spans[category]
-        j = self.numbers.places[column]
+        j = self.numbers.index_of[column]
         return self.numbers.line(column), slice(j, j + 1)
 
     @cached_property
@@ -147,7 +147,7 @@ class Encoding:
         return sparse.csr_array((values, (rows, columns)), (count + 1, self.size + 1))
 
     @cached_property
-    def to_own_units(self) -> Any:
+    def to_user_units(self) -> Any:
         """As `to_reported`, for the columns in the user's units: neither centred nor scaled."""
         numbers, count = self.numbers, len(self.numbers.columns)
         scaled = sparse.diags_array(np.append(numbers.factor, np.ones(self.size + 1 - count)))
@@ -180,7 +180,7 @@ class Encoding:
         changes = [t for t in tallies if self.baseline.is_change(t, table.rows, len(positions))]
         if changes:
             warnings.warn(drift.describe(changes, table.rows, self.names), stacklevel=4)
-        return Cells(values, numbers.places, codes), has_missing
+        return Cells(values, numbers.index_of, codes), has_missing
 
     def design(self, cells: Cells, has_missing: bool) -> Any:
         """The design matrix. Numbers that need no change are passed through, not copied."""

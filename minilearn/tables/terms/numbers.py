@@ -38,7 +38,7 @@ class Numbers:
     factor: Array
 
     @cached_property
-    def places(self) -> dict[int, int]:
+    def index_of(self) -> dict[int, int]:
         """For each input column, its index j in the arrays and in the design matrix."""
         return {column: j for j, column in enumerate(self.columns.tolist())}
 
@@ -82,7 +82,7 @@ class Numbers:
         return values
 
     def line(self, column: int) -> Line:
-        return Line(self, self.places[column])
+        return Line(self, self.index_of[column])
 
     def prior(self) -> Prior:
         return Prior(self.scale * self.factor)

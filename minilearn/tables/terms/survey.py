@@ -81,7 +81,7 @@ def survey(data: TrainingRows, settings: Settings) -> Survey:
     kept = np.flatnonzero(numbers.is_useful | (not by_name))
     lines = numbers.lines(kept, readings, settings.standardize)
     if len(kept) < len(kinds.numbers):
-        rows = rows.map(partial(_keep_numbers, kept, lines.places))
+        rows = rows.map(partial(_keep_numbers, kept, lines.index_of))
     encoding = Encoding(
         given_names=list(table.X.columns) if by_name else names,
         by_name=by_name,

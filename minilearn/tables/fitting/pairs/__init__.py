@@ -30,13 +30,15 @@ def add_pairs(
     smooth = [pair for pair in pairs if all_smooth or encoding.curves.keys() & pair]
     for pair in pairs:
         if pair not in smooth:
-            # Without clipping, a product's slope would change sign far outside the training range.
-            terms.append(margins.product(encoding, sample, pair, any(i in monotone for i in pair)))
+            # If either column is monotone, clip the product's inputs to their training range, so
+            # that the slope cannot change its sign outside that range.
+            clips = any(column in monotone for column in pair)
+            terms.append(margins.product(encoding, sample, pair, clips))
             continue
         sides = [margins.smooth_margin(encoding, sample, column) for column in pair]
         count = margins.MAX_COEFFICIENTS // len(labels.contrasts().matrix) // len(smooth)
         if all(side.transform.size for side in sides):  # a column may be constant in the sample
-            terms.append(margins.smooth_pair(sides, sample, sample.fractions, count))
+            terms.append(margins.smooth_pair(sides, sample, sample.population_weights, count))
     return encoding.with_terms(terms), None
 
 

@@ -35,13 +35,14 @@ class Sample(NamedTuple):
     """All the rows, or if there are many, a case-control sample with equally many of each class.
 
     A rare class thus keeps all of its rows. Sampling by class changes only the biases of a logistic
-    model, so fits use the rows' original `weights`. Means over the whole table use `fractions`.
+    model, so fits use the rows' original `weights`. Means over the whole table use the
+    `population_weights`.
     """
 
     cells: Cells
     classes: Array
     weights: Array
-    fractions: Array  # the fraction of the table's total weight that each row stands for
+    population_weights: Array  # the fraction of the table's total weight that each row stands for
 
     @staticmethod
     def of(survey: Survey, labels: Labels, count: int) -> Sample:
@@ -52,8 +53,8 @@ class Sample(NamedTuple):
             chances = np.minimum(size / count / len(labels.fractions) / labels.fractions, 1)
         cells, classes, weights, *_ = zip(*survey.cells.reduce(partial(_drawn, labels, chances)))
         y, weight = np.concatenate(classes), np.concatenate(weights)
-        fractions = weight / chances[y]
-        return Sample(Cells.stack(cells), y, weight, fractions / fractions.sum())
+        represented = weight / chances[y]
+        return Sample(Cells.stack(cells), y, weight, represented / represented.sum())
 
 
 def _drawn(labels: Labels, chances: Array, batch: Batch) -> list[Batch]:
@@ -73,7 +74,9 @@ def product(encoding: Encoding, sample: Sample, columns: tuple[int, int], clips:
         )
     margins, labels, scales = zip(*(_centred(encoding, column, clips) for column in columns))
     u, v = (margin.design(sample.cells) for margin in margins)
-    return Product(margins, labels, scales[0] * scales[1], ((u.T * sample.fractions) @ v).ravel())
+    return Product(
+        margins, labels, scales[0] * scales[1], ((u.T * sample.population_weights) @ v).ravel()
+    )
 
 
 def _centred(encoding: Encoding, column: int, clips: bool) -> tuple[Term, list[str], float]:
@@ -96,7 +99,7 @@ def smooth_pair(
     Products whose sums are not above `floor` are left out too, but at least one is kept.
     """
     u, v = (margin.design(sample.cells) for margin in margins)
-    sizes, means = (u.T**2 * weights) @ v**2, (u.T * sample.fractions) @ v
+    sizes, means = (u.T**2 * weights) @ v**2, (u.T * sample.population_weights) @ v
     count = max(1, min(count, MAX_PRODUCTS, int(np.sum(sizes > floor))))
     products = np.array(np.unravel_index(np.argsort(-sizes, None, "stable")[:count], sizes.shape))
     return Pair(margins, products, means[*products])
@@ -107,7 +110,7 @@ def smooth_margin(encoding: Encoding, sample: Sample, column: int) -> Term:
     is_number = column not in encoding.categories
     margin = _hats(encoding, sample, column) if is_number else _level_groups(encoding, column)
     basis = margin.design(sample.cells)
-    means, gram = sample.fractions @ basis, (basis.T * sample.fractions) @ basis
+    means, gram = sample.population_weights @ basis, (basis.T * sample.population_weights) @ basis
     root = np.eye(len(means))  # the prior covariance of the basis's heights is root @ root.T
     if is_number and (present := means[:-1].sum()):
         walk = np.tri(len(means) - 1, k=-1)
@@ -138,6 +141,6 @@ def _hats(encoding: Encoding, sample: Sample, column: int) -> Term:
     knots = line.knots
     if column in encoding.curves:
         x = sample.cells.number(column).clip(*line.bounds)
-        quantiles = quantile_knots(x, sample.fractions, MAX_RAMPS)
+        quantiles = quantile_knots(x, sample.population_weights, MAX_RAMPS)
         knots = quantiles if len(quantiles) > 1 else knots
     return Spline(column, knots, knots[[0, -1]], np.eye(len(knots) + 1))

@@ -127,7 +127,7 @@ class PairSearch:
 
         Otherwise the search would spend pairs on detail that belongs to a single column.
         """
-        sample, weights = self.sample, self.sample.fractions
+        sample, weights = self.sample, self.sample.population_weights
         residuals, options = self._residuals(), []
         for column, curve in self.encoding.curves.items():
             x = sample.cells.number(column).clip(*self.encoding.numbers.line(column).bounds)

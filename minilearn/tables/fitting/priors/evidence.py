@@ -64,7 +64,7 @@ def improved_strengths(priors: Priors, groups: list[int], minimum: Minimum) -> t
         tried = np.append(np.exp(grid), strengths[group])
         values = evidence(means / variances, curvatures, tried)
         if group == SHARED and priors.total < FEW_ROWS:
-            values -= np.log1p(priors.unit_strength**2 / 2 / tried)
+            values -= np.log1p(priors.unit_variance_strength**2 / 2 / tried)
         strengths[group] = np.exp(peak(grid, values[:-1]) if values.any() else grid[-1])
         gain += values.max() - values[-1]
     return strengths, gain

@@ -42,9 +42,11 @@ class Priors:
         # Under this shared strength, the prior variance of the log-odds is about 1.
         numbers, starts = encoding.numbers, [span.start for span in encoding.spans.values()]
         spreads = numbers.std * numbers.factor / self.scales[: len(numbers.std)]
-        self.unit_strength = max(1.0, spreads @ spreads + np.sum(self.groups[starts] == SHARED))
+        self.unit_variance_strength = max(
+            1.0, spreads @ spreads + np.sum(self.groups[starts] == SHARED)
+        )
         self.strengths = np.full(self.groups.max(initial=0) + 1, INITIAL_STRENGTH)
-        self.strengths[SHARED] = self.unit_strength if l2 is None else l2 * total
+        self.strengths[SHARED] = self.unit_variance_strength if l2 is None else l2 * total
         self.is_learned = np.arange(len(self.strengths)) != SHARED
         self.is_learned[SHARED] = l2 is None and (self.groups == SHARED).any()
 
@@ -99,4 +101,4 @@ class Priors:
         return Penalty(self.per_entry(self.precisions) / self.total, l1, bounds)
 
     def applied_to(self, objective: Objective) -> Objective:
-        return objective.replace(extra_penalty=self.penalty())
+        return objective.with_penalty(self.penalty())

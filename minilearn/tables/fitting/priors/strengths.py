@@ -23,9 +23,9 @@ from minilearn.tables.fitting.priors.search import ROUGH_TOL, Search
 MAX_ROUNDS = 30  # of each search
 MIN_EVIDENCE_GAIN = 0.5  # in the log evidence, for another round
 
-# When leave-one-out is consulted. The degrees of freedom, as a fraction of the summed loss, bound
-# what a better strength can gain. And the fit must beat the base rates by this log-likelihood,
-# since a handful of rows are often separable by chance.
+# Leave-one-out is used if the degrees of freedom exceed this fraction of the summed loss. Below
+# that, a better strength gains little. The fit must also beat the base rates by this
+# log-likelihood, since a handful of rows are often separable by chance.
 MIN_DF_FRACTION, MIN_SIGNAL = 0.1, 5
 
 # The search by leave-one-out. Steps are in the log of the strength.
@@ -78,7 +78,7 @@ def _is_wide(search: Search, posterior: Posterior) -> bool:
 
 
 def _overfits(search: Search) -> bool:
-    """Whether the shared terms have signal, and many degrees of freedom beside the summed loss."""
+    """Whether the shared terms have signal, and many degrees of freedom for the summed loss."""
     priors, is_shared = search.priors, search.priors.groups == SHARED
     # Where the evidence is greatest, this sum equals the degrees of freedom (MacKay, 1992).
     df = priors.precisions[is_shared] @ np.sum(search.coefficients[:-1][is_shared] ** 2, axis=1)
@@ -120,7 +120,7 @@ class Path:
         return self.left_out[near].towards(self.left_out[far], fraction).loss()
 
     def _line(self, at: float) -> tuple[float, float, float]:
-        """The fits on either side of `at`, or else the outermost two, and how far along `at` is."""
+        """The fits around `at`, or else the nearest two, and how far along their line it is."""
         fitted = sorted(self.optima)
         i = min(max(bisect(fitted, at), 1), len(fitted) - 1)
         near, far = sorted(fitted[i - 1 : i + 1], key=lambda other: abs(other - at))
@@ -130,7 +130,7 @@ class Path:
 def _choose_l2(search: Search) -> None:
     """Fit where the path predicts the least leave-one-out loss, until that promises little."""
     preferred = np.log(search.priors.strengths[SHARED])
-    start = min(preferred, np.log(search.priors.unit_strength))
+    start = min(preferred, np.log(search.priors.unit_variance_strength))
     path, best = Path(search, search.priors.set_shared), start - FIRST_STEP
     path.fit(start)
 
@@ -151,7 +151,10 @@ def _choose_l2(search: Search) -> None:
 
 
 def _choose_l1(search: Search) -> None:
-    """Step down while that gains, from the least strength that keeps all shared terms at 0."""
+    """Start at the least L1 strength that keeps all shared coefficients at 0.
+
+    Lower the strength until the leave-one-out loss stops improving.
+    """
     priors = search.priors
     priors.l1 = PROHIBITIVE_L1
     vector, priors.l1 = search.converge().vector, 0
