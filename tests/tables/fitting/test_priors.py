@@ -172,7 +172,7 @@ def test_one_far_cell_among_gaps(kind):
 def test_without_a_penalty_numbers_are_taken_as_they_are():
     age, y, lot = ages(1000, 1)
     X = np.where(lot < 0.1, -999, age)[:, None]
-    peer = LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-12).fit(X, y)
+    peer = LogisticRegression(C=1e20, solver="newton-cholesky", tol=1e-12).fit(X, y)
     assert fit(X, y, l2=0).coef_ == pytest.approx(peer.coef_)
 
 
