@@ -69,12 +69,18 @@ class Encoded(Matrix):
         numbers = self.numbers[:, columns[columns < count]]
         return Encoded(numbers, self.basis[:, used], transform[used], (), self.tensors[used])
 
-    def beside(self, added: Any, transform: Any) -> Encoded:
-        """`added` joins the basis, so the product is never stored."""
-        basis = scipy.sparse.hstack([self.basis, added], "csr")
-        transforms = scipy.sparse.block_diag([self.transform, scipy.sparse.csr_array(transform)])
-        tensors = np.pad(self.tensors, (0, added.shape[1]))
-        return Encoded(self.numbers, basis, transforms.tocsr(), self.exclusive, tensors)
+    def beside(self, added: Callable[[Any], Any], transform: Any) -> Encoded:
+        """The added columns join the basis. If they are large, each pass makes them anew."""
+        first = self.take(slice(0, 1))
+        transforms = scipy.sparse.block_diag([first.transform, scipy.sparse.csr_array(transform)])
+        basis = scipy.sparse.hstack([first.basis, added(first)], "csr")
+        tensors = np.pad(self.tensors, (0, len(transform)))
+        first = Encoded(first.numbers, basis, transforms.tocsr(), self.exclusive, tensors)
+        joined = Deferred(partial(_rows_beside, self, added, first), self.shape[0])
+        if isinstance(self, Deferred) or joined.cells - self.cells > MEMORY_CELLS:
+            return joined
+        bases = [joined.block(rows).basis for rows in self.blocks()]
+        return first._with_rows(self.numbers, scipy.sparse.vstack(bases, format="csr"))
 
     def stack(self, parts: Sequence[Encoded]) -> Encoded:
         numbers = np.concatenate([part.numbers for part in parts])
@@ -179,10 +185,6 @@ class Deferred(Encoded):
     def take(self, rows: slice | Array) -> Encoded:
         return self.build(rows)
 
-    def beside(self, added: Any, transform: Any) -> Encoded:
-        first = self.build(slice(0, 1)).beside(added[:1], transform)  # blocks share its transform
-        return Deferred(partial(_built_beside, self.build, added, first), self.shape[0])
-
     def times(self, b: Array) -> Array:
         return np.concatenate([self.build(rows).times(b) for rows in self.blocks()])
 
@@ -193,6 +195,7 @@ class Deferred(Encoded):
         return self.build(slice(None)).sparse()
 
 
-def _built_beside(build: Callable[[Any], Encoded], added: Any, first: Encoded, rows: Any) -> Any:
-    built = build(rows)
-    return first._with_rows(built.numbers, scipy.sparse.hstack([built.basis, added[rows]], "csr"))
+def _rows_beside(x: Encoded, added: Callable[[Any], Any], first: Encoded, rows: Any) -> Encoded:
+    """Some rows of `x.beside`. They share the transform of `first`, which is its first row."""
+    part = x.block(rows) if isinstance(rows, slice) else x.take(rows)
+    return first._with_rows(part.numbers, scipy.sparse.hstack([part.basis, added(part)], "csr"))

@@ -76,7 +76,7 @@ class Matrix:
         raise NotImplementedError
 
     def beside(self, added: Any, transform: Any) -> Any:
-        """With the columns `added @ transform` appended. `added` is sparse."""
+        """With the columns `added(x) @ transform` appended. `added` gives a sparse matrix."""
         raise NotImplementedError
 
     def dense(self) -> Array:
@@ -159,7 +159,7 @@ class Dense(Matrix):
         return np.concatenate(parts)
 
     def beside(self, added: Any, transform: Any) -> Array:
-        return np.hstack([self.x, added @ transform])
+        return np.hstack([self.x, added(self.x) @ transform])
 
     def dense(self) -> Array:
         return self.x

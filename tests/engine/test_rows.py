@@ -67,8 +67,12 @@ def test_appended_columns_take_part_in_products_and_grams(form):
     numbers, levels = rng.normal(size=(40, 2)), scipy.sparse.csr_array(np.eye(4)[INDICES[:40] % 4])
     x = Encoded(numbers, levels, scipy.sparse.eye_array(4, format="csr"))
     x = {"dense": x.dense(), "encoded": x, "deferred": Deferred(x.take, 40)}[form]
+
+    def level_columns(rows):
+        return scipy.sparse.csr_array(matrix(rows).dense()[:, 2:])
+
     means, h = rng.normal(size=(4, 3)), rng.random((40, 1))
     expected = np.hstack([numbers, levels.toarray(), levels @ means])
-    joined = matrix(matrix(matrix(x).beside(levels, means)).block(slice(0, 40)))
+    joined = matrix(matrix(matrix(x).beside(level_columns, means)).block(slice(0, 40)))
     assert joined.times(np.eye(9)) == pytest.approx(expected)
     assert joined.gram(h)[0] == pytest.approx(expected.T @ (h * expected))

@@ -69,19 +69,32 @@ class LevelMeans(NamedTuple):
             kept = np.sort(
                 kept[linalg.qr(means[:, kept], mode="r", pivoting=True)[1][: len(means) - 1]]
             )
-        parts = columns[is_constant], columns[kept], centre[kept], means[:, kept]
+        means = np.ascontiguousarray(means[:, kept])
+        parts = columns[is_constant], columns[kept], centre[kept], means
         return LevelMeans(span, is_real, *parts)
 
-    def factors(self, x: Any) -> tuple[Any, Array]:
-        """A sparse and a dense matrix, whose product has the means for each row of x."""
-        levels, identity = _levels(self.span, x), np.eye(len(self.varying))
+    @property
+    def transform(self) -> Array:
+        """`basis(x) @ transform` has the means for each row of x."""
+        identity = np.eye(len(self.varying))
+        if len(self.means) > MAX_FACTORED:
+            return identity
+        return np.vstack([self.means * self.is_real[:, None], identity])
+
+    def basis(self, x: Any) -> list[Any]:
+        """Sparse matrices, side by side: the levels and the pooled rows' cells, or the means."""
+        levels = _levels(self.span, x)
         alone = np.flatnonzero(levels @ ~self.is_real)
         cells = matrix(matrix(matrix(x).take(alone)).columns(self.varying)).dense() - self.centre
-        cells = sparse.eye_array(x.shape[0], format="csr")[alone].T @ sparse.csr_array(cells)
-        means = self.means * self.is_real[:, None]
-        if len(means) > MAX_FACTORED:
-            return levels @ sparse.csr_array(means) + cells, identity
-        return sparse.hstack([levels, cells.tocsr()], "csr"), np.vstack([means, identity])
+        if len(self.means) <= MAX_FACTORED:
+            rows = sparse.eye_array(x.shape[0], format="csr")[alone].T
+            return [levels, (rows @ sparse.csr_array(cells)).tocsr()]
+        means = levels @ self.means
+        means[alone] = cells
+        count, width = means.shape  # every cell is stored, which is quicker than finding zeros
+        columns = np.tile(np.arange(width, dtype=np.int32), count)
+        starts = np.arange(count + 1, dtype=np.int32) * width
+        return [sparse.csr_array((means.ravel(), columns, starts), means.shape)]
 
 
 def _levels(span: slice, x: Any) -> Any:
@@ -107,12 +120,12 @@ def level_sums(spans: list[slice], columns: Array, numbers: int, block: Batch) -
 
 def with_level_means(effects: list[LevelMeans], batch: Batch) -> Batch:
     """The batch with the means of each row's levels as its last columns."""
-    x, blocks = matrix(batch.x), []
-    for rows in x.blocks():
-        block = x.block(rows)
-        added, transforms = zip(*(effect.factors(block) for effect in effects))
-        blocks.append(sparse.hstack(added, "csr"))
-    return batch._replace(x=x.beside(sparse.vstack(blocks, "csr"), linalg.block_diag(*transforms)))
+    transform = linalg.block_diag(*(effect.transform for effect in effects))
+    return batch._replace(x=matrix(batch.x).beside(partial(_bases, effects), transform))
+
+
+def _bases(effects: list[LevelMeans], x: Any) -> Any:
+    return sparse.hstack([part for effect in effects for part in effect.basis(x)], "csr")
 
 
 def are_matched_sets(
