@@ -51,15 +51,16 @@ def call_on_data(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         is_long = x.ndim > 1 and x.shape[0] > HEAD_ROWS and type(x) is not Tracer
         if is_long and layout.is_built_in and running.layout is None:
             return _in_blocks(module, x, columns)
-        return module(_checked(x, layout.dtype, columns), *args[1:], **kwargs)
+        x = _checked(x, layout.dtype, columns)
+        if type(x) is np.ndarray and not layout.is_built_in:
+            (x := x.view()).setflags(write=False)  # a user's forward must not change the data
+        return module(x, *args[1:], **kwargs)
 
 
 def _checked(x: Any, dtype: Any, columns: Any, first_row: int = 0) -> Any:
-    """The rows in the model's type, read-only, if they are finite."""
+    """The rows in the model's type, if they are finite."""
     if isinstance(x, np.ndarray):
         x = as_dtype(x, dtype)
-        if type(x) is np.ndarray:  # and not a tracer. It may be the user's own array.
-            (x := x.view()).setflags(write=False)
     elif not isinstance(x, Matrix):
         x = x.astype(dtype) if x.dtype != dtype else x
     check_cells(x, "X", first_row, columns)
