@@ -127,6 +127,8 @@ NEAR_0, NEAR_1 = 1e-150, 1e-8
 # How far from 1 the sum of a row of labels, or of outputs, may be through rounding to float32.
 LABEL_SUM, OUTPUT_SUM = 1e-6, 1e-4
 
+SOFTMAX_OF_ONE = "A Softmax over one output is always 1. End the model with Sigmoid()."
+
 
 def class_weights(name: str, weights: Any) -> Array | None:
     if weights is None:
@@ -196,7 +198,7 @@ def as_columns(output: Any, rows: int) -> Any:
         raise ValueError(f"The model returned {found} for {rows} rows, and not (n,) or (n, k).")
     values, link = output_of(output)
     if link is softmax and len(shape) == 1:
-        raise ValueError("A Softmax over one output is always 1. End the model with Sigmoid().")
+        raise ValueError(SOFTMAX_OF_ONE)
     return Output(values.reshape((rows, shape[-1] if len(shape) == 3 else 1)), link).linked()
 
 
@@ -215,7 +217,7 @@ def checked_output(loss: Any, output: Any, rows: int) -> Any:
             "probabilities for logits. Leave out the first of them."
         )
     if link is softmax and getval(output).shape[1] == 1:
-        raise ValueError("A Softmax over one output is always 1. End the model with Sigmoid().")
+        raise ValueError(SOFTMAX_OF_ONE)
     return output
 
 

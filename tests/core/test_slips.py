@@ -81,3 +81,12 @@ def test_ones_own_step_sees_one_dropout_mask_without_a_trainer():
     model = ml.Sequential(ml.Dropout(rng=0), *logistic(3))
     objective = ml.Objective(model, ml.BCELoss(), X, y)
     assert len({Looks().step(objective), Looks().step(objective), objective.value()}) == 3
+
+
+@pytest.mark.parametrize(("values", "is_left_out"), [(["p", "q"], True), (["ticked"], False)])
+def test_a_separating_missing_value_says_whether_the_summary_has_it(values, is_left_out):
+    """The blanks of a tick box are a value, which the summary keeps."""
+    box = pd.Series(values * len(X))[: len(X)].mask((y == 1) & (X.index < 40))
+    with pytest.warns(UserWarning, match=r"Separating terms: 'box=\(missing\)'") as caught:
+        fit(X.assign(box=box), l2=0)
+    assert any("affects only predictions" in str(w.message) for w in caught) == is_left_out

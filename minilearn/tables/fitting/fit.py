@@ -24,6 +24,7 @@ from minilearn.tables.fitting.priors.strengths import choose_strengths
 from minilearn.tables.fitting.problem import training_objective
 from minilearn.tables.reading.labels import Contrasts
 from minilearn.tables.reading.training_rows import TrainingRows
+from minilearn.tables.terms.effects import missing_indicators
 from minilearn.tables.terms.encoding import Encoding
 from minilearn.tables.terms.survey import Survey
 
@@ -156,7 +157,7 @@ def _warn(
         )
     if reason == "separable":
         which = f" Separating terms: {named(separating)}." if separating.any() else ""
-        if "(missing)" in which:
+        if separating[missing_indicators(encoding)].any():
             which += " A term for missing values affects only predictions, and not the summary."
         warnings.warn(WARNINGS["separable"] + which, stacklevel=5)
     elif reason == "stalled" and (search.priors.is_likelihood or _is_short(search)):

@@ -13,7 +13,6 @@ import numpy as np
 
 from minilearn.engine import Array, Batch, Rows, matrix
 from minilearn.tables.fitting.fitted import Fit
-from minilearn.tables.terms.encoding import Encoding
 
 
 class RowCounts(NamedTuple):
@@ -24,28 +23,6 @@ class RowCounts(NamedTuple):
     column_sums: Array  # each column of the design matrix, summed over those rows of each class
     left_out: float
     by_indicator: Array  # the rows in which each missing-value indicator is 1
-
-
-def missing_indicators(encoding: Encoding) -> Array:
-    """The columns of the design matrix that are 1 where a value is missing.
-
-    A far-off code such as -999 counts as missing, unless most rows have it, as with 999 for
-    "never". Blanks do not count in a column that has only one other value, such as a tick box.
-    """
-    indicators = []
-    for term, span in encoding.spans.items():
-        if term.missing is not None:
-            indicators.append(span.start + term.missing)
-        elif term.marks_far_values and term.means[0] < 0.5:
-            indicators.append(span.start)
-    constants = np.flatnonzero(encoding.numbers.std == 0)
-    varying = np.setdiff1d(encoding.reported, constants)
-    coefficients_per_effect = np.bincount(
-        encoding.sources[varying], minlength=len(encoding.effects)
-    )
-    return np.array(
-        [i for i in indicators if coefficients_per_effect[encoding.sources[i]] > 1], int
-    )
 
 
 def count_rows(fit: Fit, indicators: Array) -> RowCounts:

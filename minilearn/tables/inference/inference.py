@@ -12,11 +12,12 @@ from minilearn.tables.fitting.aliasing import INTERCEPT, is_copy
 from minilearn.tables.fitting.fitted import Fit
 from minilearn.tables.fitting.logistic import contrast_matrix
 from minilearn.tables.fitting.priors.prior import SHARED
-from minilearn.tables.inference.complete_rows import RowCounts, count_rows, missing_indicators
+from minilearn.tables.inference.complete_rows import RowCounts, count_rows
 from minilearn.tables.inference.distributions import JointEstimate, ModelPosterior
 from minilearn.tables.inference.profiles import Profile
 from minilearn.tables.inference.uncertainty import Uncertainty
 from minilearn.tables.inference.unshrunk import NoEstimate, fit_unshrunk
+from minilearn.tables.terms.effects import missing_indicators
 
 FIRTH, LIKELIHOOD = "Firth", "maximum likelihood"
 AVERAGE_LEVEL = "at a random effect of 0, where model_coef is at its reference level"

@@ -103,6 +103,28 @@ def _pair_grid(encoding: Encoding, pair: Any) -> tuple[dict[str, Any], Any]:
     return {"value": shown[0][i], "second_value": shown[1][j]}, design
 
 
+def missing_indicators(encoding: Encoding) -> Array:
+    """The columns of the design matrix that are 1 where a value is missing.
+
+    A far-off code such as -999 counts as missing, unless most rows have it, as with 999 for
+    "never". Blanks do not count in a column that has only one other value, such as a tick box.
+    """
+    indicators = []
+    for term, span in encoding.spans.items():
+        if term.missing is not None:
+            indicators.append(span.start + term.missing)
+        elif term.marks_far_values and term.means[0] < 0.5:
+            indicators.append(span.start)
+    constants = np.flatnonzero(encoding.numbers.std == 0)
+    varying = np.setdiff1d(encoding.reported, constants)
+    coefficients_per_effect = np.bincount(
+        encoding.sources[varying], minlength=len(encoding.effects)
+    )
+    return np.array(
+        [i for i in indicators if coefficients_per_effect[encoding.sources[i]] > 1], int
+    )
+
+
 def number_notes(encoding: Encoding, with_units: bool = True) -> dict[int, str]:
     """How each numeric column was transformed, by its index in the design matrix."""
     numbers, notes = encoding.numbers, dict[int, list[str]]()
