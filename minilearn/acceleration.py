@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from minilearn.engine.checks import Array, has_static_graph, is_built_in
 from minilearn.engine.forward import Mode
 from minilearn.engine.jit import Compiled
-from minilearn.engine.layout import layout_of
+from minilearn.engine.layout import Layout, layout_of
 from minilearn.engine.memoize import Memo
 from minilearn.engine.primitives import ones
 from minilearn.engine.rows import Batch, Block, InMemory, Rows
@@ -60,16 +59,16 @@ class FastObjective(Objective):
         fast.__dict__ = vars(objective) | attributes
         return fast
 
-    def mean_over_rows(self, function: Callable[..., Any], values: list[Array]) -> Any:
-        compute = partial(super().mean_over_rows, function, values)
+    def mean_over_rows(self, function: Any, layout: Layout, values: list[Array], mode: Mode) -> Any:
         if self.memo is None or self.is_batch:
-            return compute()
-        layout = self.layout
-        mode = self.mode if layout.random_layers or not layout.is_built_in else None
-        point = self.rows, self.loss, layout, mode, [value.tobytes() for value in values]
-        if function is batch_loss and (known := self.memo.get((batch_loss_and_gradient, point))):
-            return known[0]
-        return self.memo.memoize((function, point), compute)
+            return super().mean_over_rows(function, layout, values, mode)
+        mode_matters = layout.random_layers or not layout.is_built_in
+        point = [v.tobytes() for v in values], self.rows, self.loss, layout, mode_matters and mode
+        result = self.memo.get(point)  # a loss, or a loss and its gradient
+        if result is None or (function is not batch_loss and type(result) is not tuple):
+            result = super().mean_over_rows(function, layout, values, mode)
+            self.memo.put(point, result)
+        return result[0] if function is batch_loss and type(result) is tuple else result
 
     def on_block(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if self.compiled and isinstance(self.rows, InMemory):  # compiled code is not sent to Dask
@@ -84,40 +83,41 @@ def _compiled_block(function: Callable[..., Any], fitted: Any) -> Callable[..., 
     """`in_forward_pass` of the function, compiled for dense blocks if all its parts allow that."""
 
     def of_arrays(loss: Any, training: bool, x: Any, y: Any, weights: Any, *more: Any) -> Any:
-        if recording.get() and not _is_static(fitted, loss):
+        layout = layout_of(fitted)
+        if recording.get() and not _is_static(layout, loss):
             raise CompileError("The trainer compiles only what declares static_graph.")
-        size = len(layout_of(fitted).trainable)
+        size = len(layout.trainable)
         values, (first_row, *seeds) = more[:size], more[size:] or [0]
         batch = Batch(x, y, weights, first_row)
-        return in_forward_pass(function, fitted, loss, values, Mode(training, tuple(seeds)), batch)
+        return in_forward_pass(function, layout, loss, values, Mode(training, tuple(seeds)), batch)
 
     fast = Compiled(of_arrays, after=30)  # by then, compiling would have paid for itself
 
-    def on_block(model: Any, loss: Any, values: Any, mode: Mode, block: Batch) -> Any:
-        if recording.get() and not _is_static(model, loss):
-            return _uncompiled_gradient(model, loss, values, mode, block)
-        if model is not fitted or type(block.x) is not np.ndarray:
-            return in_forward_pass(function, model, loss, values, mode, block)
+    def on_block(layout: Layout, loss: Any, values: Any, mode: Mode, block: Batch) -> Any:
+        if recording.get() and not _is_static(layout, loss):
+            return _uncompiled_gradient(layout, loss, values, mode, block)
+        if layout.model is not fitted or type(block.x) is not np.ndarray:
+            return in_forward_pass(function, layout, loss, values, mode, block)
         for_dropout = (np.int64(block.first_row), *mode.seeds) if mode.seeds else ()
         return fast(loss, mode.training, *block[:3], *values, *for_dropout)
 
     return on_block
 
 
-def _is_static(model: Any, loss: Any) -> bool:
-    return all(map(has_static_graph, [*layout_of(model).modules.values(), loss]))
+def _is_static(layout: Layout, loss: Any) -> bool:
+    return all(map(has_static_graph, [*layout.modules.values(), loss]))
 
 
-def _uncompiled_gradient(model: Any, loss: Any, values: Any, *more: Any) -> Any:
+def _uncompiled_gradient(layout: Layout, loss: Any, values: Any, *more: Any) -> Any:
     """In a compiled step, the loss and the gradient as one call that traces the model afresh."""
 
-    def loss_and_gradient(*arguments: Any) -> list[Any]:
-        value, gradient = in_forward_pass(batch_loss_and_gradient, *arguments)
+    def loss_and_gradient(model: Any, *more: Any) -> list[Any]:
+        value, gradient = in_forward_pass(batch_loss_and_gradient, layout_of(model), *more)
         return [value, *(np.asarray(array, order="C") for array in gradient.values())]
 
     example = [0.0, *(np.zeros(value.shape, value.dtype) for value in values)]
-    value, *gradients = effect(loss_and_gradient, example)(model, loss, values, *more)
-    return value, dict(zip(layout_of(model).trainable, gradients))
+    value, *gradients = effect(loss_and_gradient, example)(layout.model, loss, values, *more)
+    return value, dict(zip(layout.trainable, gradients))
 
 
 def _compiled_step(step: Step, optimizer: Any, objective: Objective) -> Step:

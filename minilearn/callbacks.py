@@ -6,11 +6,12 @@ import math
 import re
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from minilearn import refusals
 from minilearn.engine.checks import Array, as_call, check_amount, check_count, check_fraction
 from minilearn.history import describe, not_logged
 from minilearn.metrics import LESS_IS_BETTER, NAMES, measure
@@ -85,7 +86,6 @@ class Run:
     def __init__(
         self,
         trainer: Any,
-        callbacks: Sequence[Callback],
         objective: Objective,
         validation: Objective | None,
         epochs: int,
@@ -95,7 +95,9 @@ class Run:
     ) -> None:
         self.trainer, self.objective, self.validation = trainer, objective, validation
         self.model, self.history = trainer.model, trainer.history
-        self.callbacks = callbacks
+        self.callbacks = sorted(trainer.callbacks, key=lambda callback: callback.runs_last)
+        if not any(callback.shows_progress for callback in self.callbacks):
+            self.callbacks.insert(0, ProgressBar())
         self.epochs = check_count("epochs", epochs, least=0)
         self.batch_size = None if batch_size is None else check_count("batch_size", batch_size)
         self.tol = None if tol is None else check_amount("tol", tol)
@@ -123,6 +125,23 @@ class Run:
     def stop(self, reason: str = "stopped") -> None:
         """End the fit after this step. The epoch is still measured and logged."""
         self.history.stop_reason = self.history.stop_reason or reason
+
+    def record_step(self, loss: float) -> None:
+        self.loss, self.step = loss, self.step + 1
+        if math.isnan(self.first_loss):
+            self.first_loss = loss or 0.0  # a user's optimizer may return None
+
+    def record_epoch(self) -> None:
+        """Add the epoch's row to the history, and stop if the loss has stayed within `tol`."""
+        row = {"epoch": self.epoch, **self.measure()}
+        refusals.check_not_diverged(self, row["loss"])
+        self.history.rows.append(row)
+        self.history.steps = self.step
+        patience = self.optimizer.patience
+        if self.tol is not None and self.epoch - self.first_epoch > patience:
+            losses = [row["loss"] for row in self.history.rows[-patience - 1 :]]
+            if max(losses) - min(losses) <= self.tol:
+                self.stop("converged")
 
     def measure(self, for_plot: bool = False) -> dict[str, float]:
         """The loss and the metrics of the model as it is now.

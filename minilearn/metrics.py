@@ -55,9 +55,10 @@ def check_metrics(metrics: Iterable[Metric], objective: Objective) -> None:
 
 def measure(objective: Objective, metrics: Mapping[str, Metric]) -> dict[str, float]:
     """The objective's value as "loss", and each metric. If the loss is NaN, so are they."""
-    loss, scores = objective.value(), Scores(objective)
-    found = {name: loss if loss != loss else scores(metric) for name, metric in metrics.items()}
-    return {"loss": loss, **found}
+    row, scores = {"loss": objective.value()}, Scores(objective)
+    for name, metric in metrics.items():
+        row[name] = np.nan if np.isnan(row["loss"]) else scores(metric)
+    return row
 
 
 def as_scores(output: Output, loss: Loss | None) -> Array:
@@ -148,7 +149,7 @@ class Scores:
     def _sum(self, function: Callable[[Loss, Output, Batch], Any], gather: bool = False) -> Any:
         """The sum over the blocks of rows of a function of the model's output."""
         objective, layout = self.objective, self.objective.layout
-        in_pass = partial(_of_output, function), objective.model, objective.loss, layout.values()
+        in_pass = partial(_of_output, function), layout, objective.loss, layout.values()
         of_block = partial(in_forward_pass, *in_pass, EVALUATION)
         return (
             objective.rows.gather(of_block)

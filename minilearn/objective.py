@@ -15,7 +15,7 @@ import numpy as np
 from minilearn import refusals, validation
 from minilearn.engine import autodiff
 from minilearn.engine.checks import Array, Seed, check_amount, check_count, check_instance
-from minilearn.engine.forward import EVALUATION, Mode
+from minilearn.engine.forward import EVALUATION, TRAINING, Mode
 from minilearn.engine.layout import Layout, layout_of
 from minilearn.engine.penalty import Penalty, penalty_for
 from minilearn.engine.primitives import copy_as, weighted_sum
@@ -79,6 +79,7 @@ class Objective:
 
     mode: Mode | None = None  # set by `in_training`, to the random layers' seeds for one step
     is_batch = False  # whether the rows are a minibatch of a larger objective's
+    _masks = b"", TRAINING  # the parameters at which `_trial_mode` last drew seeds, and its result
 
     def __init__(
         self,
@@ -100,13 +101,15 @@ class Objective:
         self.rows, self.columns, self.is_noisy = data
 
     def value(self) -> float:
-        return self._value(self.layout.values())
+        layout = self.layout
+        return self._value(layout, layout.values(), self.mode or EVALUATION)
 
     def gradient(self) -> Gradient:
         return self.value_and_gradient()[1]
 
     def value_and_gradient(self) -> tuple[float, Gradient]:
-        return self.in_training()._value_and_gradient(self.layout.values())
+        layout = self.layout
+        return self._value_and_gradient(layout, layout.values(), self.mode or self._new_step())
 
     def vector(self) -> Array:
         """A copy of the trainable parameters, end to end."""
@@ -114,12 +117,14 @@ class Objective:
 
     def value_at(self, vector: Array) -> float:
         """The value that the model would have at `vector`. It may be NaN or infinite."""
-        return self._value(self.layout.split(vector))
+        layout = self.layout
+        return self._value(layout, layout.split(vector), self.mode or self._trial_mode(layout))
 
     def slope_at(self, vector: Array) -> tuple[float, Array]:
         """The value and the flat gradient at `vector`, or `NotFiniteError`."""
         layout = self.layout
-        value, gradient = self.in_training()._value_and_gradient(layout.split(vector))
+        mode = self.mode or self._trial_mode(layout)
+        value, gradient = self._value_and_gradient(layout, layout.split(vector), mode)
         return value, layout.flat(gradient.values())
 
     def move_to(self, vector: Array) -> None:
@@ -135,29 +140,27 @@ class Objective:
         for rows in self.rows.batches(size, np.random.default_rng(rng), self.layout.dtype):
             yield self if rows is self.rows else self.replace(rows=rows, is_batch=True)
 
-    def _value(self, values: list[Array]) -> float:
-        value = self.mean_over_rows(batch_loss, values)
-        return value + self.penalty.value(self.layout.flat(values)) if self.is_penalised else value
+    def _value(self, layout: Layout, values: list[Array], mode: Mode) -> float:
+        value = self.mean_over_rows(batch_loss, layout, values, mode)
+        return value + self.penalty.value(layout.flat(values)) if self.is_penalised else value
 
-    def _value_and_gradient(self, values: list[Array]) -> tuple[float, Gradient]:
+    def _value_and_gradient(self, layout: Layout, values: list[Array], mode: Mode) -> Any:
         refusals.check_trainable(values)
-        value, gradient = self.mean_over_rows(batch_loss_and_gradient, values)
+        value, gradient = self.mean_over_rows(batch_loss_and_gradient, layout, values, mode)
         if self.is_penalised:
-            layout, penalty = self.layout, self.penalty
-            vector, slope = layout.flat(values), layout.flat(gradient.values())
+            penalty, vector = self.penalty, layout.flat(values)
             value = value + penalty.value(vector)
-            gradient = layout.named(penalty.add_gradient(vector, slope))
+            gradient = layout.named(penalty.add_gradient(vector, layout.flat(gradient.values())))
         refusals.check_value_and_gradient(value, gradient)
         return value, gradient
 
-    def mean_over_rows(self, function: Callable[..., Any], values: list[Array]) -> Any:
+    def mean_over_rows(self, function: Any, layout: Layout, values: list[Array], mode: Mode) -> Any:
         """The mean of `function(model, loss, batch)`, if the parameters had these values.
 
         Large data is summed in blocks, on several threads or on a Dask cluster.
         """
         validation.match_columns(self)
-        mode = self.mode or EVALUATION
-        of_block = partial(self.on_block(function), self.model, self.loss, values, mode)
+        of_block = partial(self.on_block(function), layout, self.loss, values, mode)
         return self.rows.mean(of_block, values, self.loss.class_weights)
 
     def on_block(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -165,11 +168,19 @@ class Objective:
         return partial(in_forward_pass, function)
 
     def in_training(self) -> Self:
-        """This objective with dropout on, and the same mask in every pass. It may be so already."""
-        if self.mode is not None:
-            return self
+        """This objective for one training step, with the same dropout masks in every pass."""
+        return self if self.mode else self.replace(mode=self._new_step())
+
+    def _new_step(self) -> Mode:
         validation.match_columns(self, remember=True)
-        return self.replace(mode=self.layout.training_mode())
+        return self.layout.training_mode()
+
+    def _trial_mode(self, layout: Layout) -> Mode:
+        """Dropout keeps its masks until the model moves, so that trial points can be compared."""
+        position = layout.read().tobytes() if layout.random_layers else b""
+        if position != self._masks[0]:
+            self._masks = position, layout.training_mode()
+        return self._masks[1]
 
     def replace(self, **attributes: Any) -> Self:
         """A copy of this objective with other values for some attributes, such as `rows`."""
@@ -203,8 +214,8 @@ class Objective:
 
 
 def in_forward_pass(
-    function: Callable[..., Any], model: Module, loss: Loss, values: Any, mode: Mode, batch: Batch
+    function: Any, layout: Layout, loss: Loss, values: Any, mode: Mode, batch: Batch
 ) -> Any:
     """`function(model, loss, batch)`, during which the trainable parameters have these values."""
-    with layout_of(model).forward_pass(values, mode, batch.first_row):
-        return function(model, loss, batch)
+    with layout.forward_pass(values, mode, batch.first_row):
+        return function(layout.model, loss, batch)

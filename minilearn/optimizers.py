@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from functools import partial, wraps
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -45,10 +45,6 @@ class Optimizer:
     patience = 2  # for how many epochs the loss must stay within `tol` to count as converged
     is_proximal = False  # whether it stops weights at exactly 0 under `l1`
     checkpoint_keys: tuple[str, ...] = ()  # the attributes that a built-in one saves
-
-    def __init_subclass__(cls) -> None:
-        if "step" in vars(cls) and not cls.__module__.startswith("minilearn."):
-            cls.step = with_one_dropout_mask(cls.step)  # type: ignore[method-assign]
 
     def step(self, objective: Objective) -> float:
         """Update the model in place, and return the last loss that was measured for it."""
@@ -98,7 +94,7 @@ class RandomPerturbation(Optimizer):
         width, _ = self.state.of(layout.parameters)  # a variable that is kept for this model
         scale = width.read() if self.scale is None else self.scale
 
-        best = objective.vector()
+        best = layout.read()
         best_loss = objective.value_at(best)  # measured afresh, since the batch may be another
         candidate = best + scale * self.rng.standard_normal(best.size)
         if objective.is_penalised:
@@ -286,16 +282,6 @@ class AdamW(Adam):
     def decayed(self, parameter: Parameter, lr: float) -> Array:
         penalty = 1.0 if parameter.penalty is None else np.array(parameter.penalty, parameter.dtype)
         return parameter.value * (1 - lr * self.weight_decay * penalty)
-
-
-def with_one_dropout_mask(step: Callable[..., float]) -> Callable[..., float]:
-    """A user's `step`, in which all values and slopes are of one function and can be compared."""
-
-    @wraps(step)
-    def step_in_training(self: Optimizer, objective: Objective, *args: Any, **kwargs: Any) -> float:
-        return step(self, objective.in_training(), *args, **kwargs)
-
-    return step_in_training
 
 
 @partial(effect, example=0.5)  # compiled code calls this in each step

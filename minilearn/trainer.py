@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from os import PathLike
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from minilearn import acceleration, refusals
-from minilearn.callbacks import Callback, ProgressBar, Run
+from minilearn.callbacks import Callback, Run
 from minilearn.engine.calling import map_rows
 from minilearn.engine.checks import NotFiniteError, Seed, check_instance
 from minilearn.history import History
@@ -98,13 +97,10 @@ class Trainer:
         """`fit`, given objectives. A checkpoint resumes only a run with the same `setup`."""
         check_metrics(self.metrics.values(), objective)
         refusals.warn_unless_proximal(self.optimizer, objective)
-        callbacks = sorted(self.callbacks, key=lambda callback: callback.runs_last)
-        if not any(callback.shows_progress for callback in callbacks):
-            callbacks.insert(0, ProgressBar())
         # This swaps in compiled versions of the objectives and of training_step. They give the same
         # results in less time, so the code below does exactly what it says.
         objective, validation, step = acceleration.of(self, objective, validation, training_step)
-        run = Run(self, callbacks, objective, validation, epochs, batch_size, tol, setup)
+        run = Run(self, objective, validation, epochs, batch_size, tol, setup)
         self._train(run, step, None if resume is None else Resumption(resume, run))
         return run
 
@@ -120,7 +116,6 @@ class Trainer:
             if checkpoint:
                 checkpoint.restore(run)
             while run.epoch < run.last_epoch and not history.stop_reason:
-                run.epoch += 1
                 self._train_epoch(run, step)
                 for callback in run.callbacks:
                     callback.on_epoch_end(run)
@@ -134,32 +129,22 @@ class Trainer:
                 callback.on_fit_end(run)
 
     def _train_epoch(self, run: Run, step: Callable[..., float]) -> None:
-        history = self.history
-        layout, last_finite = run.objective.layout, run.objective.vector()
+        run.epoch += 1
+        layout = run.objective.layout
+        last_finite = layout.read()
         try:
             for batch in run.objective.batches(run.batch_size, self.rng):
-                run.loss = step(self.optimizer, batch)  # training_step, at the end of this file
-                run.step += 1
-                if math.isnan(run.first_loss):
-                    run.first_loss = run.loss or 0.0
+                run.record_step(step(self.optimizer, batch))  # `training_step`, which is below
                 for callback in run.callbacks:
                     callback.on_step_end(run)
                 if self.optimizer.stop_reason:
                     run.stop(self.optimizer.stop_reason)
-                if history.stop_reason:
+                if self.history.stop_reason:
                     break
-            row = {"epoch": run.epoch, **run.measure()}  # the loss and the metrics on all rows
-            refusals.check_not_diverged(run, row["loss"])
+            run.record_epoch()  # measures the loss and the metrics, and adds them to the history
         except NotFiniteError as error:
             layout.write(last_finite)
             raise refusals.divergence(run, error) from error
-        history.rows.append(row)
-        history.steps = run.step
-        patience = self.optimizer.patience
-        if run.tol is not None and run.epoch - run.first_epoch > patience:
-            losses = [row["loss"] for row in history.rows[-patience - 1 :]]
-            if max(losses) - min(losses) <= run.tol:
-                run.stop("converged")
 
     def predict(self, X: Any) -> Any:
         """Each row's class, of shape `(n,)`. `model(X)` gives the probabilities or scores.

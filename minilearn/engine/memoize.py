@@ -1,8 +1,7 @@
-"""`memoize`: remember the latest few results of an expensive function."""
+"""Memoisation: remembering the latest few results of an expensive function."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 SIZE = 4  # a line search's start, its best point and its latest, and one point on a sample
@@ -15,15 +14,12 @@ class Memo:
         self.entries: list[tuple[Any, Any]] = []
 
     def get(self, key: Any) -> Any:
+        """The result for this key, or None."""
         for i, (known, result) in enumerate(self.entries):
             if known == key:
-                self.entries.append(self.entries.pop(i))
+                self.entries.insert(0, self.entries.pop(i))
                 return result
         return None
 
-    def memoize(self, key: Any, compute: Callable[[], Any]) -> Any:
-        """The remembered result for this key, or else that of `compute()`."""
-        if (result := self.get(key)) is None:
-            result = compute()
-            self.entries = [*self.entries[1 - SIZE :], (key, result)]
-        return result
+    def put(self, key: Any, result: Any) -> None:
+        self.entries = [(key, result), *self.entries[: SIZE - 1]]

@@ -18,7 +18,7 @@ X, y = noisy_rows(40, 3)
 def plain_fit(trainer, X, y, epochs, batch_size=None, sample_weight=None, **penalties):
     """The loop with no transformation. It returns the loss after each epoch."""
     objective = ml.Objective(trainer.model, trainer.loss, X, y, sample_weight, **penalties)
-    run = ml.Run(trainer, trainer.callbacks, objective, None, epochs, batch_size, None, None)
+    run = ml.Run(trainer, objective, None, epochs, batch_size, None, None)
     for run.epoch in range(1, epochs + 1):
         for batch in objective.batches(batch_size, trainer.rng):
             trainer.optimizer.step(batch)

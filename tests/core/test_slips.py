@@ -76,11 +76,14 @@ def test_ones_own_step_sees_one_dropout_mask_without_a_trainer():
         def step(self, objective):
             vector = objective.vector()
             assert objective.slope_at(vector)[0] == pytest.approx(objective.value_at(vector))
-            return objective.value()
+            return objective.value_at(vector)
 
     model = ml.Sequential(ml.Dropout(rng=0), *logistic(3))
     objective = ml.Objective(model, ml.BCELoss(), X, y)
-    assert len({Looks().step(objective), Looks().step(objective), objective.value()}) == 3
+    first = Looks().step(objective)
+    assert first == Looks().step(objective) != objective.value()
+    objective.move_to(objective.vector() * (1 + 1e-12))  # a move brings a new mask
+    assert Looks().step(objective) != pytest.approx(first)
 
 
 @pytest.mark.parametrize(("values", "is_left_out"), [(["p", "q"], True), (["ticked"], False)])
