@@ -17,18 +17,7 @@ from minilearn.engine.forward import training_mode
 from minilearn.engine.jit import jit
 from minilearn.gradcheck.logistic import logistic_gradients
 from minilearn.history import History
-from minilearn.layers import (
-    Dropout,
-    Embedding,
-    LayerNorm,
-    Linear,
-    ReLU,
-    Sequential,
-    Sigmoid,
-    Softmax,
-    Standardize,
-    Tanh,
-)
+from minilearn.layers import Linear, ReLU, Sequential, Sigmoid, Softmax, Tanh
 from minilearn.losses import (
     BCELoss,
     BCEWithLogitsLoss,
@@ -38,6 +27,7 @@ from minilearn.losses import (
     ZeroOneLoss,
 )
 from minilearn.module import Module, Parameter
+from minilearn.more_layers import Dropout, Embedding, LayerNorm, Standardize
 from minilearn.objective import Objective, value_and_gradient
 from minilearn.optimizers import (
     SGD,

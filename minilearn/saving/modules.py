@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from minilearn import layers
+from minilearn import layers, more_layers
 from minilearn.engine.checks import listing, restore_attribute
 from minilearn.engine.layout import layout_of
 from minilearn.module import Module, Parameter
@@ -21,9 +21,11 @@ ARGUMENTS: dict[str, Callable[[dict[str, Any]], Any]] = {
     "Standardize": lambda parts: [np.zeros((1, len(parts["mean"])))],
     "Dropout": lambda parts: (parts["p"], parts["rng"]),
 } | dict.fromkeys(["Sigmoid", "Softmax", "Tanh", "ReLU"], lambda parts: ())
-BUILT_IN: dict[str, type[Module]] = {name: getattr(layers, name) for name in ARGUMENTS}
+BUILT_IN: dict[str, type[Module]] = {
+    name: (vars(layers) | vars(more_layers))[name] for name in ARGUMENTS
+}
 # These buffers are settings that the user chose. All others were learned from data.
-SETTINGS = {layers.Dropout: ("p", "rng"), layers.LayerNorm: ("eps",)}
+SETTINGS = {more_layers.Dropout: ("p", "rng"), more_layers.LayerNorm: ("eps",)}
 MAX_DEPTH = 100
 
 
