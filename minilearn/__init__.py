@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from minilearn.adam import Adam, AdamW
 from minilearn.callbacks import (
     Callback,
     EarlyStopping,
@@ -31,8 +32,6 @@ from minilearn.more_layers import Dropout, Embedding, LayerNorm, Standardize
 from minilearn.objective import Objective, value_and_gradient
 from minilearn.optimizers import (
     SGD,
-    Adam,
-    AdamW,
     GradientOptimizer,
     Optimizer,
     RandomPerturbation,

@@ -149,7 +149,8 @@ class Run:
         For the start of a plot, large data is sampled, and the user's own metrics are left out.
         """
         row, metrics = {}, self.trainer.metrics
-        metrics = {name: m for name, m in metrics.items() if not (for_plot and callable(m))}
+        if for_plot:
+            metrics = {name: metric for name, metric in metrics.items() if not callable(metric)}
         for prefix, objective in (("", self.objective), ("val_", self.validation)):
             if objective is not None:
                 if for_plot and objective.rows.shape[0] > EXACT_ROWS:
@@ -371,9 +372,8 @@ class ProgressBar(Callback):
 
     def on_epoch_end(self, run: Run) -> None:
         if self._bar is not None:
-            losses = {
-                name: v for name, v in run.history[-1].items() if name in ("loss", "val_loss")
-            }
+            row = run.history[-1]
+            losses = {name: row[name] for name in ("loss", "val_loss") if name in row}
             self._bar.set_postfix(losses, refresh=False)  # with all metrics, the line would wrap
             self._bar.update()
 

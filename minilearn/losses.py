@@ -96,41 +96,32 @@ class BCELoss(Loss):
         # p rounds to 1 long before the gradient vanishes. So if a Sigmoid made p, and noted its
         # input z, the same formula is computed as log(1 + exp(z)) - y z. Its derivative is p - y.
         if (z := logits_of(p, sigmoid)) is not None:
-            return _log_loss(z, y, self.pos_weight)
+            return self._from_logits(z, y)
         refusals.check_probabilities(p, y, "Sigmoid")
         positive = y if self.pos_weight is None else self.pos_weight * y
         return -xlogy(positive, p) - xlogy(1 - y, 1 - p)  # xlogy(a, b) is a * log(b)
+
+    def _from_logits(self, z: Any, y: Array) -> Any:
+        if self.pos_weight is None:
+            return log_loss(z, y)
+        return self.pos_weight.astype(y.dtype) * y * log_loss(z, 1.0) + (1 - y) * log_loss(z, 0.0)
 
     def check(self, y: Array, width: int) -> None:
         refusals.check_binary_labels(self, y, width)
 
 
-class BCEWithLogitsLoss(Loss):
+class BCEWithLogitsLoss(BCELoss):
     """`BCELoss` of sigmoid(z), for a model that ends without a `Sigmoid` and gives the logits z.
 
     >>> round(float(BCEWithLogitsLoss()([0.0, 0.0], [0, 1])), 4)
     0.6931
     """
 
-    takes, has_minimum, multilabel = "scores", False, True
+    takes = "scores"
     static_graph = True
-    pos_weight: Array | None = None
-
-    def __init__(self, pos_weight: Any = None) -> None:
-        self.pos_weight = refusals.class_weights("pos_weight", pos_weight)
 
     def forward(self, z: Any, y: Array) -> Any:
-        return _log_loss(z, y, self.pos_weight)
-
-    def check(self, y: Array, width: int) -> None:
-        refusals.check_binary_labels(self, y, width)
-
-
-def _log_loss(z: Any, y: Array, pos_weight: Array | None) -> Any:
-    """-pos_weight y log(p) - (1 - y) log(1 - p), at p = sigmoid(z)."""
-    if pos_weight is None:
-        return log_loss(z, y)
-    return pos_weight.astype(y.dtype) * y * log_loss(z, 1.0) + (1 - y) * log_loss(z, 0.0)
+        return self._from_logits(z, y)
 
 
 class CrossEntropyLoss(Loss):

@@ -12,6 +12,7 @@ import numpy as np
 from minilearn.engine.checks import Array, NotFiniteError, listing
 from minilearn.engine.forward import EVALUATION
 from minilearn.engine.links import Output, output_of
+from minilearn.engine.matrix import matrix
 from minilearn.engine.moments import Moments
 from minilearn.engine.primitives import sigmoid, softmax, weighted_sum
 from minilearn.engine.rows import Batch, InMemory
@@ -33,9 +34,7 @@ def named_metrics(metrics: Metric | Iterable[Metric] | Mapping[str, Metric]) -> 
     if isinstance(metrics, Mapping):
         pairs = list(metrics.items())
     else:
-        pairs = [
-            (m if isinstance(m, str) else getattr(m, "__name__", "metric"), m) for m in metrics
-        ]
+        pairs = [(getattr(m, "__name__", "metric") if callable(m) else m, m) for m in metrics]
     named: dict[str, Metric] = {}
     for name, metric in pairs:
         if not callable(metric) and metric not in NAMES:
@@ -55,9 +54,10 @@ def check_metrics(metrics: Iterable[Metric], objective: Objective) -> None:
 
 def measure(objective: Objective, metrics: Mapping[str, Metric]) -> dict[str, float]:
     """The objective's value as "loss", and each metric. If the loss is NaN, so are they."""
-    row, scores = {"loss": objective.value()}, Scores(objective)
+    loss, scores = objective.value(), Scores(objective)
+    row = {"loss": loss}
     for name, metric in metrics.items():
-        row[name] = np.nan if np.isnan(row["loss"]) else scores(metric)
+        row[name] = loss if np.isnan(loss) else scores(metric)
     return row
 
 
@@ -139,7 +139,8 @@ class Scores:
 
     def __call__(self, metric: Metric) -> float:
         if not callable(metric):
-            return float(getattr(self, metric)())
+            owner = Confusion(self.confusion) if hasattr(Confusion, metric) else self
+            return float(getattr(owner, metric)())
         y, output, weights = self.predictions
         extra = {}
         if "sample_weight" in inspect.signature(metric).parameters:
@@ -151,11 +152,9 @@ class Scores:
         objective, layout = self.objective, self.objective.layout
         in_pass = partial(_of_output, function), layout, objective.loss, layout.values()
         of_block = partial(in_forward_pass, *in_pass, EVALUATION)
-        return (
-            objective.rows.gather(of_block)
-            if gather
-            else objective.rows.sum(of_block, layout.dtype)
-        )
+        if gather:
+            return objective.rows.gather(of_block)
+        return objective.rows.sum(of_block, layout.dtype)
 
     @cached_property
     def outputs(self) -> tuple[Array, Output, Array]:
@@ -178,18 +177,6 @@ class Scores:
     def errors(self) -> tuple[Array, Array, Moments]:
         """For each output, its summed squared and absolute errors, and its target's moments."""
         return self._sum(_errors)
-
-    def accuracy(self) -> float:
-        return Confusion(self.confusion).accuracy()
-
-    def precision(self) -> float:
-        return Confusion(self.confusion).precision()
-
-    def recall(self) -> float:
-        return Confusion(self.confusion).recall()
-
-    def f1(self) -> float:
-        return Confusion(self.confusion).f1()
 
     def log_loss(self) -> float:
         return self._sum(_log_loss) / self.objective.rows.total
@@ -291,8 +278,5 @@ def _errors(loss: Loss, output: Output, block: Batch) -> tuple[Array, Array, Mom
             f"{loss!r} do not. Pass a function of (y, output) as the metric."
         )
     errors = np.where(block.weights[:, None] > 0, np.abs(output.linked() - block.y), 0)
-    return (
-        block.weights @ errors**2,
-        block.weights @ errors,
-        Moments.of_dense(block.y, block.weights),
-    )
+    target = matrix(block.y).moments(block.weights)
+    return block.weights @ errors**2, block.weights @ errors, target

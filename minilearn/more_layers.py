@@ -43,7 +43,11 @@ class Standardize(Module):
         if getattr(x, "dtype", None) == np.float32:
             mean, scale = mean.astype(x.dtype), scale.astype(x.dtype)
         if is_sparse(x):
-            refusals.check_uncentred(mean)
+            if mean.any():
+                raise ValueError(
+                    "This Standardize centres its input, which would make sparse data dense. "
+                    "Make it from the sparse training data, or pass X.toarray()."
+                )
             return x.multiply(1 / scale).tocsr()
         return (x - mean) / scale
 
@@ -73,7 +77,7 @@ class LayerNorm(Module):
         self.eps = check_amount("eps", eps)
 
     def forward(self, x: Any) -> Any:
-        refusals.check_dense(self, x)
+        _check_dense(self, x)
         refusals.check_width(self, x)
         centred = x - anp.sum(x, axis=-1, keepdims=True) / self.input_width
         variance = anp.sum(centred * centred, axis=-1, keepdims=True) / self.input_width
@@ -103,7 +107,7 @@ class Embedding(Module):
         self.weight = Parameter(np.random.default_rng(rng).standard_normal(shape))
 
     def forward(self, x: Any) -> Any:
-        refusals.check_dense(self, x)
+        _check_dense(self, x)
         return look_up(self.weight.value, x)
 
     def __repr__(self) -> str:
@@ -134,3 +138,8 @@ class Dropout(Module):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.p})"
+
+
+def _check_dense(layer: Module, x: Any) -> None:
+    if is_sparse(x):
+        raise ValueError(f"{layer!r} cannot take sparse data. Pass X.toarray().")

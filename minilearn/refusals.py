@@ -26,7 +26,6 @@ from minilearn.engine.checks import (
 from minilearn.engine.forward import Variable, current
 from minilearn.engine.layout import Layout, Tree, layout_of
 from minilearn.engine.links import Output, link_of, output_of
-from minilearn.engine.matrix import is_sparse
 from minilearn.engine.penalty import Penalty
 from minilearn.engine.primitives import as_dtype, one_hot, ones, softmax
 from minilearn.engine.tracing import as_float, effect, getval, named, opaque
@@ -103,19 +102,6 @@ def check_width(layer: Any, x: Any) -> None:
         raise ValueError(
             f"{layer!r} takes {layer.input_width} columns, but its input has shape {shape}. "
             "Give it the columns that it was made for, or make it with the input's width."
-        )
-
-
-def check_dense(layer: Any, x: Any) -> None:
-    if is_sparse(x):
-        raise ValueError(f"{layer!r} cannot take sparse data. Pass X.toarray().")
-
-
-def check_uncentred(mean: Array) -> None:
-    if mean.any():
-        raise ValueError(
-            "This Standardize centres its input, which would make sparse data dense. "
-            "Make it from the sparse training data, or pass X.toarray()."
         )
 
 
@@ -407,36 +393,29 @@ def check_value_and_gradient(value: float, gradient: Mapping[str, Array]) -> Non
 # Optimizers
 
 
-def check_no_parameters(kind: type, arguments: tuple[Any, ...]) -> None:
-    if arguments and isinstance(arguments[0], Mapping | Tree) and "lr" in _first_argument(kind):
-        raise TypeError(
-            f"An optimizer takes no parameters here. Write {kind.__name__}(lr=0.01), and give the "
-            "model to Trainer or to apply."
-        )
+def check_no_parameters(kind: Any, arguments: tuple[Any, ...]) -> None:
+    if arguments and isinstance(arguments[0], Mapping | Tree):
+        names = kind.__init__.__code__.co_varnames
+        if names[1:2] == ("lr",):
+            raise TypeError(
+                f"An optimizer takes no parameters here. Write {kind.__name__}(lr=0.01), and give "
+                "the model to Trainer or to apply."
+            )
 
 
-def _first_argument(kind: Any) -> tuple[str, ...]:
-    return kind.__init__.__code__.co_varnames[1:2]
-
-
-def _check_is_mapping(gradient: Any) -> None:
+def gradient_arrays(gradient: Any) -> dict[str, Array]:
     if not isinstance(gradient, (dict, Mapping)):
         raise TypeError(
             f"The gradient must be a dict of arrays by parameter name, not a "
             f"{type(gradient).__name__}. Write value, gradient = value_and_gradient(f, model)."
         )
-
-
-def gradient_arrays(gradient: Any) -> dict[str, Array]:
-    _check_is_mapping(gradient)
     return {name: inputs.as_numbers(values, name) for name, values in gradient.items()}
 
 
-def checked_gradient(
-    optimizer: Any, parameters: Mapping[str, Any], gradient: Any
-) -> dict[str, Array]:
+def checked_gradient(optimizer: Any, parameters: Mapping[str, Any], gradient: Any) -> Any:
     """The gradient's arrays for the parameters that are not frozen."""
-    _check_is_mapping(gradient)
+    if type(gradient) is not dict:
+        gradient = gradient_arrays(gradient)
     arrays = checked_arrays(parameters, gradient, "gradient")
     if not is_built_in(optimizer):  # the built-in rules pass a NaN on to `check_step`
         if not hasattr(optimizer, "max_norm"):
@@ -461,12 +440,6 @@ def check_step(name: str, value: Array, gradient: Any) -> None:
     if not is_finite(value):
         check_arrays({name: gradient}, "gradient")
         raise NotFiniteError(f"The step would make {name} NaN or infinite.")
-
-
-@effect
-def check_square(square: Array) -> None:
-    if not is_finite(square) and not np.isnan(square).any():  # `check_step` reports a NaN
-        raise NotFiniteError("The square of the gradient overflows.")
 
 
 # The trainer

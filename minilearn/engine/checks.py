@@ -1,4 +1,4 @@
-"""Checks of arguments, and the words that errors are made of."""
+"""Checks of arguments, and helpers that write error messages and reprs."""
 
 from __future__ import annotations
 
@@ -29,16 +29,12 @@ def is_finite(array: Array) -> bool:
 
 def as_call(item: Any) -> str:
     """`Kind(name=value, ...)`, with each argument of the constructor that is not at its default."""
-    arguments = inspect.signature(type(item).__init__).parameters.values()
-    given = [(a.name, getattr(item, a.name, a.default), a.default) for a in list(arguments)[1:]]
-    given = [
-        (n, v.tolist() if isinstance(v, np.ndarray) else v, default) for n, v, default in given
-    ]
-    shown = [
-        f"{name}={getattr(value, '__name__', None) or repr(value)}"
-        for name, value, default in given
-        if not isinstance(value, np.random.Generator) and value != default
-    ]
+    shown = []
+    for name, argument in inspect.signature(item.__init__).parameters.items():
+        value = getattr(item, name, argument.default)
+        value = value.tolist() if isinstance(value, np.ndarray) else value
+        if not isinstance(value, np.random.Generator) and value != argument.default:
+            shown.append(f"{name}={getattr(value, '__name__', None) or repr(value)}")
     return f"{type(item).__name__}({', '.join(shown)})"
 
 

@@ -11,13 +11,14 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
+from minilearn.adam import Adam
 from minilearn.callbacks import Callback
 from minilearn.engine import Array, Output, Seed, check_instance, inputs, output_of, primitives
 from minilearn.layers import Sequential, Sigmoid, Softmax
 from minilearn.losses import BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, Loss
 from minilearn.metrics import as_scores
 from minilearn.module import Module
-from minilearn.optimizers import Adam, Optimizer
+from minilearn.optimizers import Optimizer
 from minilearn.refusals import as_columns
 from minilearn.tables.reading.labels import Labels, as_labels, check_present
 from minilearn.tables.reading.levels import Counts
