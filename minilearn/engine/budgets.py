@@ -6,6 +6,7 @@ A cell is one number of a matrix, and work is a count of multiplications.
 # The cells in one block of rows, 2 to 16 MB. That is enough to hide Python's overhead, and little
 # enough that the block is still in the CPU's cache for the backward pass.
 BLOCK_CELLS, MAX_BLOCK_CELLS = 2**18, 2**21
+MIN_ROWS = 512  # with fewer rows at a time, BLAS's matrix products slow down
 
 # 64 MB. No sample is larger, and data up to this size may be copied or read an extra time.
 MEMORY_CELLS = 2**23

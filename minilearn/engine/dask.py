@@ -26,8 +26,15 @@ from dask.highlevelgraph import HighLevelGraph
 
 from minilearn.engine import inputs
 from minilearn.engine.autodiff import reduce_primitive
-from minilearn.engine.budgets import HEAD_ROWS
-from minilearn.engine.rows import Batch, BatchFunction, InMemory, Rows, pilot_size, sample_to_send
+from minilearn.engine.rows import (
+    Batch,
+    BatchFunction,
+    InMemory,
+    Rows,
+    pilot_size,
+    sample_to_send,
+    summarise,
+)
 from minilearn.engine.threads import add_up
 
 FAN_IN = 32  # the most results that one task, or the client, has to hold and add up
@@ -103,9 +110,9 @@ class OnDask(Rows):
         rows = copy.copy(self)
         rows.parts, rows.steps = self._submit(), ()
         rows.handle = rows.parts[0]
-        rows.total, heads, samples = rows.reduce(partial(_weight_head_and_pilot, self.count))
+        (_, rows.total, heads), samples = rows.reduce(partial(_summary_and_pilot, self.count))
         inputs.check_total(self.count, rows.total)
-        rows.head, rows._pilot_batch = Batch.concatenate(heads).head(), Batch.concatenate(samples)
+        rows.head, rows._pilot_batch = Batch.concatenate(heads), Batch.concatenate(samples)
         rows.shape = self.count, *rows.head.x.shape[1:]
         return rows
 
@@ -287,9 +294,8 @@ def _as_batch(part_and_first_row: tuple[dict[str, Any], int]) -> Batch:
     return Batch(X, part.get("y"), part.get("sample_weight"), first_row, part.get("clusters"))
 
 
-def _weight_head_and_pilot(count: int, batch: Batch) -> tuple[float, list[Any], list[Any]]:
-    head = batch.take(np.arange(min(batch.x.shape[0], HEAD_ROWS - batch.first_row)))
-    return batch.total_weight, [head], sample_to_send(pilot_size(batch.x.shape) / count, batch)
+def _summary_and_pilot(count: int, part: Batch) -> tuple[Any, list[Any]]:
+    return summarise(part), sample_to_send(pilot_size(part.x.shape) / count, part)
 
 
 def _naming_partition(function: Callable[[Any], Any], part_and_index: tuple[Any, int]) -> Any:

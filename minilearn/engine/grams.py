@@ -11,16 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from minilearn.engine.budgets import THREADED_WORK
+from minilearn.engine.budgets import MIN_ROWS, THREADED_WORK
 from minilearn.engine.checks import Array
 from minilearn.engine.threads import equal_slices, map_and_add
 
-# Scratch arrays have these sizes so that they stay in the CPU's cache.
-GRAM_ROWS, GRAM_PAIRS = 512, 256  # the rows, and the pairs of columns, multiplied at a time
-SPARSE_PRODUCTS = 2**15  # the products of sparse entries that are added at a time
-
-# Products of pairs are faster when there is at least one result for this many columns.
-COLUMNS_PER_RESULT = 3
+SPARSE_PRODUCTS = 2**15  # the products of sparse entries that fit the CPU's cache at one time
+COLUMNS_PER_RESULT = 2  # with fewer columns than this for each result, products of pairs are faster
 
 
 def pair_numbers(size: int) -> Array:
@@ -32,12 +28,11 @@ def pair_numbers(size: int) -> Array:
 
 def dense_grams(x: Array, h: Array) -> Array:
     """A Gram matrix of x for each column of weights in `h`."""
-    (rows, width), results = x.shape, h.shape[1]
-    if results == 1 or not 0 < width < COLUMNS_PER_RESULT * results:
+    rows, width = x.shape
+    if not 1 < width < COLUMNS_PER_RESULT * h.shape[1]:
         return np.array([_gram(x, weights) for weights in h.T])
-    # An even number of slices lets two threads finish together.
-    slices = equal_slices(rows, 2 * (rows // (2 * GRAM_ROWS)) + 2 if rows > GRAM_ROWS else 1)
-    sums = map_and_add(partial(_pair_sums, x, h), slices, threaded=x.size * width > THREADED_WORK)
+    is_large = x.size * width > THREADED_WORK
+    sums = map_and_add(partial(_pair_sums, x, h), equal_slices(rows, MIN_ROWS), is_large)
     return sums[pair_numbers(width)].transpose(2, 0, 1)
 
 
@@ -52,15 +47,9 @@ def _gram(x: Array, weights: Array) -> Array:
 
 def _pair_sums(x: Array, h: Array, rows: slice) -> Array:
     """Over these rows: the product of each pair `np.tril_indices` of columns, times `h`."""
-    columns, sums, filled = np.ascontiguousarray(x[rows].T), [], 0
-    products = np.empty((GRAM_PAIRS + len(columns), columns.shape[1]))
-    for j, column in enumerate(columns):
-        np.multiply(columns[: j + 1], column, out=products[filled : filled + j + 1])
-        filled += j + 1
-        if filled >= GRAM_PAIRS or j == len(columns) - 1:
-            sums.append(products[:filled] @ h[rows])
-            filled = 0
-    return np.vstack(sums)
+    columns = np.ascontiguousarray(x[rows].T)
+    first, second = np.tril_indices(len(columns))
+    return (columns[first] * columns[second]) @ h[rows]
 
 
 def sparse_grams(x: Any, h: Array) -> Array:

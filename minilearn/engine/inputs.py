@@ -1,8 +1,8 @@
-"""What users pass in, turned into checked arrays, once, at the door."""
+"""Turns what users pass in, such as frames, lists and sparse matrices, into checked arrays."""
 
 from __future__ import annotations
 
-import math
+import sys
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -11,10 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from minilearn.engine.budgets import SERIAL_WORK
-from minilearn.engine.checks import Array, listing
-from minilearn.engine.frames import to_pandas
-from minilearn.engine.matrix import Matrix, is_sparse, matrix
+from minilearn.engine.checks import Array, is_finite, listing
+from minilearn.engine.matrix import Matrix, is_sparse
 from minilearn.engine.tracing import opaque
 
 
@@ -24,6 +22,45 @@ def is_dask(X: Any) -> bool:
 
 def is_pandas(X: Any) -> bool:
     return hasattr(type(X), "iloc")
+
+
+def to_pandas(X: Any) -> Any:
+    """A polars or Arrow frame or series as a pandas one. Anything else is returned as it is."""
+    pa, pl = sys.modules.get("pyarrow"), sys.modules.get("polars")  # neither is ever imported here
+    if pa and isinstance(X, (pa.Table, pa.RecordBatch, pa.Array, pa.ChunkedArray)):
+        return X.to_pandas(types_mapper=_nullable, date_as_object=False, ignore_metadata=True)
+    if not (pl and isinstance(X, (pl.Series, pl.DataFrame, pl.LazyFrame))):
+        return X
+    import pandas as pd
+
+    if isinstance(X, pl.Series):
+        return pd.Series(_polars_cells(X), name=X.name or None)
+    return pd.DataFrame({column.name: _polars_cells(column) for column in X.lazy().collect()})
+
+
+def _nullable(arrow_type: Any) -> Any:
+    """A pandas dtype for Arrow's integers and booleans, since NumPy's hold no missing values."""
+    import pandas as pd
+
+    dtype = pd.ArrowDtype(arrow_type)
+    return dtype if dtype.kind in "biu" else None
+
+
+def _polars_cells(column: Any) -> Any:
+    """A polars series as an array for pandas. polars' own `to_pandas` would need pyarrow."""
+    import pandas as pd
+
+    pl, dtype = sys.modules["polars"], column.dtype
+    if dtype == pl.Enum:
+        return pd.Categorical(column.cast(str).to_numpy(), list(dtype.categories), ordered=True)
+    if dtype == pl.Categorical:  # polars shares its list of categories between unrelated columns
+        return pd.Categorical(column.cast(str).to_numpy())
+    if (dtype.is_integer() or dtype == pl.Boolean) and column.null_count():
+        masked = pd.arrays.IntegerArray if dtype.is_integer() else pd.arrays.BooleanArray
+        return masked(column.fill_null(strategy="zero").to_numpy(), column.is_null().to_numpy())
+    if dtype == pl.Datetime and dtype.time_zone:
+        return pd.to_datetime(column.to_numpy(), utc=True).tz_convert(dtype.time_zone)
+    return column.to_list() if dtype.is_nested() else column.to_numpy()
 
 
 def column_names(X: Any) -> list[Any] | None:
@@ -100,14 +137,17 @@ def as_matrix(X: Any, columns: Sequence[Any] | None = None) -> Any:
 
 def check_finite(x: Any, name: str, first_row: int = 0, columns: Any = None) -> None:
     """Name the first NaN or infinite cell."""
-    if type(x) is np.ndarray and x.size <= SERIAL_WORK and math.isfinite(np.vdot(x, x)):
+    if isinstance(x, Matrix):  # an encoded table has none
         return
-    if not (found := matrix(x).first_not_finite()):
+    cells = x.data if is_sparse(x) else np.atleast_1d(x)
+    if is_finite(cells) if cells.flags.c_contiguous else np.isfinite(cells).all():
         return
-    (row, *place), value = found
+    index = tuple(np.argwhere(~np.isfinite(cells))[0])
+    value = cells[index]
+    row, *column = [axis[index] for axis in x.tocoo().coords] if is_sparse(x) else index
     where = f"row {first_row + row}"
-    if place:
-        where += f", column {listing([columns[place[0]]] if columns else place)}"
+    if column:
+        where += f", column {listing([columns[column[0]]] if columns else column)}"
     hint = " TableEncoder imputes missing values." if name == "X" and np.isnan(value) else ""
     raise ValueError(
         f"{name} has {'NaN' if np.isnan(value) else value} in {where} (counting from 0). "

@@ -20,6 +20,7 @@ from minilearn.engine.budgets import (
     HEAD_ROWS,
     MAX_BLOCK_CELLS,
     MEMORY_CELLS,
+    MIN_ROWS,
     PILOT_ROWS,
     SERIAL_WORK,
     THREADED_WORK,
@@ -28,13 +29,11 @@ from minilearn.engine.checks import Array, is_finite
 from minilearn.engine.inputs import check_total
 from minilearn.engine.matrix import matrix
 from minilearn.engine.primitives import ones, weighted_sum
-from minilearn.engine.threads import map_and_add
+from minilearn.engine.threads import equal_slices, map_and_add
 from minilearn.engine.tracing import as_float, recording
 
 # 2³² divided by the golden ratio. Modulo 2³², its multiples spread evenly and never repeat.
 FIBONACCI_HASH = np.uint32(2_654_435_769)
-
-MIN_PIECE_ROWS = 512  # with fewer rows, BLAS's matrix products slow down
 
 # glibc's malloc returns free memory to the system once there is twice as much as the largest array
 # freed so far. Every block would then get new pages for its scratch arrays, which makes a network
@@ -63,9 +62,10 @@ class Batch(NamedTuple):
         )
         return Batch(matrix(self.x).take(rows), y, weights, 0, groups)
 
-    def block(self, rows: slice, dtype: Any = float) -> Batch:
-        """Consecutive rows as a computation gets them: as `dtype`, and with a weight for each."""
+    def block(self, rows: slice | None = None, dtype: Any = float) -> Batch:
+        """Consecutive rows, or all, as a computation gets them: as `dtype`, and with weights."""
         x, y, weights, first_row, groups = self
+        rows = rows or slice(0, x.shape[0])
         x = matrix(x).block(rows, dtype)
         return Batch(
             x,
@@ -74,10 +74,6 @@ class Batch(NamedTuple):
             first_row + rows.start,
             None if groups is None else groups[rows],
         )
-
-    def head(self) -> Batch:
-        """The first few rows, as a block."""
-        return self.block(slice(0, min(HEAD_ROWS, self.x.shape[0])))
 
     def sample(self, probability: float | Array) -> Batch:
         """Poisson sampling: keep each row with its probability. The weights stay as they are.
@@ -133,13 +129,17 @@ class Rows:
         """The sum of `function(part)` over the parts, added in order as by `add_up`."""
         raise NotImplementedError
 
-    def prepared(self) -> Self:
-        """These rows with their `shape`, `total` and `head` measured."""
-        raise NotImplementedError
-
     def batches(self, size: int | None, rng: np.random.Generator, dtype: Any) -> Iterable[Rows]:
         """The minibatches of one epoch, or `[self]` if one step takes all the rows."""
         raise NotImplementedError
+
+    def prepared(self) -> Self:
+        """These rows with their `shape`, `total` and `head` measured."""
+        count, self.total, heads = self.reduce(summarise)
+        check_total(count, self.total)
+        self.head = heads[0]
+        self.shape = count, *self.head.x.shape[1:]
+        return self
 
     def sum(self, function: BatchFunction, dtype: Any = float) -> Any:
         """The sum of `function(block)` over all blocks of all parts, added in order."""
@@ -170,8 +170,7 @@ class Rows:
 
     def gather(self, function: BatchFunction) -> Any:
         """As `sum`, for lists that grow with the rows. Data outside memory is sampled first."""
-        sum_part = partial(_sum_blocks, function, float, self.widest, self.work)
-        return self.reduce(partial(_on_sample, sum_part, GATHERED_ROWS / self.shape[0]))
+        return self.sum(partial(_on_sample, function, GATHERED_ROWS / self.shape[0]))
 
     def sample(self, size: int, probability: BatchFunction | None = None) -> InMemory:
         """About `size` rows, whose weighted means estimate those of all the rows.
@@ -194,19 +193,24 @@ class Rows:
         """Call `check`, which raises an error for bad data, on every block."""
         self.sum(check)
 
-    def _minibatch(self, batch: Batch, total: float, dtype: Any) -> Rows:
-        """The rows of one step: as one block, unless that would take too much memory."""
-        count = batch.x.shape[0]
-        if max(matrix(batch.x).cells, count * self.widest) > MAX_BLOCK_CELLS:
-            return self._subset(batch, total)
-        block = batch._replace(first_row=0).block(slice(0, count), dtype)
-        return Block(block, total, batch.weights is not None)
-
-    def _subset(self, batch: Batch, total: float | None = None) -> InMemory:
-        """Some of these rows, prepared. By default, `total` counts each at the mean weight of all.
+    def _minibatches(self, batch: Batch, size: int, weight: float, dtype: Any) -> Iterator[Rows]:
+        """`batch` in slices of `size` rows. In their totals, each row counts as `weight`.
 
         With its own weight as the total, a minibatch of heavy rows would count as an average one.
         """
+        count = batch.x.shape[0]
+        if count <= size and max(matrix(batch.x).cells, count * self.widest) > MAX_BLOCK_CELLS:
+            yield self._subset(batch, weight * count)  # as one `Block`, it takes too much memory
+            return
+        x, y, weights, *_ = batch.block(dtype=dtype)
+        take = matrix(x).take
+        for start in range(0, count, size):
+            rows = slice(start, min(start + size, count))
+            total = weight * (rows.stop - start)
+            yield Block(Batch(take(rows), y[rows], weights[rows]), total, batch.weights is not None)
+
+    def _subset(self, batch: Batch, total: float | None = None) -> InMemory:
+        """Some of these rows, prepared. By default, `total` counts each at the mean weight."""
         rows = InMemory(batch)
         rows.shape = batch.x.shape
         rows.total = self.total * rows.shape[0] / self.shape[0] if total is None else total
@@ -219,18 +223,13 @@ class InMemory(Rows):
 
     def __init__(self, batch: Batch) -> None:
         self.batch, self.example = batch, batch.x
+        self.is_weighted = batch.weights is not None
 
     def map(self, function: Callable[[Batch], Batch]) -> Self:
         return type(self)(function(self.batch))
 
     def reduce(self, function: BatchFunction) -> Any:
         return function(self.batch)
-
-    def prepared(self) -> Self:
-        self.shape, self.total = self.batch.x.shape, self.batch.total_weight
-        check_total(self.shape[0], self.total)
-        self.head, self.is_weighted = self.batch.head(), self.batch.weights is not None
-        return self
 
     def gather(self, function: BatchFunction) -> Any:
         return self.sum(function)
@@ -241,21 +240,13 @@ class InMemory(Rows):
     def batches(self, size: int | None, rng: np.random.Generator, dtype: Any) -> Iterable[Rows]:
         count = self.shape[0]
         if size is None or size >= count:
-            return [self]
-        order, row_cells = rng.permutation(count), max(1, matrix(self.batch.x).cells // count)
-        if size * max(row_cells, self.widest) <= SERIAL_WORK:
-            return self._small_batches(order, size, SERIAL_WORK // (size * row_cells), dtype)
-        batches = (self.batch.take(order[rows]) for rows in _slices(count, size))
-        return (self._minibatch(b, self.total * len(b.y) / count, dtype) for b in batches)
-
-    def _small_batches(self, order: Array, size: int, at_once: int, dtype: Any) -> Iterator[Rows]:
-        """Copy the rows of many minibatches at once, so that each minibatch is only a slice."""
-        for shuffled in _slices(len(order), size * at_once):
-            count = len(chosen := order[shuffled])
-            x, y, weights, *_ = self.batch.take(chosen).block(slice(0, count), dtype)
-            for rows in _slices(count, size):
-                total = self.total * (rows.stop - rows.start) / len(order)
-                yield Block(Batch(x[rows], y[rows], weights[rows]), total, self.is_weighted)
+            yield self
+            return
+        # The rows of many small minibatches are copied at once, so that each is only a slice.
+        row_cells = max(matrix(self.batch.x).cells // count, self.widest)
+        at_once = size * max(1, SERIAL_WORK // (size * row_cells))
+        for chosen in np.split(rng.permutation(count), range(at_once, count, at_once)):
+            yield from self._minibatches(self.batch.take(chosen), size, self.total / count, dtype)
 
 
 class Block(InMemory):
@@ -281,14 +272,20 @@ def _sum_blocks(function: BatchFunction, dtype: Any, widest: int, work: int, bat
 
 def in_pieces(function: BatchFunction, cells: int, block: Batch) -> Any:
     """`function(block)` as a sum over smaller pieces, for one that needs `cells` cells per row."""
-    pieces = _slices(len(block.y), max(MIN_PIECE_ROWS, BLOCK_CELLS // cells))
-    on_piece = partial(_on_block, function, float, block)
-    return map_and_add(on_piece, pieces) if len(pieces) > 1 else function(block)
+    pieces = equal_slices(len(block.y), max(MIN_ROWS, BLOCK_CELLS // cells))
+    return map_and_add(partial(_on_block, function, float, block), pieces)
 
 
 @np.errstate(all="ignore")  # callers check their results, and give a better message than NumPy
 def _on_block(function: BatchFunction, dtype: Any, batch: Batch, rows: slice) -> Any:
     return function(batch.block(rows, dtype))
+
+
+def summarise(part: Batch) -> tuple[int, float, list[Batch]]:
+    """A part's rows and weight, and those of its rows that are among the first in the data."""
+    count = part.x.shape[0]
+    first_rows = slice(0, min(count, HEAD_ROWS - part.first_row))
+    return count, part.total_weight, [part.block(first_rows)] if first_rows.stop > 0 else []
 
 
 def pilot_size(shape: tuple[int, ...]) -> int:
@@ -309,10 +306,6 @@ def _weighted_sample(probability: BatchFunction, block: Batch) -> list[tuple[Any
 def _on_sample(function: BatchFunction, probability: float, batch: Batch) -> Any:
     sample = batch.sample(probability)
     return function(sample) if sample.x.shape[0] else None
-
-
-def _slices(count: int, size: int) -> list[slice]:
-    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
 def _on_weighted_rows(function: BatchFunction, block: Batch) -> Any:

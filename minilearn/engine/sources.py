@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, Self
+
+import numpy as np
 
 from minilearn.engine import inputs
-from minilearn.engine.frames import to_pandas
+from minilearn.engine.inputs import to_pandas
 from minilearn.engine.matrix import matrix
 from minilearn.engine.moments import Moments
-from minilearn.engine.rows import Batch, InMemory, Rows
+from minilearn.engine.rows import Batch, BatchFunction, InMemory, Rows
+from minilearn.engine.threads import add_up
 
-
-def _dask() -> Any:
-    return import_module("minilearn.engine.dask")
+DASK = "minilearn.engine.dask"  # imported only for data that is on Dask
+Y_IS_MISSING = "y is missing. Pass X and y, or batches of rows as (x, y) or (x, y, weights)."
+REMEDY = "Pass a list of batches, or an object whose __iter__ yields them again each time."
 
 
 def rows_of(X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None) -> Rows:
@@ -24,39 +28,95 @@ def rows_of(X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None
         return X
     X, y, sample_weight, groups = map(to_pandas, (X, y, sample_weight, groups))
     if inputs.is_dask(X):
-        return _dask().OnDask.of(X, y, sample_weight, groups)
+        return import_module(DASK).OnDask.of(X, y, sample_weight, groups)
     if any(map(inputs.is_dask, (y, sample_weight, groups))):
         raise ValueError("X is in memory, but y or sample_weight is on Dask. Call .compute().")
     return InMemory(Batch(X, y, sample_weight, 0, groups))
+
+
+class Stream(Rows):
+    """Anything that yields `(x, y)` or `(x, y, weights)` each time that it is iterated.
+
+    Each pass may bring other rows, so every pass applies the `steps` and measures `total` again.
+    `shape` is that of the first pass.
+    """
+
+    def __init__(self, source: Iterable[Any]) -> None:
+        kind = type(source).__name__
+        if isinstance(source, Iterator):
+            raise TypeError(f"This {kind} would be spent after one epoch. {REMEDY}")
+        if not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
+            raise TypeError(f"y is missing, and a {kind} is no stream. {REMEDY}")
+        self.source = source
+        self.steps: tuple[Callable[[Batch], Batch], ...] = ()  # applied to each batch in turn
+        self.example = next(self._parts()).x
+
+    def _parts(self) -> Iterator[Batch]:
+        first_row = 0
+        for item in self.source:
+            if not (isinstance(item, tuple | list) and len(item) in (2, 3) and np.shape(item[1])):
+                raise TypeError(Y_IS_MISSING)
+            batch = Batch(*item)._replace(first_row=first_row)
+            if rows := np.shape(batch.y)[0]:
+                for step in self.steps:
+                    batch = step(batch)
+                yield batch
+            first_row += rows
+        if not first_row:
+            raise ValueError(f"The batches hold no rows, or an earlier pass spent them. {REMEDY}")
+
+    def reduce(self, function: BatchFunction) -> Any:
+        results = ((function(part), len(part.y), part.total_weight) for part in self._parts())
+        result, count, self.total = add_up(results)
+        inputs.check_total(count, self.total)
+        self._mean_weight = self.total / count
+        return result
+
+    def map(self, function: Callable[[Batch], Batch]) -> Self:
+        other = copy.copy(self)
+        other.steps = (*self.steps, function)
+        return other
+
+    def require(self, check: BatchFunction) -> None:  # SHIM
+        self.steps = (*self.steps, partial(_checked, check))
+        self.prepared()
+
+    def batches(self, size: int | None, rng: np.random.Generator, dtype: Any) -> Iterable[Rows]:
+        if size is not None:
+            raise ValueError("A stream brings its own batches. Leave out batch_size.")
+        for part in self._parts():
+            yield from self._minibatches(part, len(part.y), self._mean_weight, dtype)
+
+
+def _checked(check: BatchFunction, batch: Batch) -> Batch:  # SHIM
+    check(batch.block())
+    return batch
 
 
 def as_numeric(columns: list[Any] | None, batch: Batch) -> Batch:
     """The user's batch as arrays: `y` with two axes, and `x` with two or more."""
     X, y, weights = map(to_pandas, batch[:3])
     if y is None:
-        raise TypeError("y is missing. Pass X and y, or batches of (x, y) or (x, y, weights).")
+        raise TypeError(Y_IS_MISSING)
     x = inputs.as_matrix(X, columns)
     x = x[:, None] if x.ndim == 1 else x
     if x.ndim == 0:
         raise ValueError("X is a single number. It must have shape (rows, columns).")
     inputs.check_aligned(X, x.shape[0], y, "y")
-    weights = inputs.as_weights(
-        weights, X if inputs.is_pandas(X) else y, x.shape[0], batch.first_row
-    )
-    return Batch(x, as_targets(y, batch.first_row), weights, batch.first_row, batch.groups)
-
-
-def as_targets(y: Any, first_row: int = 0) -> Any:
+    indexed = X if inputs.is_pandas(X) else y
+    weights = inputs.as_weights(weights, indexed, x.shape[0], batch.first_row)
     y = inputs.as_numbers(y, "y")
-    if y.ndim not in (1, 2):
+    if y.ndim > 2:
         raise ValueError(f"y has shape {y.shape}. It must be (n,) or (n, outputs).")
-    inputs.check_finite(y, "y", first_row)
-    return y[:, None] if y.ndim == 1 else y
+    inputs.check_finite(y, "y", batch.first_row)
+    return batch._replace(x=x, y=y[:, None] if y.ndim == 1 else y, weights=weights)
 
 
 def map_parts(function: Callable[[Any], Any], X: Any) -> Any:
     """`function(X)`. For Dask data it is lazy, and works on one partition at a time."""
-    return _dask().map_partitions(function, X) if inputs.is_dask(X) else function(to_pandas(X))
+    if inputs.is_dask(X):
+        return import_module(DASK).map_partitions(function, X)
+    return function(to_pandas(X))
 
 
 def as_input(X: Any, columns: list[Any] | None, width: int | None) -> Any:

@@ -6,6 +6,7 @@ pool has as many threads as BLAS was allowed, so limits such as OMP_NUM_THREADS 
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,9 +15,15 @@ from contextlib import contextmanager
 from functools import cache, reduce
 from typing import Any
 
-_lock, _this_thread = threading.Lock(), threading.local()
+POOL_NAME = "minilearn-pool"  # the names of the pool's threads begin with this
+
+# Where threadpoolctl finds no BLAS, as with Apple's Accelerate, the pool has this many threads.
+_asked = os.environ.get("OMP_NUM_THREADS", "")
+DEFAULT_THREADS = int(_asked) if _asked.isdigit() else os.cpu_count() or 1
+
+_lock = threading.Lock()
 # For each thread that is inside `single_threaded_blas`, the limit to restore in each library.
-_saved_limits: dict[int, list[int]] = {}
+_saved_limits: dict[int, dict[Any, int]] = {}
 
 
 @cache
@@ -44,52 +51,38 @@ def _set_limit(library: Any, threads: int) -> None:
 
 
 @contextmanager
-def single_threaded_blas() -> Iterator[int]:
-    """Limit BLAS to one thread, and yield the number of threads that it was allowed before."""
-    thread = threading.get_ident()
-    if is_outermost := thread not in _saved_limits:
-        _limit_blas(thread)
-    try:
-        yield min(_saved_limits[thread]) if _saved_limits[thread] else _threads_without_blas()
-    finally:
-        if is_outermost:
-            _restore_blas(thread)
-
-
-def _threads_without_blas() -> int:
-    """The threads to use where threadpoolctl finds no BLAS, as with Apple's Accelerate."""
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    return int(asked) if asked.isdigit() else os.cpu_count() or 1
-
-
-def _limit_blas(thread: int) -> None:
+def single_threaded_blas() -> Iterator[None]:
     """When fits overlap, the first saves the process's limit, and the last restores it."""
+    thread = threading.get_ident()
+    if thread in _saved_limits:
+        yield
+        return
     with _lock:
-        first = next(iter(_saved_limits.values()), None)
-        _saved_limits[thread] = [
-            library.num_threads if first is None or _is_per_thread(library) else first[i]
-            for i, library in enumerate(_libraries())
-        ]
-        for library in _libraries():
+        limits = {library: library.num_threads for library in _libraries()}
+        for earlier in _saved_limits.values():
+            limits |= {library: n for library, n in earlier.items() if not _is_per_thread(library)}
+        _saved_limits[thread] = limits
+        for library in limits:
             _set_limit(library, 1)
-
-
-def _restore_blas(thread: int) -> None:
-    with _lock:
-        for library, threads in zip(_libraries(), _saved_limits.pop(thread)):
-            if not _saved_limits or _is_per_thread(library):
-                _set_limit(library, threads)
+    try:
+        yield
+    finally:
+        with _lock:
+            del _saved_limits[thread]
+            for library, threads in limits.items():
+                if not _saved_limits or _is_per_thread(library):
+                    _set_limit(library, threads)
 
 
 def _start_pool_thread() -> None:
-    _this_thread.is_in_pool = True
     for library in filter(_is_per_thread, _libraries()):
         library.set_num_threads(1)
 
 
-def equal_slices(rows: int, count: int) -> list[slice]:
-    """`count` slices of nearly equal length that cover the rows."""
-    return [slice(rows * i // count, rows * (i + 1) // count) for i in range(count)]
+def equal_slices(count: int, size: int) -> list[slice]:
+    """Slices of nearly equal length, at most `size`, that cover `count` rows."""
+    slices = max(1, math.ceil(count / size))
+    return [slice(count * i // slices, count * (i + 1) // slices) for i in range(slices)]
 
 
 def add_up(results: Iterable[Any]) -> Any:
@@ -116,13 +109,11 @@ def _add(total: Any, result: Any) -> Any:
 
 def map_and_add(function: Callable[[Any], Any], items: Sequence[Any], threaded: bool = True) -> Any:
     """`add_up(map(function, items))`, in threads. The order of the additions is fixed."""
-    if hasattr(_this_thread, "is_in_pool"):  # a nested call: every thread is busy already
+    if threading.current_thread().name.startswith(POOL_NAME):  # every thread is busy already
         return add_up(map(function, items))
-    with single_threaded_blas() as threads:
+    with single_threaded_blas():
+        threads = min(_saved_limits[threading.get_ident()].values(), default=DEFAULT_THREADS)
         if not threaded or min(threads, len(items)) <= 1:
             return add_up(map(function, items))
-        with ThreadPoolExecutor(threads, initializer=_start_pool_thread) as pool:
-            try:
-                return add_up(pool.map(function, items))
-            finally:
-                pool.shutdown(cancel_futures=True)
+        with ThreadPoolExecutor(threads, POOL_NAME, _start_pool_thread) as pool:
+            return add_up(pool.map(function, items))  # an error cancels the items that are left
