@@ -14,7 +14,7 @@ from minilearn.callbacks import Callback, Run
 from minilearn.engine.checks import check_count
 from minilearn.engine.state import settings_of
 from minilearn.losses import Loss
-from minilearn.saving import container, modules
+from minilearn.saving import container, models
 from minilearn.saving.container import PathLike
 
 FINAL = ("converged", "early_stopping")  # after any other stop, resuming goes on training
@@ -42,16 +42,15 @@ class Checkpoint(Callback):
 
     def __init__(self, path: PathLike, every: int = 1) -> None:
         self.path, self.every = path, check_count("every", every)
-        # A callback may change these later, and a run that resumes is set up with the first ones.
-        self._first_settings: dict[str, Any] = {}
-        self._first_loss: dict[str, Any] = {}
+        # A callback may change the settings, and a run that resumes is set up with the first ones.
+        self._first: dict[str, Any] = {}
 
     def on_fit_start(self, run: Run) -> None:
         container.writable(self.path)
         self._written = 0, -math.inf  # the epoch and the time
-        if not (run.history and self._first_settings):
-            self._first_settings = settings_of(run.optimizer)
-            self._first_loss = _loss_settings(run.objective.loss)
+        if not (run.history and self._first):
+            self._first["first_settings"] = settings_of(run.optimizer)
+            self._first["first_loss"] = _loss_settings(run.objective.loss)
 
     def on_epoch_end(self, run: Run) -> None:
         reason = run.history.stop_reason
@@ -61,10 +60,10 @@ class Checkpoint(Callback):
             return
         self._written = run.epoch, time.monotonic()
         content = {
-            "model": modules.describe(run.model),
+            "model": models.describe(run.model),
             "setup": _setup(run),
-            "settings": [self._first_settings, settings_of(run.optimizer)],
-            "loss_settings": [self._first_loss, _loss_settings(run.objective.loss)],
+            "settings": [self._first["first_settings"], settings_of(run.optimizer)],
+            "loss_settings": [self._first["first_loss"], _loss_settings(run.objective.loss)],
             "optimizer": run.optimizer.get_state(),
             "rng": run.trainer.rng,
             "history": run.history.rows,
@@ -77,11 +76,10 @@ class Checkpoint(Callback):
         container.write(self.path, "checkpoint", content)
 
     def get_state(self) -> dict[str, Any]:
-        return {"first_settings": self._first_settings, "first_loss": self._first_loss}
+        return dict(self._first)
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self._first_settings = state["first_settings"]
-        self._first_loss = state.get("first_loss", self._first_loss)
+        self._first |= state  # format 2 has no "first_loss"
 
 
 def _loss_settings(loss: Any) -> dict[str, Any]:
@@ -111,6 +109,17 @@ def _setup(run: Run) -> dict[str, Any]:
     }
 
 
+def _model_setup(model: dict[str, Any]) -> dict[str, Any]:
+    types = {array.dtype.name for array in model["parameters"].values()}
+    return {"columns": model["columns"].get(""), "type": max(types, default="float64")}
+
+
+def _are_equal(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
+    """A setting that an earlier version lacked counts as None. NaN equals NaN only as text."""
+    pairs = [(ours.get(name), theirs.get(name)) for name in ours | theirs]
+    return all(a == b or repr(a) == repr(b) for a, b in pairs)
+
+
 class Resumption:
     """A checkpoint that was checked against a run. Nothing changes until `restore` is called."""
 
@@ -136,38 +145,31 @@ class Resumption:
             )
 
     def _differences(self, run: Run) -> list[str]:
-        saved = self.saved
-        setup = _setup(run)
-        pairs = {name: (was, setup[name]) for name, was in saved["setup"].items() if name in setup}
-        pairs["columns"] = saved["model"]["columns"].get(""), run.model.columns
-        settings = settings_of(run.optimizer)
-        if not any(settings == dict.fromkeys(settings) | one for one in saved["settings"]):
-            pairs["optimizer settings"] = saved["settings"][0], settings
-        loss = _loss_settings(run.objective.loss)
-        if repr(loss) not in map(
-            repr, saved.get("loss_settings", [loss])
-        ):  # NaN equals NaN as text
-            pairs["loss settings"] = saved["loss_settings"][0], loss
-        types = {array.dtype.name for array in saved["model"]["parameters"].values()}
-        pairs["type"] = max(types, default="float64"), run.objective.layout.dtype.name
-        found = modules.differences(run.model, saved["model"])
-        ours, stored = modules.describe(run.model)["penalties"], saved["model"]["penalties"]
-        if not found and not all(
-            np.allclose(ours[n], stored.get(n, np.nan), SAME_PENALTY, 0) for n in ours
-        ):
-            found.append("penalties: other ones in the file")
-        found += [
-            f"{name}: not in the file, which an earlier version or another kind of fit wrote"
-            for name in setup
-            if name not in saved["setup"]
-        ]
-        found += [f"{name}: {a} in the file, {b} here" for name, (a, b) in pairs.items() if a != b]
-        left = list(saved["callbacks"])
-        self.states = []
+        saved, model = self.saved, models.describe(run.model)
+        ours = _setup(run) | _model_setup(model)
+        theirs = saved["setup"] | _model_setup(saved["model"])
+        found = models.differences(run.model, saved["model"])
+        for name, value in ours.items():
+            if name not in theirs:
+                found.append(f"{name}: not in the file, which an earlier version wrote")
+            elif theirs[name] != value:
+                found.append(f"{name}: {theirs[name]} in the file, {value} here")
+        for name, settings, stored in [
+            ("optimizer", settings_of(run.optimizer), saved["settings"]),
+            ("loss", _loss_settings(run.objective.loss), saved.get("loss_settings")),
+        ]:
+            if stored and not any(_are_equal(settings, one) for one in stored):
+                found.append(f"{name} settings: {stored[0]} in the file, {settings} here")
+        for name, penalty in model["penalties"].items() if not found else ():
+            if not np.allclose(
+                penalty, saved["model"]["penalties"].get(name, np.nan), SAME_PENALTY, 0
+            ):
+                found.append(f"{name}: another penalty in the file")
+        left, self.states = list(saved["callbacks"]), []
         for callback in run.callbacks:
-            name = type(callback).__name__
-            if (i := next((i for i, (n, _) in enumerate(left) if n == name), None)) is not None:
-                self.states.append((callback, left.pop(i)[1]))
+            name, names = type(callback).__name__, [name for name, _ in left]
+            if name in names:
+                self.states.append((callback, left.pop(names.index(name))[1]))
             elif type(callback).get_state is not Callback.get_state and not callback.runs_last:
                 found.append(f"{name}: absent in the file, a callback here")
         return found
@@ -177,14 +179,14 @@ class Resumption:
         for callback, state in self.states:  # the user's code goes first, since it may fail
             callback.set_state(state)
         run.optimizer.set_state(saved["optimizer"])
-        modules.fill(run.model, saved["model"], with_settings=True)
+        models.fill(run.model, saved["model"], with_settings=True)
         run.trainer.rng.bit_generator.state = saved["rng"].bit_generator.state
         run.history.rows, run.history.stop_reason = saved["history"], saved["stop_reason"]
         run.first_epoch, run.history.initial = saved["first_epoch"], saved.get("initial")
         batches = math.ceil(run.objective.rows.shape[0] / run.batch_size) if run.batch_size else 1
         run.step = run.history.steps = saved.get("steps", batches * len(run.history))
         run.epoch, run.last_epoch = len(run.history), run.epochs
-        if saved["stop_reason"] and not np.isclose(
-            run.objective.value(), run.history[-1]["loss"], SAME_LOSS, 0
-        ):
-            run.history.stop_reason = None  # these are other rows, on which it has not converged
+        if run.history.stop_reason:
+            loss, saved_loss = run.objective.value(), run.history[-1]["loss"]
+            if not math.isclose(loss, saved_loss, rel_tol=SAME_LOSS):
+                run.history.stop_reason = None  # it has not converged on these other rows

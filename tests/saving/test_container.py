@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 import minilearn as ml
-from minilearn.saving import container, modules
+from minilearn.saving import container, models
 from tests.helpers import BASE_X, BASE_Y, flat, logistic
 
 
@@ -74,7 +74,7 @@ def test_an_absurd_size_under_a_valid_checksum(path):
     ],
 )
 def test_nonsense_under_a_valid_checksum(path, change):
-    container.write(path, "module", {"model": modules.describe(logistic(2)) | change})
+    container.write(path, "module", {"model": models.describe(logistic(2)) | change})
     with pytest.raises(ml.FileFormatError):
         ml.load(path)
 
