@@ -1,18 +1,35 @@
-"""One column's or pair's effect on the log-odds over its values, with a 95% interval."""
+"""A model's effects: over the values of a column or a pair, and as the parts of a row's log-odds.
+
+`coefficients` give the log-odds of the positive class, or of each of many classes against the
+first. `classes` has the class of each of their columns.
+"""
 
 from __future__ import annotations
+
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from scipy.special import ndtri
 
-from minilearn.engine import Array
+from minilearn.engine import Array, inputs, matrix
+from minilearn.tables.reading.cells import as_list
 from minilearn.tables.reading.levels import MISSING
+from minilearn.tables.reading.table import Table
 from minilearn.tables.reports.results import Results, wald
+from minilearn.tables.reports.summary import term_statistics
+from minilearn.tables.terms.base import local_basis
 from minilearn.tables.terms.effects import effect_grid
+from minilearn.tables.terms.encoding import Encoding
 
-ALPHA = 0.05
+ALPHA = 0.05  # of an effect's interval
+MAX_EXPLAINED = 2**28  # the cells in one result, which take 2 GB
+
+
+def effect_names(encoding: Encoding) -> list[Any]:
+    """For each effect, its column's name or a tuple of its pair's names."""
+    names = [tuple(encoding.names[i] for i in columns) for columns in encoding.effects]
+    return [name[0] if len(name) == 1 else name for name in names]
 
 
 def effect_table(results: Results, effect: int) -> pd.DataFrame:
@@ -43,46 +60,91 @@ def effect_table(results: Results, effect: int) -> pd.DataFrame:
     return pd.concat(tables, ignore_index=True)
 
 
-def _summary_interval(
-    results: Results, effect: int, contrast: int, design: sparse.csr_array
-) -> Array:
+def _summary_interval(results: Results, effect: int, contrast: int, design: Any) -> Array:
     """The ends of the summary's interval at each row of the effect's `design`."""
     encoding, inference, known = results.encoding, results.inference, results.distribution("effect")
     columns = np.flatnonzero(encoding.sources == effect)
     indices = columns * known.coefficients.shape[1] + contrast
     selection = sparse.eye_array(known.coefficients.size, format="csr")[indices]
     rows, centre = design @ selection, encoding.means[columns] @ selection
-    estimates = rows @ known.coefficients.ravel() - centre @ known.coefficients.ravel()
+    coefficients = results.sign * known.coefficients.ravel()
+    estimates = rows @ coefficients - centre @ coefficients
 
     terms = np.flatnonzero(encoding.sources[encoding.reported] == effect)
     is_free = np.isfinite(inference.estimates[terms, contrast])
     is_unknown = ~known.has_rows[columns] | np.isin(columns, encoding.reported[terms[~is_free]])
     is_unknown &= len(encoding.effects[effect]) == 1
     estimates[(abs(design) @ is_unknown > 0) | ~is_free.any()] = np.nan
-    terms = terms[is_free]
-    widening = inference.widening[terms, contrast].max(initial=1)
-    df = inference.degrees_of_freedom[terms, contrast].min(initial=np.inf)
-    if is_withheld(results)[terms].any():
-        widening = np.nan
-    _, low, high = wald(estimates, widening * np.sqrt(known.variances(rows, centre)), df, ALPHA)
+    df, widening = (values[columns] for values in results.corrections())
+    errors = np.sqrt(known.variances(rows, centre))
+    _, low, high = wald(estimates, widening.max() * errors, df.min(), ALPHA)
 
-    if len(terms) == 1 and (profiles := inference.profiles.get(terms[0])):
-        # The effect is a multiple of this one term, unless a product also contributes to the term.
-        column, combination = (
-            encoding.reported[terms[0]],
-            encoding.to_user_units[terms].toarray()[0],
-        )
-        if set(np.flatnonzero(combination)) <= set(columns):
-            multiples = design.toarray()[:, columns == column] - encoding.means[column]
-            ends = [profiles[contrast].value_at(side * ndtri(ALPHA / 2)) for side in (1, -1)]
-            distances = np.subtract(ends, inference.estimates[terms[0], contrast])
-            low, high = estimates + (multiples / combination[column] * distances).T
-    return np.sort([results.sign * low, results.sign * high], axis=0)
+    is_paired = any(effect in pair for pair in encoding.effects[len(encoding.names) :])
+    if is_free.sum() == 1 and (term := terms[is_free][0]) in inference.profiles and not is_paired:
+        # The effect is a multiple of this one term, and so is its profile-likelihood interval.
+        column, found = encoding.reported[term], term_statistics(results, ALPHA)
+        multiples = design.toarray()[:, columns == column] - encoding.means[column]
+        multiples /= encoding.to_user_units[term, column]
+        ends = np.array([found["ci_low"][term, contrast], found["ci_high"][term, contrast]])
+        low, high = estimates + (multiples * (ends - found["coef"][term, contrast])).T
+    return np.sort([low, high], axis=0)
 
 
-def is_withheld(results: Results) -> Array:
-    """For each term, whether the summary estimates it and yet has no valid error for it."""
-    inference = results.inference
-    withheld = np.isfinite(inference.estimates[:, 0]) & np.isnan(inference.errors[:, 0])
-    withheld[[*inference.hidden, *inference.joint]] = False  # their errors are only not shown
-    return withheld
+def explain(encoding: Encoding, coefficients: Array, classes: Array, X: Any) -> pd.DataFrame:
+    """The table of `LogisticClassifier.explain`."""
+    baseline, parts = _parts(encoding, coefficients, table := Table(X))
+    (rows, outputs, _), labels = parts.shape, effect_names(encoding)
+    parts = np.concatenate([np.broadcast_to(baseline[:, None], (rows, outputs, 1)), parts], axis=2)
+    first = "(baseline)" if "baseline" in labels else "baseline"
+    columns = pd.Index([first, *labels], tupleize_cols=False)
+    if outputs > 1:
+        columns = pd.MultiIndex.from_product([classes, columns], names=["class", "column"])
+    return pd.DataFrame(parts.reshape(rows, len(columns)), _index(table), columns, copy=False)
+
+
+def reasons(
+    encoding: Encoding, coefficients: Array, classes: Array, top: int, X: Any
+) -> pd.DataFrame:
+    """The table of `LogisticClassifier.reasons`."""
+    baseline, parts = _parts(encoding, coefficients, table := Table(X))
+    rows, likeliest = np.arange(table.rows), (baseline + parts.sum(axis=2)).argmax(axis=1)
+    # With several classes, an effect counts by how far it favours that class over the average one.
+    pushes = parts[rows, likeliest] - parts.mean(axis=1) * (len(baseline) > 1)
+    names = np.fromiter(effect_names(encoding), object)
+    found: dict[str, Any] = {"class": pd.Series(classes[likeliest], dtype=object)}
+    for rank, effects in enumerate(np.argsort(-pushes, axis=1, kind="stable")[:, :top].T, 1):
+        sizes, values = pushes[rows, effects], np.full(table.rows, None)
+        for effect in np.unique(effects[sizes > 0]).tolist():
+            chosen = np.flatnonzero((effects == effect) & (sizes > 0))
+            values[chosen] = _values(encoding, table, effect, chosen)
+        found[f"column_{rank}"] = pd.Series(np.where(sizes > 0, names[effects], None), dtype=object)
+        found[f"value_{rank}"] = pd.Series(values, dtype=object)
+        found[f"effect_{rank}"] = np.where(sizes > 0, sizes, np.nan)
+    return pd.DataFrame(found).set_axis(_index(table))
+
+
+def _parts(encoding: Encoding, coefficients: Array, table: Table) -> tuple[Array, Array]:
+    """The mean log-odds in training, and what each effect adds: shape (rows, outputs, effects)."""
+    if table.rows * len(encoding.effects) * coefficients.shape[1] > MAX_EXPLAINED:
+        raise ValueError(f"That is over {MAX_EXPLAINED:,} numbers. Explain fewer rows at once.")
+    numbers, (cells, has_missing) = encoding.numbers, encoding.cells(table, "LogisticClassifier")
+    values = matrix(numbers.design(cells.numbers, has_missing)).dense() - numbers.means
+    parts = np.zeros((table.rows, coefficients.shape[1], len(encoding.effects)))
+    parts[:, :, numbers.columns] = values[:, None, :] * coefficients[: len(numbers.columns)].T
+    for term, span in encoding.spans.items():
+        effect = local_basis([term], cells) @ (term.transform @ coefficients[span])
+        parts[:, :, encoding.sources[span.start]] += effect - term.means @ coefficients[span]
+    return np.append(encoding.means, 1) @ coefficients, parts
+
+
+def _values(encoding: Encoding, table: Table, effect: int, rows: Array) -> Array:
+    """The cells behind an effect, as the user wrote them. A pair has a tuple of two."""
+    positions = list(encoding.effects[effect])
+    if encoding.by_name and table.names is not None:
+        positions = inputs.find_columns(table.names, [encoding.names[i] for i in positions])
+    columns = [as_list(table.column(i)[rows]) for i in positions]
+    return np.fromiter(columns[0] if len(columns) == 1 else zip(*columns), object)
+
+
+def _index(table: Table) -> pd.Index:
+    return pd.RangeIndex(table.rows) if table.names is None else table.X.index

@@ -6,9 +6,8 @@ Their errors are by the delta method. Both use only complete rows, as the summar
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,58 +16,48 @@ from scipy import sparse, special
 from minilearn.engine import Array, Batch, budgets, matrix, rows_of
 from minilearn.tables.fitting.logistic import curvatures, logits
 from minilearn.tables.inference.distributions import JointEstimate
-from minilearn.tables.inference.random_effects import NODE, NODE_WEIGHT
 from minilearn.tables.reading.levels import UNSEEN
 from minilearn.tables.reading.table import Table
 from minilearn.tables.reading.training_rows import checked_batch
-from minilearn.tables.reports.effects import is_withheld
-from minilearn.tables.reports.results import Results, Summary, check_alpha, term_index, wald
-from minilearn.tables.reports.summary import reference_level, term_names
+from minilearn.tables.reports.results import Results, Summary, check_alpha, term_table, wald
 from minilearn.tables.terms.base import Cells
+from minilearn.tables.terms.kinds import MISSING, Indicator
 
 STEP = 1e-5  # of a number's standard deviation, for its derivative by central differences
 
-
-class Change(NamedTuple):
-    """A change of one input column from `start` to `end`. If they are None, it is a derivative."""
-
-    column: int
-    start: float | None = None
-    end: float | None = None
+Change = tuple[int, Any]  # an input column, and the two values to compare, or None for a derivative
 
 
-def marginal_effects(results: Results, X: Any, alpha: float, sample_weight: Any) -> Summary:
+def marginal_effects(
+    results: Results, X: Any, alpha: float, sample_weight: Any, units: Any = None
+) -> Summary:
     """Each term's effect on the probability, averaged over the complete rows of X."""
-    check_alpha(alpha)
-    inference, known = results.inference, results.distribution("marginal_effects")
-    changes, classes = _changes(results, known.has_rows), _reported_classes(results)
+    level, known = check_alpha(alpha), results.distribution("marginal_effects")
+    (names, steps), classes = results.labels(units), _reported_classes(results)
+    changes = _changes(results, known.has_rows, steps)
     rows = rows_of(X, None, sample_weight).map(partial(checked_batch, False))
-    of_batch = partial(_sums, results, known, list(changes.values()))
-    count, weight, sums, gradients = rows.reduce(of_batch)
+    count, weight, sums, gradients = rows.reduce(partial(_sums, results, known, changes))
     if not weight:
         raise ValueError(
             "X has no complete row to average over. Pass rows without missing values, and with "
             "the levels that the classifier was fitted on."
         )
-    terms, effects = list(changes), sums / weight
-    variances = known.variances(gradients.reshape(effects.size, known.coefficients.size) / weight)
-    errors = np.sqrt(variances).reshape(effects.shape)
-    errors[is_withheld(results)[terms]] = np.nan
-    is_redundant = np.isnan(inference.estimates[terms, 0])
-    effects[is_redundant] = errors[is_redundant] = np.nan
-    df = inference.degrees_of_freedom[terms].min(axis=1, keepdims=True)
-    widening = inference.widening[terms].max(axis=1, keepdims=True)
-    p_values, low, high = wald(effects, errors * widening, df, alpha)
-
-    columns = {"effect": effects, "std_err": errors, "p_value": p_values}
-    columns |= {"ci_low": low, "ci_high": high}
-    index = term_index(results.classes[classes].tolist(), term_names(results)[terms].tolist())
-    table = Summary({name: cells.ravel("F") for name, cells in columns.items()}, index)
+    columns = list(changes)
+    is_estimated = np.isfinite(results.inference.estimates[:-1, 0])
+    is_estimated = np.isin(columns, results.encoding.reported[is_estimated])
+    factors = np.where(is_estimated, steps[columns] / weight, np.nan)[:, None]
+    variances = known.variances(gradients.reshape(sums.size, known.coefficients.size))
+    effects, errors = factors * sums, factors * np.sqrt(variances).reshape(sums.shape)
+    df, widening = (values[columns, None] for values in results.corrections())
+    errors[np.isnan(widening[:, 0])] = np.nan
+    found = effects, errors, *wald(effects, errors * widening, df, alpha)
+    cells = dict(zip(["effect", "std_err", "p_value", "ci_low", "ci_high"], found))
+    table = term_table(results.classes[classes].tolist(), names[columns], cells)
     subject = "each class" if len(classes) > 1 else repr(results.contrasts.classes[0])
-    table.attrs = {
-        "heading": f"Average marginal effects on the probability of {subject}, over {count:,} "
-        f"complete rows.\nFrom the summary's estimates, with {100 * (1 - alpha):.10g}% intervals."
-    }
+    table.attrs["heading"] = (
+        f"Average marginal effects on the probability of {subject}, over {count:,} complete rows.\n"
+        f"From the summary's estimates, with {level} intervals."
+    )
     return table
 
 
@@ -78,24 +67,21 @@ def _reported_classes(results: Results) -> list[int]:
     return list(range(count)) if count > 2 else [int(results.sign > 0)]
 
 
-def _changes(results: Results, has_rows: Array) -> dict[int, Change]:
-    """By term, the change that its marginal effect measures. Random effects and pairs have none."""
-    encoding, numbers = results.encoding, results.encoding.numbers
-    by_column: dict[int, Change] = {}
-    for j, column in enumerate(map(int, numbers.columns)):
-        by_column[j] = Change(column, *(numbers.ranges[:, j] if numbers.is_two_valued[j] else ()))
-    random = encoding.sources[encoding.reported[list(results.inference.joint)]]
+def _changes(results: Results, has_rows: Array, steps: Array) -> dict[int, Change]:
+    """What to measure, by column of the design matrix. Random effects and pairs get nothing."""
+    encoding, numbers, changes = results.encoding, results.encoding.numbers, dict[int, Change]()
+    for column, j in numbers.index_of.items():
+        is_indicator = numbers.is_two_valued[j] and steps[j] == 1
+        changes[j] = column, numbers.ranges[:, j] if is_indicator else None
+    references = results.reference_levels()
     for term, span in encoding.spans.items():
-        column = term.columns[0]
-        if term is encoding.categories.get(column):
-            reference = reference_level(results, column)
-            for level in np.flatnonzero(has_rows[span] & (column not in random)).tolist():
-                if level != reference:
-                    by_column[span.start + level] = Change(column, reference, level)
-        elif term.missing is not None and has_rows[span.start]:  # a tick box of 1 or nothing
-            by_column[span.start] = Change(column, numbers.mean[numbers.index_of[column]], np.nan)
-    reported = encoding.reported.tolist()
-    return {term: by_column[column] for term, column in enumerate(reported) if column in by_column}
+        for level in np.flatnonzero(has_rows[span]).tolist():
+            if term.kind == "category" and level != references.get(term.column, level):
+                changes[span.start + level] = term.column, (references[term.column], level)
+            elif isinstance(term, Indicator) and term.case == MISSING:  # a tick box of 1 or nothing
+                ticked = numbers.mean[numbers.index_of[term.column]]
+                changes[span.start] = term.column, (ticked, np.nan)
+    return {column: changes[column] for column in encoding.reported.tolist() if column in changes}
 
 
 def _blocks(results: Results, known: JointEstimate, table: Table) -> Iterator[tuple[Array, Cells]]:
@@ -112,11 +98,11 @@ def _blocks(results: Results, known: JointEstimate, table: Table) -> Iterator[tu
     count = 1 + table.rows * width // budgets.MAX_BLOCK_CELLS
     for rows in filter(len, np.array_split(np.flatnonzero(is_complete), count)):
         block = cells.take(rows)
-        yield rows, replace(block, numbers=matrix(block.numbers).dense())
+        yield rows, Cells(matrix(block.numbers).dense().astype(float), block.index_of, block.codes)
 
 
 def _sums(
-    results: Results, known: JointEstimate, changes: list[Change], batch: Batch
+    results: Results, known: JointEstimate, changes: dict[int, Change], batch: Batch
 ) -> tuple[int, float, Array, Array]:
     """The complete rows, their weight, and the weighted sums of the effects and their gradients.
 
@@ -128,26 +114,31 @@ def _sums(
     for rows, cells in _blocks(results, known, Table(batch.x, batch.first_row)):
         weights = np.ones(len(rows)) if batch.weights is None else batch.weights[rows]
         count, weight = count + int(np.sum(weights > 0)), weight + weights.sum()
-        for i, (column, *ends) in enumerate(changes):
-            values, factors = _ends_of(results, cells, column, *ends)
-            for value, sign in zip(values, (-1, 1)):
-                x = results.encoding.design(cells.replace(column, value), True)
+        for i, change in enumerate(changes.values()):
+            for changed, factors in _differences(results, cells, *change):
+                x = results.encoding.design(changed, True)
                 total, gradient = _summed_probabilities(known, classes, x, weights * factors)
-                sums[i] += sign * total
-                gradients[i] += sign * gradient
+                sums[i] += total
+                gradients[i] += gradient
     return count, weight, sums, gradients
 
 
-def _ends_of(results: Results, cells: Cells, column: int, start: Any, end: Any) -> tuple[Any, Any]:
-    """The two values to compare in each row, and the factor for the difference that they make."""
-    if start is not None:
-        return (start, end), 1
-    numbers, x = results.encoding.numbers, cells.number(column)
-    j = numbers.index_of[column]
-    # The difference is one-sided at the ends of the training range, beyond which a curve is flat.
-    start = x - STEP * numbers.std[j] * (x != numbers.ranges[0, j])
-    end = x + STEP * numbers.std[j] * (x != numbers.ranges[1, j])
-    return (start, end), 1 / (end - start)
+def _differences(results: Results, cells: Cells, column: int, ends: Any) -> Iterator[Any]:
+    """The cells before and after a change, each with the factor for its probabilities."""
+    numbers, width = results.encoding.numbers, 1
+    if ends is None:
+        j, x = numbers.index_of[column], cells.number(column)
+        # The difference is one-sided at the ends of the range, beyond which a curve is flat.
+        below, above = STEP * numbers.std[j] * (x != numbers.ranges[:, [j]])
+        ends = x - below, x + above
+        width = ends[1] - ends[0]
+    for sign, value in zip((-1, 1), ends):
+        changed = Cells(cells.numbers.copy(), cells.index_of, cells.codes)
+        if column in cells.codes:
+            changed.codes = {**cells.codes, column: np.full(cells.shape[0], value)}
+        else:
+            changed.numbers[:, cells.index_of[column]] = value
+        yield changed, sign / width
 
 
 def _summed_probabilities(
@@ -156,24 +147,19 @@ def _summed_probabilities(
     """Each class's weighted sum of probabilities, and its gradient: (classes, columns, contrasts).
 
     The estimate of a random effect's level is shrunk, which would exaggerate the slopes. So each
-    row is averaged over the uncertainty of its levels, by Gauss-Hermite quadrature.
+    row is averaged over the uncertainty of its levels, by three-point Gauss-Hermite quadrature.
     """
     variances = np.zeros(known.coefficients.shape)
     variances.flat[known.levels] = known.residual_variances * known.is_random
-    z, distances = logits(x, known.coefficients), NODE * np.sqrt(logits(x, variances))
-    nodes = {-1: NODE_WEIGHT, 0: 1 - 2 * NODE_WEIGHT, 1: NODE_WEIGHT} if variances.any() else {0: 1}
+    z, deviations = logits(x, known.coefficients), np.sqrt(logits(x, variances))
+    nodes, masses = special.roots_hermitenorm(3 if variances.any() else 1)
     total, by_logits = np.zeros(len(classes)), np.zeros((len(z), len(classes) * z.shape[1]))
-    for side, fraction in nodes.items():
-        p = special.softmax(_with_first_class(z + side * distances), axis=1)
+    for node, fraction in zip(nodes, masses / masses.sum()):
+        p = special.softmax(np.insert(z + node * deviations, 0, 0, axis=1), axis=1)
         total += fraction * weights @ p[:, classes]
         by_logits += fraction * curvatures(p)[:, classes, 1:].reshape(len(z), -1) * weights[:, None]
     gradient = np.vstack([matrix(x).transposed_times(by_logits), by_logits.sum(axis=0)])
     return total, gradient.reshape(len(gradient), len(classes), -1).transpose(1, 0, 2)
-
-
-def _with_first_class(log_odds: Array) -> Array:
-    """Log-odds against the first class as the logits of all classes."""
-    return np.insert(log_odds, 0, 0, axis=-1)
 
 
 def predict_interval(results: Results, alpha: float, X: Any) -> pd.DataFrame:
@@ -182,10 +168,16 @@ def predict_interval(results: Results, alpha: float, X: Any) -> pd.DataFrame:
     known = results.distribution("predict_interval")
     table, classes = Table(X), _reported_classes(results)
     found = np.full((table.rows, len(classes), 3), np.nan)
+    df, widening = results.corrections()
+    if results.inference.aic is not None:  # a model-based variance shows by itself what is unknown
+        widening[np.isinf(df)] = 1
     for rows, cells in _blocks(results, known, table):
         x = matrix(results.encoding.design(cells, True)).sparse()
         x = sparse.hstack([x, np.ones((len(rows), 1))], "csr")
-        z, (df, widening) = _with_first_class(x @ known.coefficients), _row_corrections(results, x)
+        # Each row gets the fewest degrees of freedom and the largest widening among its terms.
+        row_df = np.minimum.reduceat(df[x.indices], x.indptr[:-1])
+        row_widening = np.maximum.reduceat(widening[x.indices], x.indptr[:-1])
+        z = np.insert(x @ known.coefficients, 0, 0, axis=1)  # the first class has the logit 0
         for i, number in enumerate(classes):
             others = np.where(np.arange(z.shape[1]) == number, -np.inf, z)
             log_odds = z[:, number] - special.logsumexp(others, axis=1)
@@ -193,23 +185,11 @@ def predict_interval(results: Results, alpha: float, X: Any) -> pd.DataFrame:
             slopes = ((others == -np.inf) - special.softmax(others, axis=1))[:, 1:]
             gradients = sparse.kron(x, np.ones((1, slopes.shape[1])), "coo")
             gradients.data = gradients.data * slopes[gradients.row, gradients.col % slopes.shape[1]]
-            _, low, high = wald(log_odds, widening * np.sqrt(known.variances(gradients)), df, alpha)
+            errors = row_widening * np.sqrt(known.variances(gradients))
+            _, low, high = wald(log_odds, errors, row_df, alpha)
             found[rows, i] = special.expit(np.column_stack([log_odds, low, high]))
     columns = pd.Index(["probability", "ci_low", "ci_high"])
     if len(classes) > 1:
         columns = pd.MultiIndex.from_product([results.classes, columns], names=["class", None])
     index = None if table.names is None else table.X.index
     return pd.DataFrame(found.reshape(table.rows, len(columns)), index, columns)
-
-
-def _row_corrections(results: Results, x: Any) -> tuple[Array, Array]:
-    """For each row of x, the fewest degrees of freedom and the largest widening among its terms."""
-    inference, columns = results.inference, np.append(results.encoding.reported, -1)
-    df, widening = np.full(x.shape[1], np.inf), np.ones(x.shape[1])
-    df[columns], widening[columns] = inference.degrees_of_freedom.min(1), inference.widening.max(1)
-    # A model-based variance shows by itself which rows a separating term leaves unknown.
-    is_model_based = np.isinf(df[columns]) & (inference.aic is not None)
-    widening[columns[is_withheld(results) & ~is_model_based]] = np.nan
-    starts = x.indptr[:-1]  # no row is empty, since each has the intercept
-    df, widening = df[x.indices], widening[x.indices]
-    return np.minimum.reduceat(df, starts), np.maximum.reduceat(widening, starts)

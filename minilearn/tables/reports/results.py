@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from html import escape
-from itertools import chain
 from numbers import Real
 from textwrap import fill
 from typing import Any, NamedTuple
@@ -17,12 +17,12 @@ from minilearn.engine import Array
 from minilearn.tables.inference.distributions import JointEstimate
 from minilearn.tables.inference.inference import Inference
 from minilearn.tables.reading.labels import Contrasts
+from minilearn.tables.terms.effects import terms_reading
 from minilearn.tables.terms.encoding import Encoding
 
-WIDTH, MAX_ROWS, MAX_NAME = 100, 200, 60  # of a printed table; names are in characters
+WIDTH, MAX_ROWS = 100, 200  # of a printed table
 CELLS: dict[str, Any] = {"float_format": "{:.4g}".format, "na_rep": ""}
-# While a whole summary is too wide to print, these groups of columns are left out in turn.
-OPTIONAL = [["z", "ci_low", "ci_high"], ["model_coef"], ["std_err"], ["coef"]]
+NOT_PRINTED = ["z", "ci_low", "ci_high"]  # of a whole summary, which would be too wide
 NOTE_PARTS = re.compile(r"""(?:'[^']*'(?!\w)|"[^"]*"|[^;])+""")  # between unquoted semicolons
 LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
@@ -64,12 +64,55 @@ class Results(NamedTuple):
     def effect_label(self, effect: int) -> str:
         return ":".join(str(self.encoding.names[i]) for i in self.encoding.effects[effect])
 
+    def labels(self, units: Any = None) -> tuple[Array, Array]:
+        """For each column of the design matrix and the bias: its name, and the change in it that
+        is reported, which `units` may set. A joint row has the name of its effect.
+        """
+        encoding, steps = self.encoding, np.ones(self.encoding.size + 1)
+        if not isinstance(units, Mapping | None):
+            raise TypeError(f"units must be a dict such as {{'income': 10_000}}, not {units!r}.")
+        for name, step in (units or {}).items():
+            if (column := encoding.find(name, "units")) not in encoding.numbers.index_of:
+                raise ValueError(f"units names {name!r}, which the model does not use as a number.")
+            if isinstance(step, bool) or not (isinstance(step, Real) and 0 < float(step) < np.inf):
+                raise ValueError(f"The unit of {name!r} must be a number above 0, not {step!r}.")
+            for term, span in terms_reading(encoding, column).items():
+                steps[span] *= float(step) if term.kind in ("line", "product") else 1
+        names = np.array([*encoding.coefficient_names, "intercept"], object)
+        for i in np.flatnonzero(steps != 1):
+            names[i] += f" (per {steps[i]:,.10g})"
+        for i in encoding.reported[list(self.inference.joint)]:
+            names[i] = self.effect_label(encoding.sources[i])
+        return names, steps
 
-def check_alpha(alpha: Any) -> None:
+    def reference_levels(self) -> dict[int, int]:
+        """For each category but the random effects, the level that its others are compared with."""
+        encoding, references = self.encoding, {}
+        random = encoding.sources[encoding.reported[list(self.inference.joint)]]
+        for column in encoding.categories.keys() - set(random):
+            category = encoding.categories[column]
+            sizes = self.inference.column_sums[encoding.spans[category]].sum(axis=1)
+            references[column] = category.reference if sizes[category.reference] else sizes.argmax()
+        return references
+
+    def corrections(self) -> tuple[Array, Array]:
+        """For each column of the design matrix and the bias: the degrees of freedom of Student's t,
+        and the factor that widens its error. The factor is NaN if the summary has no valid error.
+        """
+        inference, columns = self.inference, np.append(self.encoding.reported, -1)
+        is_withheld = np.isfinite(inference.estimates[:, 0]) & np.isnan(inference.errors[:, 0])
+        is_withheld[[*inference.hidden, *inference.joint]] = False  # these errors are only unshown
+        df, widening = np.full(self.encoding.size + 1, np.inf), np.ones(self.encoding.size + 1)
+        df[columns] = inference.degrees_of_freedom.min(axis=1)
+        widening[columns] = np.where(is_withheld, np.nan, inference.widening.max(axis=1))
+        return df, widening
+
+
+def check_alpha(alpha: Any) -> str:
+    """The confidence level as text, such as "95%"."""
     if not (isinstance(alpha, Real) and 0 < float(alpha) < 1):
-        raise ValueError(
-            f"alpha must lie between 0 and 1, not {alpha!r}. 0.05 gives 95% intervals."
-        )
+        raise ValueError(f"alpha must lie between 0 and 1, such as 0.05 for 95%, not {alpha!r}.")
+    return f"{100 * (1 - float(alpha)):.10g}%"
 
 
 def wald(estimates: Array, errors: Array, df: Any, alpha: float) -> tuple[Array, Array, Array]:
@@ -80,14 +123,12 @@ def wald(estimates: Array, errors: Array, df: Any, alpha: float) -> tuple[Array,
     return p_values, estimates - margins, estimates + margins
 
 
-def term_index(classes: list[Any], names: list[str]) -> pd.Index:
-    """The index of a table by term. With several classes, each class has all the terms."""
-    index = pd.Index(names, name="term")
-    if len(classes) == 1:
-        return index
-    codes, terms = index.factorize()
-    codes = np.arange(len(classes)).repeat(len(names)), np.tile(codes, len(classes))
-    return pd.MultiIndex([classes, terms], codes, names=["class", "term"])
+def term_table(classes: list[Any], terms: Array, columns: dict[str, Array]) -> Summary:
+    """Each of `columns` has the shape (terms, classes). Several classes each get all the terms."""
+    index = pd.Index(terms.tolist(), name="term")
+    if len(classes) > 1:
+        index = pd.concat(dict.fromkeys(classes, index.to_series()), names=["class"]).index
+    return Summary({name: cells.ravel("F") for name, cells in columns.items()}, index)
 
 
 class Summary(pd.DataFrame):
@@ -98,46 +139,35 @@ class Summary(pd.DataFrame):
         return Summary
 
     def __repr__(self) -> str:
-        table, notes = self._with_footnotes()
-        table = table.rename(index=_shortened)
-        omitted: list[Any] = []
-        if {"odds_ratio", *chain(*OPTIONAL)} <= set(table.columns):
-            for group in [table.columns[table.isna().all()], *OPTIONAL]:
-                omitted += list(group) if _is_too_wide(table.drop(columns=omitted)) else []
-        if omitted:
-            table = table.drop(columns=omitted)
-            notes.append(f"Columns that are not printed: {', '.join(dict.fromkeys(omitted))}.")
-        body = table.to_string(line_width=WIDTH if _is_too_wide(table) else None, **CELLS)
-        heading = self.attrs.get("heading", "").splitlines()
+        heading, table, notes = self._parts()
+        if {"coef", "odds_low", "odds_high", *NOT_PRINTED} <= set(table.columns):
+            table = table.drop(columns=NOT_PRINTED)
+            notes.append(f"Columns that are not printed: {', '.join(NOT_PRINTED)}.")
+        body = table.rename(index=_shortened).to_string(line_width=WIDTH, **CELLS)
         above, below = ([fill(line, WIDTH) for line in lines] for lines in (heading, notes))
         return "\n".join([*above, *map(str.rstrip, body.splitlines()), *below])
 
     def _repr_html_(self) -> str:
-        table, notes = self._with_footnotes()
-        heading = self.attrs.get("heading", "").splitlines()
+        heading, table, notes = self._parts()
         above, below = ("<br>".join(map(escape, lines)) for lines in (heading, notes))
-        body = table.to_html(border=0, **CELLS)
+        parts = f"<p>{above}</p>{table.to_html(border=0, **CELLS)}<p>{below}</p>"
         # These two classes keep a notebook from typesetting the text between dollar signs.
-        return (
-            f'<div class="tex2jax_ignore mathjax_ignore"><p>{above}</p>{body}<p>{below}</p></div>'
-        )
+        return f'<div class="tex2jax_ignore mathjax_ignore">{parts}</div>'
 
-    def _with_footnotes(self) -> tuple[pd.DataFrame, list[str]]:
-        """The rows to show, with numbers in place of their notes, and the lines to go below."""
-        table, heading, lines = pd.DataFrame(self.head(MAX_ROWS)), self.attrs.get("heading", ""), []
+    def _parts(self) -> tuple[list[str], pd.DataFrame, list[str]]:
+        """The lines above, the rows with numbers in place of their notes, and the lines below."""
+        table, numbers = pd.DataFrame(self.head(MAX_ROWS)), dict[str, int]()
+
+        def marks(note: Any) -> str:
+            parts = map(str.strip, NOTE_PARTS.findall(str(note)))
+            return "".join(f"[{numbers.setdefault(part, len(numbers) + 1)}]" for part in parts)
+
         if list(table.columns).count("note") == 1:
-            cells = [NOTE_PARTS.findall(str(note)) for note in table["note"].fillna("")]
-            cells = [[part.strip() for part in parts] for parts in cells]
-            parts = dict.fromkeys(part for parts in cells for part in parts)
-            shared = [part for part in parts if all(part in parts for parts in cells)]
-            numbers = {part: i + 1 for i, part in enumerate(p for p in parts if p not in shared)}
-            marks = ["".join(f"[{numbers[p]}]" for p in parts if p in numbers) for parts in cells]
-            table = table.assign(note=marks) if numbers else table.drop(columns="note")
-            lines = [f"All rows: {part}" for part in shared if part not in heading]
-            lines += [f"[{number}] {part}" for part, number in numbers.items()]
+            table["note"] = [marks(note) for note in table["note"].fillna("")]
+        notes = [f"[{number}] {part}" for part, number in numbers.items()]
         if len(self) > MAX_ROWS:
-            lines.insert(0, f"These are the first {MAX_ROWS} of {len(self):,} rows.")
-        return table, lines
+            notes.insert(0, f"These are the first {MAX_ROWS} of {len(self):,} rows.")
+        return self.attrs.get("heading", "").splitlines(), table, notes
 
     def to_latex(self, buf: Any = None, *, columns: Any = None, **options: Any) -> Any:
         """As in pandas, but text is escaped, numbers have four digits, and NaN is blank."""
@@ -150,13 +180,11 @@ class Summary(pd.DataFrame):
         return table.to_latex(buf, **CELLS | {"escape": False} | options)
 
 
-def _is_too_wide(table: pd.DataFrame) -> bool:
-    return max(map(len, table.to_string(**CELLS).splitlines())) > WIDTH
-
-
 def _shortened(name: Any) -> Any:
-    is_long = isinstance(name, str) and len(name) > MAX_NAME
-    return f"{name[: MAX_NAME // 2]}...{name[3 - MAX_NAME // 2 :]}" if is_long else name
+    """A long name without its middle, since a term's level stands at its end."""
+    end = WIDTH // 4
+    is_long = isinstance(name, str) and len(name) > 2 * end + len("...")
+    return f"{name[:end]}...{name[-end:]}" if is_long else name
 
 
 def _as_latex(cell: Any) -> Any:

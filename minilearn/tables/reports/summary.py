@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from numbers import Real
+from collections import defaultdict
+from textwrap import shorten
 from typing import Any
 
 import numpy as np
@@ -12,36 +12,35 @@ from scipy.special import ndtri
 
 from minilearn.engine import Array, listing
 from minilearn.tables.inference.inference import FIRTH, LIKELIHOOD
-from minilearn.tables.reports.results import Results, Summary, check_alpha, term_index, wald
-from minilearn.tables.terms.effects import number_notes
+from minilearn.tables.reports.results import WIDTH, Results, Summary, check_alpha, term_table, wald
+from minilearn.tables.terms import Indicator
 
 METHODS = {FIRTH: "Firth's estimates", LIKELIHOOD: "Maximum likelihood estimates"}
-COSTLIEST = 5  # the columns with missing values that the heading names
 
 
 def summary_table(results: Results, alpha: float, by: str) -> Summary:
-    check_alpha(alpha)
     if by not in ("term", "column"):
         raise ValueError(f"by must be 'term' or 'column', not {by!r}.")
-    table = Summary(_by_term(results, alpha) if by == "term" else _by_column(results))
-    table.attrs = attributes(results, alpha, by)
+    attributes = _attributes(results, alpha, by)
+    table = _by_term(results, alpha) if by == "term" else _by_column(results)
+    table.attrs = attributes
     return table
 
 
-def _by_term(results: Results, alpha: float) -> pd.DataFrame:
-    names, columns = term_names(results), term_statistics(results, alpha)
+def _by_term(results: Results, alpha: float) -> Summary:
+    names = results.labels()[0][[*results.encoding.reported, -1]]
     shown = np.roll(np.delete(np.arange(len(names)), results.inference.hidden), 1)
-    index = term_index(results.contrasts.classes, names[shown].tolist())
-    return pd.DataFrame({name: cells[shown].ravel("F") for name, cells in columns.items()}, index)
+    columns = {name: cells[shown] for name, cells in term_statistics(results, alpha).items()}
+    return term_table(results.contrasts.classes, names[shown], columns)
 
 
-def term_names(results: Results) -> Array:
-    """The name of each term. A joint row has the name of its effect."""
-    encoding = results.encoding
-    names = np.array([*encoding.coefficient_names, "intercept"], object)[[*encoding.reported, -1]]
-    for term in results.inference.joint:
-        names[term] = results.effect_label(encoding.sources[encoding.reported[term]])
-    return names
+def _by_column(results: Results) -> Summary:
+    inference, effects = results.inference, np.unique(results.encoding.sources).tolist()
+    tests = np.reshape([inference.tests.get(e, [np.nan] * 3) for e in effects], (-1, 3))
+    index = pd.Index([results.effect_label(effect) for effect in effects], name="column")
+    of_numbers = _number_notes(results)
+    notes = [[inference.effect_notes.get(e), *of_numbers[e], inference.caveat] for e in effects]
+    return Summary(tests, index, ["chi2", "df", "p_value"]).assign(note=list(map(_joined, notes)))
 
 
 def term_statistics(results: Results, alpha: float) -> dict[str, Array]:
@@ -77,51 +76,68 @@ def _term_notes(results: Results, errors: Array, df: Any, widening: Any) -> Arra
     notes = np.empty(errors.shape, object)
     notes.fill(inference.caveat)  # `np.full` would copy the text for each row
     terms = np.argsort(encoding.reported)  # the numbers are the design matrix's first columns
-    of_numbers = {int(terms[j]): note for j, note in _number_notes(results).items()}
+    of_numbers = {terms[encoding.numbers.index_of[i]]: n for i, n in _number_notes(results).items()}
     for term in of_numbers.keys() | inference.notes.keys():
-        notes[term] = _joined(inference.notes.get(term), of_numbers.get(term), inference.caveat)
+        parts = [inference.notes.get(term), *of_numbers.get(term, []), inference.caveat]
+        notes[term] = _joined(parts)
     for cell in zip(*np.nonzero(np.isfinite(errors) & np.isfinite(df))):
         note = f"t with {df[cell]:,.1f} degrees of freedom"
         if increase := round(np.broadcast_to(widening, errors.shape)[cell] - 1, 2):
             note += f", interval and test widened by {increase:.0%}"
-        notes[cell] = _joined(notes[cell], note)
+        notes[cell] = _joined([notes[cell], note])
     return notes
 
 
-def _by_column(results: Results) -> pd.DataFrame:
-    encoding, inference = results.encoding, results.inference
-    effects = np.unique(encoding.sources).tolist()
-    tests = np.reshape([inference.tests.get(e, [np.nan] * 3) for e in effects], (-1, 3))
-    index = pd.Index([results.effect_label(effect) for effect in effects], name="column")
-    of_numbers = {encoding.sources[j]: note for j, note in _number_notes(results, False).items()}
-    notes = [
-        _joined(inference.effect_notes.get(e), of_numbers.get(e), inference.caveat) for e in effects
-    ]
-    return pd.DataFrame(tests, index, ["chi2", "df", "p_value"]).assign(note=notes)
+def _number_notes(results: Results) -> defaultdict[int, list[str]]:
+    """How the numbers were transformed, by input column."""
+    encoding, numbers, notes = results.encoding, results.encoding.numbers, defaultdict(list)
+    is_straight = ~np.isin(numbers.columns, list(encoding.curves))
+    for j, reading in numbers.readings.items():
+        if reading.kind != "number" and is_straight[j]:
+            notes[numbers.columns[j]].append(f"{reading.kind}: per day")
+    for term in encoding.terms:
+        if isinstance(term, Indicator):
+            is_left_out = term.missing is not None and term.column in results.inference.missing
+            fate = "and those rows are left out" if is_left_out else "with an indicator"
+            notes[term.column].append(f"{100 * term.share:.3g}% {term.case}, {fate}")
+    for j in np.flatnonzero(np.isfinite(numbers.bounds).any(axis=0) & is_straight):
+        low, high = numbers.bounds[:, j]
+        notes[numbers.columns[j]].append(f"clipped to between {low:.4g} and {high:.4g}")
+    return notes | {column: ["constant"] for column in numbers.columns[numbers.std == 0]}
 
 
-def _number_notes(results: Results, with_units: bool = True) -> dict[int, str]:
-    """By column of the design matrix. The summary drops the rows that an indicator marks."""
-    encoding, notes = results.encoding, number_notes(results.encoding, with_units)
-    for j in [j for j in notes if encoding.sources[j] in results.inference.missing]:
-        notes[j] = notes[j].replace("with an indicator", "and those rows are left out")
-    return notes
-
-
-def _joined(*notes: str | None) -> str:
+def _joined(notes: list[Any]) -> str:
     return "; ".join(dict.fromkeys(filter(None, notes)))
 
 
-def attributes(results: Results, alpha: float, by: str) -> dict[str, Any]:
+def _attributes(results: Results, alpha: float, by: str) -> dict[str, Any]:
     """A table's `attrs`: its heading, and the facts that the heading states."""
-    inference, contrasts = results.inference, results.contrasts
+    encoding, inference, contrasts = results.encoding, results.inference, results.contrasts
     positive = contrasts.classes[0] if len(contrasts.classes) == 1 else None
+    subject = "each class" if positive is None else f"the positive class {positive!r}"
+    lines = [f"{'Odds' if by == 'report' else 'Log-odds'} of {subject} against {contrasts.base!r}."]
     rows = events = None
     if inference.counts is not None:
         counts = dict(zip(results.classes.tolist(), map(_plain, inference.counts)))
-        rows = _plain(inference.counts.sum())
-        events = counts if len(counts) > 2 else counts[positive]
-    facts = {
+        rows, events = _plain(inference.counts.sum()), counts.get(positive, counts)
+        sizes = f" in {len(counts)} classes" if positive is None else f", {events:,} events"
+        fit = ""
+        if inference.aic is not None:
+            fit = f", log-likelihood {inference.log_likelihood:,.2f}, AIC {inference.aic:,.2f}"
+        elif inference.log_likelihood is not None:
+            fit = f", pseudo-log-likelihood {inference.log_likelihood:,.2f}"
+        lines.append(f"{rows:,} rows{sizes}{fit}.")
+    if left_out := _plain(inference.left_out):
+        costs = sorted(inference.missing.items(), key=lambda item: -item[1])
+        named = ", ".join(f"{encoding.names[i]!r} ({_plain(count):,})" for i, count in costs)
+        named = shorten(named, WIDTH)
+        lines.append(f"{left_out:,} more rows are left out for missing values, in {named}.")
+    lines.append(_method_line(results, check_alpha(alpha), by))
+    if encoding.by_name and (unused := set(range(len(encoding.names))) - set(encoding.used)):
+        names = listing(encoding.names[i] for i in sorted(unused))
+        lines.append(f"Not in the model, for the reasons in columns_: {names}.")
+    return {
+        "heading": "\n".join(lines),
         "positive_class": positive,
         "reference_class": contrasts.base,
         "l2": results.l2,
@@ -131,56 +147,15 @@ def attributes(results: Results, alpha: float, by: str) -> dict[str, Any]:
         "alpha": alpha,
         "rows": rows,
         "events": events,
-        "left_out": _plain(inference.left_out),
+        "left_out": left_out,
         "clusters": inference.clusters,
         "log_likelihood": inference.log_likelihood,
         "aic": inference.aic,
     }
-    subject = "each class" if positive is None else f"the positive class {positive!r}"
-    lines = [f"{'Odds' if by == 'report' else 'Log-odds'} of {subject} against {contrasts.base!r}."]
-    lines += [_rows_line(facts), _left_out_line(results), _method_line(results, alpha, by)]
-    encoding = results.encoding
-    if encoding.by_name and (unused := set(range(len(encoding.names))) - set(encoding.used)):
-        names = listing(encoding.names[i] for i in sorted(unused))
-        lines.append(f"Not in the model, for the reasons in columns_: {names}.")
-    return facts | {"heading": "\n".join(filter(None, lines))}
 
 
-def _plain(count: float) -> float:
-    return int(count) if float(count).is_integer() else float(count)
-
-
-def _rows_line(facts: dict[str, Any]) -> str:
-    if (events := facts["events"]) is None:
-        return ""
-    if isinstance(events, dict):
-        sizes = f"{min(events.values()):,} to {max(events.values()):,}"
-        line = f"{facts['rows']:,} rows in {len(events)} classes of {sizes}"
-    else:
-        line = f"{facts['rows']:,} rows, {events:,} events"
-    if facts["aic"] is not None:
-        line += f", log-likelihood {facts['log_likelihood']:,.2f}, AIC {facts['aic']:,.2f}"
-    elif facts["log_likelihood"] is not None:
-        line += f", pseudo-log-likelihood {facts['log_likelihood']:,.2f}"
-    return line + "."
-
-
-def _left_out_line(results: Results) -> str:
-    encoding, inference = results.encoding, results.inference
-    if not inference.left_out:
-        return ""
-    costs = sorted(inference.missing.items(), key=lambda item: -item[1])
-    named = [f"{encoding.names[i]!r} ({_plain(rows):,})" for i, rows in costs[:COSTLIEST]]
-    others = f" and {len(costs) - COSTLIEST:,} more columns" if costs[COSTLIEST:] else ""
-    is_far = any(t.marks_far_values and t.columns[0] in inference.missing for t in encoding.terms)
-    return (
-        f"{_plain(inference.left_out):,} more rows are left out for missing"
-        f"{' or far-off' if is_far else ''} values, in {', '.join(named)}{others}."
-    )
-
-
-def _method_line(results: Results, alpha: float, by: str) -> str:
-    inference, level = results.inference, f"{100 * (1 - alpha):.10g}%"
+def _method_line(results: Results, level: str, by: str) -> str:
+    inference = results.inference
     method = METHODS.get(inference.method, "The model's own coefficients")
     if inference.errors is None:
         line = f"There is {inference.caveat}." if inference.method in METHODS else f"{method}."
@@ -189,93 +164,72 @@ def _method_line(results: Results, alpha: float, by: str) -> str:
     else:
         profiled = ", and profile likelihood for separating terms" if inference.profiles else ""
         line = f"{method}, with {level} Wald intervals{profiled}."
-    if by != "term":
-        return line
-    strengths = {"l1": results.l1, "l2": results.l2}
-    used = [f"{name}={strength:.3g}" for name, strength in strengths.items() if strength]
-    return f"{line} Predictions use model_coef, at {' and '.join(used or ['l2=0'])}."
+    strength = f"l1={results.l1:.3g} and l2" if results.l1 else "l2"
+    of_model = f" Predictions use model_coef, at {strength}={results.l2:.3g}."
+    return line + of_model if by == "term" else line
+
+
+def _plain(count: float) -> float:
+    """Without rounding errors, and as an integer if it is whole."""
+    count = round(float(count), 6)
+    return int(count) if count.is_integer() else count
 
 
 def report_table(results: Results, units: Any, alpha: float) -> Summary:
     """The summary as text, without the intercept and with a row for each reference level."""
-    check_alpha(alpha)
-    encoding, inference = results.encoding, results.inference
-    steps, rows = _steps(results, units), _report_rows(results)
-    names, statistics = term_names(results), term_statistics(results, alpha)
-    terms = dict(zip(encoding.reported.tolist(), range(len(names))))
-    labels = [names[terms[c]] if c in terms else encoding.coefficient_names[c] for c in rows]
-    for i, column in enumerate(rows):
-        if steps[column] != 1 and terms[column] not in inference.joint:
-            labels[i] += f" (per {steps[column]:,.10g})"
-    cells = []
-    for contrast, name in enumerate(results.contrasts.classes):
-        event = results.classes.tolist().index(name)
-        for column, (counts, is_reference) in rows.items():
-            row = [f"{_plain(round(n, 6)):,}" for n in (counts.sum(), counts[event])]
-            if is_reference:
-                lost = _plain(inference.missing.get(encoding.sources[column], 0))
-                note = f"{lost:,} rows with a missing value are left out" if lost else ""
-                cells.append([*row, "1 (reference)", "", _joined(note, inference.caveat)])
-                continue
+    encoding, inference, classes = results.encoding, results.inference, results.contrasts.classes
+    header = ["n", "events", f"odds ratio ({check_alpha(alpha)} CI)", "p", "note"]
+    (names, steps), (columns, references) = results.labels(units), _report_order(results)
+    statistics, counts = term_statistics(results, alpha), _class_counts(results)
+    terms = {column: term for term, column in enumerate(encoding.reported.tolist())}
+    cells = np.empty((len(header), len(columns), len(classes)), object)
+    for row, contrast in np.ndindex(cells.shape[1:]):
+        column, event = columns[row], results.classes.tolist().index(classes[contrast])
+        sizes = [f"{_plain(n):,}" for n in (counts[column].sum(), counts[column, event])]
+        if column in references:
+            lost = _plain(inference.missing.get(encoding.sources[column], 0))
+            note = f"{lost:,} rows with a missing value are left out" if lost else ""
+            odds, p_value, note = "1 (reference)", "", _joined([note, inference.caveat])
+        else:
             found = {key: values[terms[column], contrast] for key, values in statistics.items()}
             log_odds = np.array([found["coef"], found["ci_low"], found["ci_high"]]) * steps[column]
-            cells.append([*row, _odds_cell(log_odds), _p_cell(found["p_value"]), found["note"]])
-    header = ["n", "events", f"odds ratio ({100 * (1 - alpha):.10g}% CI)", "p", "note"]
-    table = Summary(cells, term_index(results.contrasts.classes, labels), header)
-    table.attrs = attributes(results, alpha, "report")
+            odds, p_value, note = _odds_cell(log_odds), _p_cell(found["p_value"]), found["note"]
+        cells[:, row, contrast] = *sizes, odds, p_value, note
+    table = term_table(classes, names[columns], dict(zip(header, cells)))
+    table.attrs = _attributes(results, alpha, "report")
     return table if table["note"].ne("").any() else table.drop(columns="note")
 
 
-def _steps(results: Results, units: Any) -> Array:
-    """For each column of the design matrix, the change that its odds ratio is reported for."""
-    encoding, steps = results.encoding, np.ones(results.encoding.size)
-    if not isinstance(units, Mapping | None):
-        raise TypeError(f"units must be a dict such as {{'income': 10_000}}, not {units!r}.")
-    for name, step in (units or {}).items():
-        if (column := encoding.find(name, "units")) not in encoding.numbers.index_of:
-            raise ValueError(f"units names {name!r}, which the model does not use as a number.")
-        if isinstance(step, bool) or not (isinstance(step, Real) and 0 < float(step) < np.inf):
-            raise ValueError(f"The unit of {name!r} must be a number above 0, not {step!r}.")
-        pairs = [i for i, pair in enumerate(encoding.effects) if len(pair) > 1 and column in pair]
-        steps[np.isin(encoding.sources, pairs)] *= float(step)
-        steps[encoding.numbers.index_of[column]] *= float(step)
-    return steps
+def _report_order(results: Results) -> tuple[Array, list[int]]:
+    """The columns of the design matrix to report, in order, and the reference levels among them."""
+    encoding, is_used = results.encoding, results.distribution("report").has_rows.copy()
+    is_used[: len(encoding.numbers.columns)] = True
+    ranks, references = np.arange(encoding.size), []
+    for column, reference in results.reference_levels().items():
+        span = encoding.spans[category := encoding.categories[column]]
+        ranks[span] = np.argsort(_level_order(category.levels, reference))
+        references.append(span.start + reference)
+    shown = np.isin(range(encoding.size), np.delete(encoding.reported, results.inference.hidden))
+    shown[references] = True
+    order = np.lexsort((ranks, encoding.sources))
+    return order[(shown & is_used)[order]], references
 
 
-def _report_rows(results: Results) -> dict[int, tuple[Array, bool]]:
-    """The design columns to report, in order: their rows of each class, and whether each is a
-    reference level. A level or an indicator counts the rows that have it, and a number all rows."""
+def _class_counts(results: Results) -> Array:
+    """For each column of the design matrix, the rows of each class that the report counts.
+
+    Those are the rows that have a level or an indicator, and for any other term all rows.
+    """
     encoding, inference, numbers = results.encoding, results.inference, results.encoding.numbers
-    has_rows = results.distribution("report").has_rows
     counts = np.tile(inference.counts, (encoding.size, 1))
     for j in np.flatnonzero(numbers.is_two_valued & (numbers.std > 0)):
-        low, high = (numbers.ranges[:, j] - numbers.shift[j]) * numbers.factor[j]
+        low, high = numbers.scaled(numbers.ranges[:, j].copy(), j)
         counts[j] = ((inference.column_sums[j] - low * inference.counts) / (high - low)).round(3)
-    joint = encoding.reported[list(inference.joint)]
-    shown = np.delete(encoding.reported, inference.hidden)
-    by_effect: dict[int, list[int]] = {}
-    for column in shown.tolist():
-        by_effect.setdefault(encoding.sources[column], []).append(column)
-    references = set()
     for term, span in encoding.spans.items():
-        if len(term.columns) > 1 or np.isin(joint, np.arange(span.start, span.stop)).any():
-            continue
-        counts[span] = inference.column_sums[span]
-        if category := encoding.categories.get(term.columns[0]):
-            reference = reference_level(results, term.columns[0])
-            order = _level_order(category.levels, reference)
-            by_effect[term.columns[0]] = [span.start + level for level in order]
-            references.add(span.start + reference)
-    columns = [column for effect in sorted(by_effect) for column in by_effect[effect]]
-    return {c: (counts[c], c in references) for c in columns if has_rows[c] or c < len(numbers.std)}
-
-
-def reference_level(results: Results, column: int) -> int:
-    """The level that the summary compares a column's other levels with."""
-    category = results.encoding.categories[column]
-    assert category.reference is not None
-    sizes = results.inference.column_sums[results.encoding.spans[category]].sum(axis=1)
-    return category.reference if sizes[category.reference] else int(sizes.argmax())
+        if len(term.columns) == 1:
+            counts[span] = inference.column_sums[span]
+    counts[encoding.reported[list(inference.joint)]] = inference.counts
+    return counts
 
 
 def _level_order(levels: Any, reference: int) -> list[int]:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
@@ -16,6 +16,7 @@ from minilearn.tables.sql import Joins
 # Every indicator is penalised as if it were 1 in half of the rows. Scaling each by its own standard
 # deviation would give the weakest penalty to the rarest levels, which have the least evidence.
 INDICATOR_SCALE = 0.5
+LARGE_SAMPLE_ROWS = 20_000  # enough to place a curve's knots, or measure its spread, to about 1%
 
 
 @dataclass
@@ -38,15 +39,6 @@ class Cells(Matrix):
         if is_sparse(self.numbers):
             return self.numbers[:, [self.index_of[column]]].toarray()[:, 0]
         return self.numbers[:, self.index_of[column]].astype(float, copy=False)
-
-    def replace(self, column: int, value: Any) -> Cells:
-        """A copy of dense cells, with other numbers or other codes of levels in one column."""
-        if column in self.codes:
-            codes = {**self.codes, column: np.full(self.shape[0], value)}
-            return Cells(self.numbers, self.index_of, codes)
-        numbers = self.numbers.astype(float)
-        numbers[:, self.index_of[column]] = value
-        return Cells(numbers, self.index_of, self.codes)
 
     def take(self, rows: slice | Array) -> Cells:
         codes = {column: codes[rows] for column, codes in self.codes.items()}
@@ -85,14 +77,11 @@ class Term:
     is_exclusive = False  # whether each training row is nonzero in only one of the term's columns
     marks_far_values = False  # whether the term is an indicator of outlying values, such as -999
     is_searched = False  # whether a search chose the term, which invalidates tests of it
-    note = ""  # a remark for the summary's row of the term's input column
 
     @property
     def columns(self) -> tuple[int, ...]:
         """The input columns that the term reads."""
         return (self.column,)
-
-    # The design matrix
 
     def basis(self, cells: Cells) -> tuple[Array, Array]:
         """The indices and values of each row's nonzero basis functions, both (rows, entries)."""
@@ -106,14 +95,6 @@ class Term:
         """`design` for a term of one column, at the given numbers or codes of levels."""
         return self.design(Cells(values[:, None], {self.column: 0}, {self.column: values}))
 
-    def effect(self, cells: Cells, weight: Array) -> Array:
-        """The term's part of each row's logits, less its mean in training."""
-        indices, values = self.basis(cells)
-        heights = (self.transform @ weight)[indices]
-        return np.einsum("ne,nek->nk", values, heights) - self.means @ weight
-
-    # Fitting
-
     def prior(self) -> Prior:
         raise NotImplementedError
 
@@ -121,15 +102,13 @@ class Term:
         """The values of one of its input columns between which the term is linear."""
         raise NotImplementedError
 
-    def constraints(self, column: int, x: Array) -> Array:
+    def rises(self, column: int, x: Array) -> Array:
         """Rows that, times the coefficients, give the term's rise from each of `x` to the next.
 
         The shape is (len(x) - 1, cases, coefficients). A term of one column has a single case. A
         pair has one for each value of its other column at which the rise could be smallest.
         """
         return np.diff(self.design_at(x).toarray(), axis=0)[:, None]
-
-    # Reports
 
     def names(self, columns: Any) -> list[str]:
         """The names of the coefficients. `columns[i]` is the name of input column i."""
@@ -157,13 +136,6 @@ class Term:
         indices = np.flatnonzero(np.arange(len(self.means)) != self.reference)
         return indices, self.means[indices], 1.0
 
-    def uncentring(self, main_term: MainTerm, span: slice, size: int) -> Any:
-        """The matrix that multiplies out a product of centred columns, or 0 for any other term.
-
-        It turns the product's coefficients into corrections to both main effects and to the bias.
-        """
-        return 0
-
     def sql(self, heights: Sequence[Any], joins: Joins) -> str:
         """The sum of the basis functions times `heights`, which are numbers or SQL expressions."""
         raise NotImplementedError
@@ -174,16 +146,6 @@ class Term:
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> Self:
         return cls(*(saved[key] for key in cls.saved_keys))
-
-
-# For an input column, its line or category, and that term's columns of the design matrix.
-MainTerm = Callable[[int], tuple[Term, slice]]
-Kind = TypeVar("Kind", bound=Term)
-
-
-def by_column(terms: Iterable[Term], kind: type[Kind]) -> dict[int, Kind]:
-    """The terms of one kind, such as `Category`, by the input column that each reads."""
-    return {term.columns[0]: term for term in terms if isinstance(term, kind)}
 
 
 def local_basis(terms: Sequence[Term], cells: Cells) -> Any:

@@ -8,6 +8,7 @@ conditional test of two Poisson rates, with Bonferroni's correction for the numb
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -54,80 +55,69 @@ class Baseline:
     @cached_property
     def limits(self) -> Array:
         """The bounds to which new numbers are clipped. No training value lies beyond them."""
-        return self._bounds[1] if self.clips else unbounded(len(self.missing))
+        margins = LIMIT * np.diff(self.ranges, axis=0) * [[-1], [1]]
+        return self.ranges + margins if self.clips else unbounded(len(self.missing))
 
     @cached_property
-    def _bounds(self) -> list[Array]:
-        """The ranges as they are, and widened by LIMIT and by ABSURD.
+    def _finite_ranges(self) -> Array:
+        """An infinite cell lies outside these in every column."""
+        return np.nan_to_num(self.ranges)
 
-        The first is made finite, so that an infinite cell lies outside it in every column.
-        """
-        width = np.diff(self.ranges, axis=0) * [[-1], [1]]
-        return [np.nan_to_num(self.ranges), *(self.ranges + k * width for k in (LIMIT, ABSURD))]
-
-    @property
-    def _outside(self) -> float:
-        """The expected fraction outside a range: two training rows lie outside that of the rest."""
-        return 2 / max(self.rows, 2)
-
-    def check_numbers(
-        self, values: Any, numbers: Numbers, first_row: int, names: list[Any]
+    def check(
+        self, values: Any, numbers: Numbers, names: list[Any], first_row: int
     ) -> tuple[Any, bool, list[Tally]]:
         """The values within the limits, whether any is missing, and the unusual cells."""
-        counts = np.zeros((4, values.shape[1]), int)
+        counts, (low, high) = np.zeros((4, values.shape[1]), int), self.ranges
         for rows in matrix(values).blocks():
-            self._count(matrix(values).block(rows), counts, first_row + rows.start, names)
-        tallies = [
-            Tally(numbers.columns[j], count, expected, "are within ±1%, as fractions would be")
-            for j, expected in self.small_percentages.items()
-            if not is_sparse(values) and (count := np.count_nonzero(np.abs(values[:, j]) <= 1))
-        ]
-        is_suspect = _is_far_more(counts[0], self.missing, values.shape[0]) | (counts[2] > 0)
-        is_suspect |= _is_far_more(counts[1], self._outside, values.shape[0])
-        for j in is_suspect.nonzero()[0].tolist():
-            tallies += self._tallies(j, numbers, *counts[:, j].tolist())
-        has_missing, has_far = bool(counts[0].any()), counts[2].any()
+            cells, j = _unusual_cells(block := matrix(values).block(rows), *self._finite_ranges)
+            if not len(cells):
+                continue
+            if not np.isfinite(cells).all():
+                refuse_infinity(block, first_row + rows.start, numbers.names(names))
+            widths = np.maximum(low[j] - cells, cells - high[j]) / (high - low)[j]
+            kinds = np.isnan(widths), widths > 0, widths > LIMIT, widths > ABSURD
+            counts += [np.bincount(j[kind], minlength=len(low)) for kind in kinds]
+        tallies = list(self._tallies(values, numbers, counts))
         # The zeros of a sparse matrix are not counted, but they too may lie beyond the limits.
-        if self.clips and (has_far or (is_sparse(values) and np.clip(0, *self.limits).any())):
+        if self.clips and (counts[2].any() or is_sparse(values)):
             values = clipped(values, self.limits)
-        return values, has_missing, tallies
+        return values, bool(counts[0].any()), tallies
 
-    def _count(self, block: Any, counts: Array, first_row: int, names: list[Any]) -> None:
-        """Add to each column's counts of cells that are missing, and outside each of `_bounds`."""
-        cells, columns = _unusual_cells(block, *self._bounds[0])
-        if not len(cells):
-            return
-        if is_sparse(block) or np.isinf(cells).any():
-            refuse_infinity(block, first_row, names)
-        is_missing = np.isnan(cells)
-        np.add.at(counts[0], columns[is_missing], 1)
-        cells, columns = cells[~is_missing], columns[~is_missing]
-        for count, (low, high) in zip(counts[1:], self._bounds if len(cells) else ()):
-            np.add.at(count, columns[(cells < low[columns]) | (cells > high[columns])], 1)
-
-    def _tallies(
-        self, j: int, numbers: Numbers, missing: int, outside: int, far: int, absurd: int
-    ) -> Iterator[Tally]:
-        column, show = numbers.columns[j], numbers.readings.get(j, NUMBER).show
-        if missing:
+    def _tallies(self, values: Any, numbers: Numbers, counts: Array) -> Iterator[Tally]:
+        expected = 2 / max(self.rows, 2)  # two training rows lie outside the range of the rest
+        is_suspect = counts[0] + counts[2] + _is_far_more(counts[1], expected, values.shape[0])
+        for j in is_suspect.nonzero()[0].tolist():
+            column, (missing, outside, far, absurd) = numbers.columns[j], counts[:, j].tolist()
+            low, high = map(numbers.readings.get(j, NUMBER).show, self.ranges[:, j].tolist())
+            where = f"outside the training range, {low} to {high}"
+            fate = ", and are clipped" if self.clips else ""
             yield Tally(column, missing, self.missing[j], "are missing")
-        if outside:
-            trained = f"the training range, {show(self.ranges[0, j])} to {show(self.ranges[1, j])}"
-            yield Tally(column, outside, self._outside, f"lie outside {trained}")
-            if far:
-                fate = ", and are clipped" if self.clips else ""
-                yield Tally(column, far, 0, f"lie far outside {trained}{fate}", absurd > 0)
+            yield Tally(column, outside, expected, f"lie {where}")
+            yield Tally(column, far, 0, f"lie far {where}{fate}", absurd > 0)
+        for j, expected in self.small_percentages.items():
+            small = values.shape[0] - (abs(values[:, [j]]) > 1).sum() - counts[0, j]
+            yield Tally(numbers.columns[j], small, expected, "are within ±1%, like fractions")
 
-    def is_change(self, tally: Tally, rows: int, columns: int) -> bool:
-        """Whether the cells are far more common among `rows` new rows than chance allows."""
-        count, expected = tally.cells, tally.expected
-        if not _is_far_more(count, expected, rows):
-            return False
-        p_value = betainc(count, expected * self.rows + 1, rows / (rows + self.rows))
-        return tally.is_absurd or p_value * columns < (ALPHA if expected else ALPHA_IF_NEW)
+    def warn(self, tallies: list[Tally], rows: int, columns: int, names: list[Any]) -> None:
+        """Name the cells that are far more common among `rows` new rows than chance allows."""
+        lines = []
+        for column, count, expected, kind, is_absurd in sorted(tallies, key=lambda t: -t.cells):
+            p_value = betainc(count, expected * self.rows + 1, rows / (rows + self.rows))
+            is_significant = p_value * columns < (ALPHA if expected else ALPHA_IF_NEW)
+            if _is_far_more(count, expected, rows) and (is_significant or is_absurd):
+                usual = f" ({100 * expected:.2g}% were expected)" if expected else ""
+                lines.append(f"\n  {count:,} of {rows:,} rows in {names[column]!r} {kind}{usual}")
+        if lines:
+            shown = "".join(lines[:20])
+            more = f"\n  and {len(lines) - 20:,} more changes" if lines[20:] else ""
+            warnings.warn(
+                "These rows differ from the training rows, so their predictions may be wrong. "
+                f"Check their units, spellings and codes, or fit on rows like them.{shown}{more}",
+                stacklevel=5,
+            )
 
 
-def _is_far_more(count: Any, expected: Any, rows: int) -> Any:
+def _is_far_more(count: Any, expected: float, rows: int) -> Any:
     """Whether the odds of such a cell are over ODDS_RATIO times the expected odds."""
     return count * (1 - expected) > ODDS_RATIO * expected * (rows - count)
 
@@ -143,29 +133,14 @@ def check_levels(column: int, codes: Array, levels: Levels) -> Iterator[Tally]:
         yield Tally(column, count, levels.fractions[missing], "are missing")
 
 
-def describe(changes: list[Tally], rows: int, names: list[Any]) -> str:
-    """The text of the warning."""
-    lines = [
-        f"{change.cells:,} of {rows:,} rows in {names[change.column]!r} {change.kind}"
-        + (f" ({100 * change.expected:.2g}% were expected)" if change.expected else "")
-        for change in sorted(changes, key=lambda change: -change.cells)[:20]
-    ]
-    lines += [f"and {len(changes) - len(lines):,} more changes"] * (len(changes) > len(lines))
-    return (
-        "These rows differ from the training rows, so their predictions may be wrong. Check their "
-        "units, spellings and codes, or fit on rows like them.\n  " + "\n  ".join(lines)
-    )
-
-
 def _unusual_cells(block: Any, low: Array, high: Array) -> tuple[Array, Array]:
-    """The cells that are NaN or outside their column's bounds, and the column of each."""
+    """The cells that are NaN or outside their column's range, and the column of each."""
     if is_sparse(block):
         cells, columns = block.data, block.indices
         unusual = np.flatnonzero(~((cells >= low.take(columns)) & (cells <= high.take(columns))))
         return cells[unusual], columns[unusual]
     unusual = np.flatnonzero(~((block >= low) & (block <= high)))
-    rows, columns = np.divmod(unusual, max(1, block.shape[1]))
-    return block[rows, columns], columns
+    return block.flat[unusual], unusual % max(1, len(low))
 
 
 def refuse_infinity(block: Any, first_row: int, names: list[Any]) -> None:

@@ -7,32 +7,19 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from minilearn.engine import Array, Rows, budgets, matrix
-from minilearn.tables.terms import Term
-from minilearn.tables.terms.base import Cells
+from minilearn.engine import Array, Rows, matrix
+from minilearn.tables.terms.base import LARGE_SAMPLE_ROWS, Term
 from minilearn.tables.terms.encoding import Encoding
-from minilearn.tables.terms.indicator import MISSING
+from minilearn.tables.terms.kinds import MISSING
 
 GRID_POINTS, PAIR_POINTS = 50, 11  # for each numeric column, in a main effect and in a pair
 MOST_GRID_CELLS = 2**24  # grid points times coefficients: 128 MB
-SPREAD_ROWS = budgets.SAMPLE_ROWS // 4  # enough rows to measure a standard deviation to about 1%
 
 
 def terms_reading(encoding: Encoding, column: int) -> dict[Term, slice]:
     """The terms that read a column, with their spans. The column's line or category is first."""
     terms = {term: span for term, span in encoding.spans.items() if column in term.columns}
     return dict([encoding.main_term(column)]) | terms
-
-
-def row_effects(encoding: Encoding, weight: Array, cells: Cells, has_missing: bool) -> Array:
-    """Each effect in each row, less its mean in training. The shape is (rows, outputs, effects)."""
-    numbers = encoding.numbers
-    values = matrix(numbers.design(cells.numbers, has_missing)).dense() - numbers.means
-    parts = np.zeros((len(values), weight.shape[1], len(encoding.effects)))
-    parts[:, :, numbers.columns] = values[:, None, :] * weight[: len(numbers.columns)].T
-    for term, span in encoding.spans.items():
-        parts[:, :, encoding.sources[span.start]] += term.effect(cells, weight[span])
-    return parts
 
 
 def spreads(encoding: Encoding, weight: Array, rows: Rows) -> Array:
@@ -50,7 +37,7 @@ def spreads(encoding: Encoding, weight: Array, rows: Rows) -> Array:
         levels = weight[encoding.spans[category]]
         variances[i] = category.means @ ((levels - category.means @ levels) ** 2).sum(axis=1)
     if others := sorted(set(encoding.sources[count:].tolist()) - set(encoding.categories)):
-        rows = rows.sample(SPREAD_ROWS)
+        rows = rows.sample(LARGE_SAMPLE_ROWS)
         block = rows.batch.block(slice(0, rows.shape[0]))
         for effect in others:
             values = matrix(block.x).times(weight * (encoding.sources == effect)[:, None])
@@ -106,66 +93,39 @@ def _pair_grid(encoding: Encoding, pair: Any) -> tuple[dict[str, Any], Any]:
 def missing_indicators(encoding: Encoding) -> Array:
     """The columns of the design matrix that are 1 where a value is missing.
 
-    A far-off code such as -999 counts as missing, unless most rows have it, as with 999 for
-    "never". Blanks do not count in a column that has only one other value, such as a tick box.
+    Blanks do not count in a column that has only one other value, such as a tick box.
     """
-    indicators = []
-    for term, span in encoding.spans.items():
-        if term.missing is not None:
-            indicators.append(span.start + term.missing)
-        elif term.marks_far_values and term.means[0] < 0.5:
-            indicators.append(span.start)
-    constants = np.flatnonzero(encoding.numbers.std == 0)
-    varying = np.setdiff1d(encoding.reported, constants)
-    coefficients_per_effect = np.bincount(
-        encoding.sources[varying], minlength=len(encoding.effects)
-    )
-    return np.array(
-        [i for i in indicators if coefficients_per_effect[encoding.sources[i]] > 1], int
-    )
-
-
-def number_notes(encoding: Encoding, with_units: bool = True) -> dict[int, str]:
-    """How each numeric column was transformed, by its index in the design matrix."""
-    numbers, notes = encoding.numbers, dict[int, list[str]]()
-    curved = [numbers.index_of[column] for column in encoding.curves]
-    for j, reading in numbers.readings.items():
-        if with_units and reading.kind in ("date", "duration") and j not in curved:
-            notes[j] = [f"{reading.kind}: per day"]
-    for term in encoding.terms:
-        if term.note:
-            notes.setdefault(numbers.index_of[term.columns[0]], []).append(term.note)
-    for j in np.setdiff1d(np.flatnonzero(np.isfinite(numbers.bounds).any(axis=0)), curved).tolist():
-        low, high = numbers.bounds[:, j]
-        notes.setdefault(j, []).append(f"clipped to between {low:.4g} and {high:.4g}")
-    notes |= {j: ["constant"] for j in np.flatnonzero(numbers.std == 0).tolist()}
-    return {j: "; ".join(parts) for j, parts in notes.items()}
+    varying = np.setdiff1d(encoding.reported, np.flatnonzero(encoding.numbers.std == 0))
+    sizes = np.bincount(encoding.sources[varying], minlength=len(encoding.effects))
+    indicators = [
+        span.start + term.missing
+        for term, span in encoding.spans.items()
+        if term.missing is not None and sizes[term.column] > 1
+    ]
+    return np.array(indicators, int)
 
 
 class MonotoneConstraints:
     """Conditions on the coefficients and bias, β, under which `sign * logit` rises with a column.
 
-    The logit is piecewise linear in the column, so it is enough that it rises over each piece. If a
-    coefficient is the only one in all of its pieces, it just needs the sign that `bounds` gives it.
-    The other pieces are inequalities `A β ≥ 0` on the coefficients that `is_involved` marks.
+    The logit is piecewise linear in the column, so it is enough that it rises over each piece. An
+    indicator, or a line with no curve or pair, just needs the sign that `bounds` gives it.
+    Otherwise the pieces are inequalities `A β ≥ 0` on the coefficients that `is_involved` marks.
     """
 
     def __init__(self, encoding: Encoding, column: int, sign: float) -> None:
         terms = terms_reading(encoding, column)
         x = np.unique(np.concatenate([term.breakpoints(column) for term in terms]))
-        rises = [sign * term.constraints(column, x[np.isfinite(x)]) for term in terms]
-        indices = np.concatenate([np.arange(span.start, span.stop) for span in terms.values()])
-        is_used = np.hstack([rise.any(axis=1) for rise in rises])  # (pieces, coefficients)
-        # A pair's rise depends on its other column, so a pair is never just bounded.
-        is_pair = np.concatenate([np.full(r.shape[2], r.shape[1] > 1) for r in rises])
-        is_shared = is_used[is_used.sum(axis=1) > 1].any(axis=0) | is_pair
-        totals = np.concatenate([rise[:, 0].sum(axis=0) for rise in rises])
-        is_bounded = is_used.any(axis=0) & ~is_shared
-        self.bounds = dict(zip(indices[is_bounded].tolist(), np.sign(totals[is_bounded])))
-        self.is_involved = np.zeros(encoding.size + 1, bool)
-        self.is_involved[indices[is_shared]] = True
-        pieces = is_used[:, is_shared].any(axis=1)
-        self._rises = [(span, rise[pieces]) for span, rise in zip(terms.values(), rises)]
+        sloped = [term for term in terms if term.kind != "indicator"]
+        self.bounds, self.is_involved = {}, np.zeros(encoding.size + 1, bool)
+        self._rises = []
+        for term, span in terms.items():
+            rises = sign * term.rises(column, x[np.isfinite(x)])
+            if term in sloped and len(sloped) > 1:
+                self.is_involved[span] = True
+                self._rises.append((span, rises))
+            elif rises.any():
+                self.bounds[span.start] = np.sign(rises.sum())
 
     def tightest(self, vector: Array) -> Array:
         """For each piece, the row of A with the least `A β` over the other columns' values."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import accumulate, pairwise
 from numbers import Integral
 from typing import Any
@@ -15,10 +15,12 @@ from scipy import sparse
 
 from minilearn.engine import Array, Deferred, Encoded, inputs, is_sparse, listing
 from minilearn.tables.reading.table import Table, clean_name
-from minilearn.tables.terms import KINDS, Category, Curve, Term, drift
-from minilearn.tables.terms.base import Cells, by_column, local_basis
+from minilearn.tables.terms.base import Cells, Term, local_basis
+from minilearn.tables.terms.drift import Baseline, check_levels
+from minilearn.tables.terms.kinds import Category, Curve, Indicator, Pair, Product
 from minilearn.tables.terms.numbers import Numbers
 
+KINDS = {kind.kind: kind for kind in (Category, Curve, Indicator, Pair, Product)}
 # Rows times pairs, at up to 48 bytes each. With more, the design matrix is built block by block.
 MOST_STORED = 2**22
 
@@ -35,50 +37,41 @@ class Encoding:
     by_name: bool  # it was fitted on a frame, so new columns are matched by name
     numbers: Numbers
     terms: list[Term]
-    baseline: drift.Baseline
+    baseline: Baseline
     reasons: dict[int, str]  # for `columns_`, by input column
     flags: dict[int, str]
 
-    @cached_property
-    def names(self) -> list[Any]:
-        return [clean_name(name) for name in self.given_names]
-
-    @cached_property
-    def spans(self) -> dict[Term, slice]:
-        """Each term's columns of the design matrix."""
-        ends = accumulate(
-            (len(term.means) for term in self.terms), initial=len(self.numbers.columns)
-        )
-        return {term: slice(*span) for term, span in zip(self.terms, pairwise(ends))}
-
-    @cached_property
-    def means(self) -> Array:
-        """Of the design matrix in training."""
-        return np.concatenate([self.numbers.means, *(term.means for term in self.terms)])
-
-    @property
-    def size(self) -> int:
-        return len(self.means)
+    def __post_init__(self) -> None:
+        numbers, terms = self.numbers, self.terms
+        self.names = [clean_name(name) for name in self.given_names]
+        self.categories = {term.column: term for term in terms if isinstance(term, Category)}
+        self.curves = {term.column: term for term in terms if isinstance(term, Curve)}
+        # Each term's columns of the design matrix.
+        sizes = [len(term.means) for term in terms]
+        ends = accumulate(sizes, initial=len(numbers.columns))
+        self.spans = {term: slice(*span) for term, span in zip(terms, pairwise(ends))}
+        # The means of the design matrix in training.
+        self.means = np.concatenate([numbers.means, *(term.means for term in terms)])
+        self.size = len(self.means)
+        # The input columns of each effect: every column by itself, and then each pair.
+        self.effects: list[tuple[int, ...]] = [(i,) for i in range(len(self.names))]
+        # For each coefficient, the index in `effects` of the effect that it is a part of.
+        self.sources = np.pad(numbers.columns.astype(int), (0, sum(sizes)))
+        # For each coefficient of a level, that of its column's reference level. Otherwise -1.
+        self.references = np.full(self.size, -1)
+        for term, span in self.spans.items():
+            if is_pair := len(term.columns) > 1:
+                self.effects.append(term.columns)
+            self.sources[span] = len(self.effects) - 1 if is_pair else term.column
+            if term.reference is not None:
+                self.references[span] = span.start + term.reference
 
     @cached_property
     def coefficient_names(self) -> list[str]:
         of_terms = [name for term in self.terms for name in term.names(self.names)]
         return self.numbers.names(self.names) + of_terms
 
-    @cached_property
-    def effects(self) -> list[tuple[int, ...]]:
-        """The input columns of each effect: every column by itself, and then each pair."""
-        single = [(i,) for i in range(len(self.names))]
-        return single + list(dict.fromkeys(t.columns for t in self.terms if len(t.columns) > 1))
-
-    @cached_property
-    def sources(self) -> Array:
-        """For each coefficient, the index in `effects` of the effect that it is a part of."""
-        pairs = {columns: i for i, columns in enumerate(self.effects) if len(columns) > 1}
-        of_terms = [np.full(len(t.means), pairs.get(t.columns, t.columns[0])) for t in self.terms]
-        return np.concatenate([self.numbers.columns, *of_terms]).astype(int)
-
-    @cached_property
+    @property
     def used(self) -> list[int]:
         """The input columns that have an effect."""
         varying = self.numbers.columns[self.numbers.std > 0].tolist()
@@ -90,19 +83,7 @@ class Encoding:
         return self.baseline.limits
 
     def find(self, name: Any, argument: str) -> int:
-        """The position of the column that an argument names. An array's 2 is the same as "x2"."""
-        is_position = not self.by_name and isinstance(name, Integral)
-        if (key := f"x{name}" if is_position else clean_name(name)) not in self.names:
-            raise ValueError(f"{argument} names {name!r}, but X has {listing(self.names, 30)}.")
-        return self.names.index(key)
-
-    @cached_property
-    def categories(self) -> dict[int, Category]:
-        return by_column(self.terms, Category)
-
-    @cached_property
-    def curves(self) -> dict[int, Curve]:
-        return by_column(self.terms, Curve)
+        return find_column(self.names, self.by_name, name, argument)
 
     def main_term(self, column: int) -> tuple[Term, slice]:
         """A column's category or line, and that term's columns of the design matrix."""
@@ -110,15 +91,6 @@ class Encoding:
             return category, self.spans[category]
         j = self.numbers.index_of[column]
         return self.numbers.line(column), slice(j, j + 1)
-
-    @cached_property
-    def references(self) -> Array:
-        """For each coefficient of a level, that of its column's reference level. Otherwise -1."""
-        references = np.full(self.size, -1)
-        for term, span in self.spans.items():
-            if term.reference is not None:
-                references[span] = span.start + term.reference
-        return references
 
     @cached_property
     def reported(self) -> Array:
@@ -153,7 +125,7 @@ class Encoding:
         scaled = sparse.diags_array(np.append(numbers.factor, np.ones(self.size + 1 - count)))
         bias_row = np.full(count, self.size), np.arange(count)
         shifted = sparse.csr_array((numbers.shift * numbers.factor, bias_row), scaled.shape)
-        products = (t.uncentring(self.main_term, span, self.size) for t, span in self.spans.items())
+        products = (term.uncentring(self) for term in self.terms if isinstance(term, Product))
         return self.to_reported @ sum(products, scaled - shifted)
 
     def with_terms(self, terms: Sequence[Term]) -> Encoding:
@@ -167,57 +139,40 @@ class Encoding:
         """
         numbers, positions = self.numbers, self._positions_in(table, owner)
         count = len(numbers.columns)
-        values, has_missing, tallies = self.baseline.check_numbers(
-            table.numbers(positions[:count], numbers.readings),
-            numbers,
-            table.first_row,
-            self._number_names,
-        )
+        values = table.numbers(positions[:count], numbers.readings)
+        checked = self.baseline.check(values, numbers, self.names, table.first_row)
+        values, has_missing, tallies = checked
         codes = {}
         for (i, category), position in zip(self.categories.items(), positions[count:]):
             codes[i] = category.levels.read(table.column(position))
-            tallies += drift.check_levels(i, codes[i], category.levels)
-        changes = [t for t in tallies if self.baseline.is_change(t, table.rows, len(positions))]
-        if changes:
-            warnings.warn(drift.describe(changes, table.rows, self.names), stacklevel=4)
+            tallies += check_levels(i, codes[i], category.levels)
+        self.baseline.warn(tallies, table.rows, len(positions), self.names)
         return Cells(values, numbers.index_of, codes), has_missing
 
     def design(self, cells: Cells, has_missing: bool) -> Any:
         """The design matrix. Numbers that need no change are passed through, not copied."""
-        if not self.terms:
-            return self.numbers.design(cells.numbers, has_missing)
         count, pairs = cells.numbers.shape[0], len(self.effects) - len(self.names)
         if count * pairs > MOST_STORED and not is_sparse(cells.numbers):
-            return Deferred(partial(self._build_rows, cells, has_missing), count)
+            return Deferred(lambda rows: self._build(cells.take(rows), has_missing), count)
         return self._build(cells, has_missing)
 
-    def _build_rows(self, cells: Cells, has_missing: bool, rows: slice | Array) -> Any:
-        return self._build(cells.take(rows), has_missing)
-
     def _build(self, cells: Cells, has_missing: bool) -> Any:
-        basis = local_basis(self.terms, cells)
         numbers = self.numbers.design(cells.numbers, has_missing)
+        if not self.terms:
+            return numbers
+        basis, (transform, exclusive, tensors) = local_basis(self.terms, cells), self._structure
         if is_sparse(numbers):
-            return sparse.hstack([numbers, basis @ self._transform], format="csr")
-        return Encoded(numbers, basis, self._transform, self._exclusive, self._tensors)
+            return sparse.hstack([numbers, basis @ transform], format="csr")
+        return Encoded(numbers, basis, transform, exclusive, tensors)
 
     @cached_property
-    def _transform(self) -> Any:
-        return sparse.block_diag([term.transform for term in self.terms], format="csr")
-
-    @cached_property
-    def _exclusive(self) -> list[Array]:
-        return [np.arange(s.start, s.stop) for term, s in self.spans.items() if term.is_exclusive]
-
-    @cached_property
-    def _tensors(self) -> Array:
-        """For each basis function, a number that identifies its pair, or 0 if it is in none."""
-        numbers = [(i + 1) * (len(term.columns) > 1) for i, term in enumerate(self.terms)]
-        return np.repeat(numbers, [term.transform.shape[0] for term in self.terms])
-
-    @cached_property
-    def _number_names(self) -> list[Any]:
-        return [self.names[i] for i in self.numbers.columns.tolist()]
+    def _structure(self) -> tuple[Any, list[Array], Array]:
+        """The arguments of `Encoded` that are the same for all rows."""
+        transforms = [term.transform for term in self.terms]
+        exclusive = [np.arange(s.start, s.stop) for t, s in self.spans.items() if t.is_exclusive]
+        pairs = [(i + 1) * (len(term.columns) > 1) for i, term in enumerate(self.terms)]
+        tensors = np.repeat(pairs, [transform.shape[0] for transform in transforms])
+        return sparse.block_diag(transforms, format="csr"), exclusive, tensors
 
     def _positions_in(self, table: Table, owner: str) -> list[int]:
         """The positions in this table of the number columns, and then of the categorical ones."""
@@ -250,12 +205,15 @@ class Encoding:
 
     @staticmethod
     def from_saved(saved: dict[str, Any]) -> Encoding:
-        return Encoding(
-            given_names=saved["names"],
-            by_name=saved["by_name"],
-            numbers=Numbers.from_saved(saved["numbers"]),
-            terms=[KINDS[term["kind"]].from_saved(term) for term in saved["terms"]],
-            baseline=drift.Baseline(**saved["baseline"]),
-            reasons=saved["reasons"],
-            flags=saved["flags"],
-        )
+        numbers, baseline = Numbers.from_saved(saved["numbers"]), Baseline(**saved["baseline"])
+        terms = [KINDS[term["kind"]].from_saved(term) for term in saved["terms"]]
+        notes = saved["reasons"], saved["flags"]
+        return Encoding(saved["names"], saved["by_name"], numbers, terms, baseline, *notes)
+
+
+def find_column(names: list[Any], by_name: bool, name: Any, argument: str) -> int:
+    """The position of the column that an argument names. An array's 2 is the same as "x2"."""
+    is_position = not by_name and isinstance(name, Integral)
+    if (key := f"x{name}" if is_position else clean_name(name)) not in names:
+        raise ValueError(f"{argument} names {name!r}, but X has {listing(names, 30)}.")
+    return names.index(key)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,13 +10,11 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from minilearn.engine import Array, is_sparse
+from minilearn.engine import Array, is_sparse, matrix
 from minilearn.tables.reading.dates import DAY
 from minilearn.tables.reading.readings import NUMBER, Reading
 from minilearn.tables.terms.base import Prior
-from minilearn.tables.terms.curve import Spline
-
-VARIANCE_RTOL = 1e-6  # the rounding error in the variance of float32 numbers
+from minilearn.tables.terms.kinds import Spline
 
 
 @dataclass(eq=False)
@@ -51,29 +49,21 @@ class Numbers:
         """Whether each column has the largest variance that its mean and range allow."""
         low, high = self.ranges
         largest = (self.mean - low) * (high - self.mean)
-        return np.isclose(self.std**2, largest, VARIANCE_RTOL, atol=0)
+        return np.isclose(self.std**2, largest, atol=0)
 
     @cached_property
-    def _is_clipped(self) -> bool:
-        return bool(np.isfinite(self.bounds).any())
-
-    @cached_property
-    def _is_scaled(self) -> bool:
-        return bool(self.shift.any() or (self.factor != 1).any())
+    def _changes_values(self) -> bool:
+        return bool(np.isfinite(self.bounds).any() or self.shift.any() or (self.factor != 1).any())
 
     def design(self, values: Any, has_missing: bool) -> Any:
         """The lines' columns of the design matrix. Values that need no change are not copied."""
-        if not (self._is_clipped or self._is_scaled or has_missing):
+        if not (self._changes_values or has_missing):
             return values
-        if is_sparse(values) and self.shift.any():  # the model was fitted on dense data
-            values = values.toarray()
-        if is_sparse(values):  # a sparse matrix has no missing values
-            values = clipped(values, self.bounds) if self._is_clipped else values
-            return values.multiply(self.factor).tocsr()
-        values = clipped(values, self.bounds) if self._is_clipped else values.astype(float)
-        if has_missing:
-            np.copyto(values, self.mean, where=np.isnan(values))
-        return self.scaled(values) if self._is_scaled else values
+        if is_sparse(values) and not self.shift.any():  # a sparse matrix has no missing values
+            return clipped(values, self.bounds).multiply(self.factor).tocsr()
+        values = clipped(matrix(values).dense(), self.bounds)
+        np.copyto(values, self.mean, where=np.isnan(values))
+        return self.scaled(values)
 
     def scaled(self, values: Array, j: int | slice = slice(None)) -> Array:
         """Shift and scale, in place, the values of all columns or of column j."""
@@ -92,8 +82,7 @@ class Numbers:
 
     def to_saved(self) -> dict[str, Any]:
         readings = {j: reading.to_saved() for j, reading in self.readings.items()}
-        arrays = {field.name: getattr(self, field.name) for field in fields(self)}
-        return arrays | {"readings": readings}
+        return asdict(self) | {"readings": readings}
 
     @staticmethod
     def from_saved(saved: dict[str, Any]) -> Numbers:
@@ -116,9 +105,6 @@ class Line(Spline):
 
     def prior(self) -> Prior:
         return Prior(self.numbers.prior().scales[[self.j]])
-
-    def names(self, columns: Any) -> list[str]:
-        return [str(columns[self.column])]
 
     def grid(self, points: int) -> dict[str, Array]:
         points = 2 if self.numbers.is_two_valued[self.j] else points

@@ -6,29 +6,35 @@ count the values of the text columns, and then measure the numbers and draw a sa
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from minilearn.engine import Batch, Rows, budgets, is_sparse, listing
+from minilearn.engine import Array, Batch, InMemory, Rows, budgets, is_sparse, listing, matrix
 from minilearn.tables.reading import flags
 from minilearn.tables.reading.detection import choose_readings, count_texts
 from minilearn.tables.reading.labels import Labels
 from minilearn.tables.reading.levels import MOST_LEVELS, Counts, Levels, learn_levels
+from minilearn.tables.reading.ranges import Extremes, fences_of, unbounded
 from minilearn.tables.reading.readings import NUMBER, Reading
-from minilearn.tables.reading.table import Table, clean_name
+from minilearn.tables.reading.table import Table
 from minilearn.tables.reading.training_rows import TrainingRows
-from minilearn.tables.terms import Category, Term
-from minilearn.tables.terms.base import Cells
-from minilearn.tables.terms.encoding import Encoding
-from minilearn.tables.terms.number_survey import NumberSurvey
+from minilearn.tables.terms.base import INDICATOR_SCALE, LARGE_SAMPLE_ROWS, Cells, Term
+from minilearn.tables.terms.drift import Baseline, refuse_infinity
+from minilearn.tables.terms.encoding import Encoding, find_column
+from minilearn.tables.terms.kinds import FAR_ABOVE, FAR_BELOW, MISSING, Category, Curve, Indicator
+from minilearn.tables.terms.numbers import Numbers, clipped
 
-# The rows of the sample: usually, if knots are placed from it, and at least (for a wide table).
-SAMPLE_ROWS, CURVE_SAMPLE_ROWS, FEWEST_SAMPLE_ROWS = 4000, 20_000, 200
+KEY = "an identifier, by its name and values; rename it to use it"
+
+SAMPLE_ROWS = 4000  # for flags and fences. Curves take a large sample
+INFLATION = 3  # values beyond the fences are far if they multiply the standard deviation by this
 FAR_CODE_COUNT = 5  # far values get an indicator if this many lie on one side
+RAMPS, FEWEST_RAMPS = 20, 4  # the linear pieces of a curve, with plenty of room and with little
+FAR_OFF = 30  # standard deviations from 0, beyond which a column is centred to keep its digits
 
 
 class Settings(NamedTuple):
@@ -51,64 +57,50 @@ class Survey(NamedTuple):
     has_missing: bool  # whether any number is missing
 
 
-class ColumnKinds(NamedTuple):
-    """What the first pass finds. The keys are the positions of input columns."""
-
-    numbers: dict[int, Reading]
-    counts: dict[int, Counts]  # of the values of all the other columns
-    reasons: dict[int, str]  # for `columns_`
-    labels: Labels | None
-
-
 def survey(data: TrainingRows, settings: Settings) -> Survey:
-    table = Table(data.rows.example)
+    table, reasons = Table(data.rows.example), dict[int, str]()
     names, by_name = [table.name(i) for i in range(table.width)], table.names is not None
-    kinds = _kinds_of_columns(data.rows, table, settings)
-    categories = _categories(table, kinds, settings, data.weight_kind)
-    readings = {j: reading for j, reading in enumerate(kinds.numbers.values()) if reading != NUMBER}
-    rows = data.rows.map(partial(_read_cells, list(kinds.numbers), readings, categories))
+    numeric, counts, labels = _kinds_of_columns(data.rows, table, settings, reasons)
+    categories = _categories(table, counts, settings, data.weight_kind, reasons)
+    curved = _curved_columns(table, settings.curves, numeric)
+    readings = {j: reading for j, reading in enumerate(numeric.values()) if reading != NUMBER}
+    rows = data.rows.map(partial(_read_cells, list(numeric), readings, categories))
 
-    draw = partial(_draw, kinds.labels, _sample_size(table, settings) / data.count)
-    numbers = NumberSurvey(rows, {i: names[i] for i in kinds.numbers}, kinds.reasons, draw)
+    fits_in_memory = budgets.MEMORY_CELLS / 2 / (1 if is_sparse(table.X) else table.width)
+    sample_size = min(LARGE_SAMPLE_ROWS if curved else SAMPLE_ROWS, fits_in_memory)
+    draw = partial(_draw, labels, sample_size / data.count)
+    numbers = NumberSurvey(rows, {i: names[i] for i in numeric}, reasons, draw)
     numbers.flag_suspects()
-    far, curves = numbers.far_values(settings.clips, FAR_CODE_COUNT), []
-    if curved := _curved_columns(table, settings.curves, kinds.numbers):
-        curves = numbers.curves(curved, _room_for_numbers(settings, kinds.labels, categories))
-    terms: list[Term] = [*curves, *numbers.missing_indicators(), *far, *categories.values()]
+    far = numbers.far_values(settings.clips)
+    curves = numbers.curves(curved, _room(settings, labels, categories)) if curved else []
+    terms: list[Term] = [*curves, *numbers.missing_values(), *far, *categories.values()]
     terms.sort(key=lambda term: term.columns)
 
     # An array keeps even its useless columns, so that coefficient j belongs to column j.
     kept = np.flatnonzero(numbers.is_useful | (not by_name))
     lines = numbers.lines(kept, readings, settings.standardize)
-    if len(kept) < len(kinds.numbers):
+    baseline = numbers.baseline(kept, lines, data.count, settings.clips)
+    if len(kept) < len(numeric):
         rows = rows.map(partial(_keep_numbers, kept, lines.index_of))
-    encoding = Encoding(
-        given_names=list(table.X.columns) if by_name else names,
-        by_name=by_name,
-        numbers=lines,
-        terms=terms,
-        baseline=numbers.baseline(kept, lines, data.count, settings.clips),
-        reasons=dict(sorted(kinds.reasons.items())),
-        flags=numbers.flags,
-    )
-    return Survey(encoding, kinds.labels, rows, numbers.has_missing)
+    given, reasons = list(table.X.columns) if by_name else names, dict(sorted(reasons.items()))
+    encoding = Encoding(given, by_name, lines, terms, baseline, reasons, numbers.flags)
+    return Survey(encoding, labels, rows, numbers.has_missing)
 
 
-def positions(table: Table, wanted: Any, argument: str) -> list[int]:
+def _positions(table: Table, wanted: Any, argument: str) -> list[int]:
     """The positions of the columns that an argument names: one, several, or None."""
     if wanted is None:
         return []
-    is_one = isinstance(wanted, str) or not isinstance(wanted, Iterable)
-    names = table.names or list(range(table.width))
-    wanted = [clean_name(name) for name in ([wanted] if is_one else wanted)]
-    if unknown := [name for name in wanted if name not in names]:
-        raise ValueError(f"{argument} names {listing(unknown)}, but X has {listing(names, 30)}.")
-    return [names.index(name) for name in wanted]
+    names = [table.name(i) for i in range(table.width)]
+    wanted = [wanted] if isinstance(wanted, str) or not isinstance(wanted, Iterable) else wanted
+    return [find_column(names, table.names is not None, name, argument) for name in wanted]
 
 
-def _kinds_of_columns(rows: Rows, table: Table, settings: Settings) -> ColumnKinds:
-    """Decide which columns are numbers, by their dtype or their text, and count the others."""
-    marked = set(positions(table, settings.categorical, "categorical"))
+def _kinds_of_columns(
+    rows: Rows, table: Table, settings: Settings, reasons: dict[int, str]
+) -> tuple[dict[int, Reading], dict[int, Counts], Labels | None]:
+    """The reading of each column of numbers, the counts of each other column, and the labels."""
+    marked = set(_positions(table, settings.categorical, "categorical"))
     if is_sparse(table.X) and (marked or settings.curves is not False):
         raise ValueError("categorical and curves would make a sparse X dense. Pass a DataFrame.")
     if found := [table.name(i) for i, dtype in enumerate(table.dtypes) if dtype.kind == "c"]:
@@ -125,11 +117,11 @@ def _kinds_of_columns(rows: Rows, table: Table, settings: Settings) -> ColumnKin
     labels = label_counts and Labels.learn(label_counts, label_dtypes[0])
 
     chosen = choose_readings((table.name(i), counts[i].values) for i in texts)
-    reasons = {i: f"text or objects that all read as {r}" for i, r in zip(texts, chosen) if r}
+    reasons |= {i: f"text or objects that all read as {r}" for i, r in zip(texts, chosen) if r}
     readings |= dict(zip(texts, chosen))
     readings |= {i: None for i in codes if _are_codes(readings[i], counts[i])}
     numbers = {i: reading for i, reading in readings.items() if reading}
-    return ColumnKinds(numbers, {i: counts[i] for i in counts if i not in numbers}, reasons, labels)
+    return numbers, {i: counts[i] for i in counts if i not in numbers}, labels
 
 
 def _are_codes(reading: Reading | None, counts: Counts) -> bool:
@@ -141,28 +133,28 @@ def _are_codes(reading: Reading | None, counts: Counts) -> bool:
 
 
 def _categories(
-    table: Table, kinds: ColumnKinds, settings: Settings, weight_kind: str
+    table: Table, counted: dict[int, Counts], settings: Settings, weight_kind: str, reasons: Any
 ) -> dict[int, Category]:
-    """The term of each column that has levels. Its reason is added to `kinds.reasons`."""
+    """The term of each column that has levels. Its reason is added to `reasons`."""
     if not isinstance(settings.reference, Mapping | None):
         raise TypeError("reference must map columns to levels, as in reference={'race': 'white'}.")
     asked = settings.reference or {}
-    references = dict(zip(positions(table, list(asked), "reference"), asked.values()))
-    named = set(positions(table, settings.categorical, "categorical"))
+    references = dict(zip(_positions(table, list(asked), "reference"), asked.values()))
+    named = set(_positions(table, settings.categorical, "categorical"))
     default_min_count = 2 if settings.clips else 0
     min_count = default_min_count if settings.min_count is None else settings.min_count
     categories = {}
-    for i, counts in kinds.counts.items():
+    for i, counts in counted.items():
         # Levels beyond the limit are pooled. They are refused if the user has asked for them all.
         max_levels = settings.max_levels or (None if i in named or not min_count else MOST_LEVELS)
         name = table.name(i)
-        levels, kinds.reasons[i] = learn_levels(
+        levels, reasons[i] = learn_levels(
             name, counts, table.dtypes[i], min_count, max_levels, weight_kind, i in named
         )
         if levels:
             reference = _reference(name, levels, references.pop(i)) if i in references else 0
             categories[i] = Category(i, levels, reference)
-            kinds.reasons[i] += f"; the reference is {levels.names[reference]!r}"
+            reasons[i] += f"; the reference is {levels.names[reference]!r}"
     if names := [table.name(i) for i in references]:
         raise ValueError(
             f"reference names {listing(names)}, which has no levels. If it holds codes, also pass "
@@ -185,7 +177,7 @@ def _reference(name: Any, levels: Levels, value: Any) -> int:
 def _curved_columns(table: Table, curves: Any, numbers: dict[int, Reading]) -> list[int]:
     if isinstance(curves, bool):
         return list(numbers) if curves else []
-    named = positions(table, curves, "curves")
+    named = _positions(table, curves, "curves")
     if others := [table.name(i) for i in named if i not in numbers]:
         raise ValueError(
             f"curves names {listing(others)}, which is read as levels, and only numbers and dates "
@@ -194,9 +186,7 @@ def _curved_columns(table: Table, curves: Any, numbers: dict[int, Reading]) -> l
     return named
 
 
-def _room_for_numbers(
-    settings: Settings, labels: Labels | None, categories: dict[int, Category]
-) -> int:
+def _room(settings: Settings, labels: Labels | None, categories: dict[int, Category]) -> int:
     """How many coefficients the numbers and their curves may have, if the Hessian is to be dense.
 
     Random effects take no room, because the solver eliminates them.
@@ -206,10 +196,171 @@ def _room_for_numbers(
     return budgets.DENSE_PARAMETERS // (2 if settings.has_pairs else 1) // outputs - levels
 
 
-def _sample_size(table: Table, settings: Settings) -> int:
-    fits_in_memory = budgets.MEMORY_CELLS // 2 // (1 if is_sparse(table.X) else table.width)
-    wanted = SAMPLE_ROWS if settings.curves is False else CURVE_SAMPLE_ROWS
-    return min(wanted, max(FEWEST_SAMPLE_ROWS, fits_in_memory))
+class NumberSurvey:
+    """The statistics of the number columns, from one pass over the rows and a sample of them.
+
+    Far values take one more pass. Call the methods in the order in which they stand here.
+    `reasons` and `flags` are keyed by input column, and arrays by the index j among the numbers.
+    """
+
+    def __init__(
+        self, rows: Rows, names: dict[int, Any], reasons: dict[int, str], draw: Callable[..., Batch]
+    ) -> None:
+        """Each part of `rows` holds `Cells`, and `draw(part)` is its part of the sample."""
+        self.rows, self.columns, self.names = rows, list(names), list(names.values())
+        self.reasons, self.flags = reasons, dict[int, str]()
+        measure = partial(_sum_over_blocks, partial(_measure, self.names))
+        measured, parts = rows.reduce(lambda part: (measure(part), [draw(part)]))
+        self.moments, extremes, self.total, missing, missing_cells = measured
+        self.sample = Batch.concatenate(parts)
+        self.values = self.sample.x.numbers.astype(float, copy=False)  # of the sample, as clipped
+        if len(huge := np.flatnonzero(~np.isfinite(self.moments.squares))):
+            shown = listing(self.names[j] for j in huge)
+            raise ValueError(f"The numbers in {shown} are too large to square. Use a larger unit.")
+        self.has_missing, is_empty = missing_cells > 0, self.moments.weight == 0
+        self.missing_fraction = np.where(is_empty, 0, missing / self.total)
+        self.is_useful = (self.moments.std > 0) | (self.missing_fraction > 0)
+        for j in np.flatnonzero(~self.is_useful).tolist():
+            reasons[self.columns[j]] = "empty" if is_empty[j] else "constant"
+        self.fences, self.usual = fences_of(self.values)
+        self.extremes, self.bounds = np.nan_to_num(extremes.values), unbounded(len(names))
+
+    def flag_suspects(self) -> None:
+        """Flag row numbers and copies of the label. Row numbers named like a key are left out."""
+        if is_sparse(self.values):
+            return
+        transposed, classes = np.ascontiguousarray(self.values.T), self.sample.y
+        for j in np.flatnonzero(flags.are_row_numbers(transposed, self.names)).tolist():
+            _note(self.flags, self.columns[j], flags.ROW_NUMBERS)
+            if flags.is_named_like_a_key(self.names[j]):
+                self.is_useful[j], self.reasons[self.columns[j]] = False, KEY
+        if classes is not None:
+            codes = self.sample.x.codes
+            leaks = flags.give_label_away(np.vstack([transposed, *codes.values()]), classes)
+            for column in np.array([*self.columns, *codes], int)[leaks].tolist():
+                _note(self.flags, column, flags.LEAK)
+
+    def far_values(self, clips: bool) -> list[Indicator]:
+        """Flag far values and clip them to the usual range. Those that recur get an indicator."""
+        std = matrix(clipped(self.values, self.usual)).moments(self.sample.weights).std
+        is_judged = self.is_useful & np.isfinite(self.usual[0]) & (std > 0)
+        if not len(suspects := np.flatnonzero(is_judged & (self.moments.std > INFLATION * std))):
+            return []
+        # The sample may mislead, so the suspects are measured again on all rows.
+        measure = partial(_measure_clipped, suspects, self.usual, self.fences)
+        moments, beyond = self.rows.reduce(partial(_sum_over_blocks, measure))
+        is_far = (self.moments.std[suspects] > INFLATION * moments.std) & beyond.any(axis=0)
+        indicators = []
+        for k in np.flatnonzero(is_far):
+            j, column, fractions = suspects[k], self.columns[suspects[k]], beyond[:, k] / self.total
+            _note(self.flags, column, flags.OUTLIERS)
+            if not clips:
+                continue
+            self.bounds[:, j] = self.usual[:, j]
+            self.moments.mean[j], self.moments.squares[j] = moments.mean[k], moments.squares[k]
+            _note(self.reasons, column, f"{100 * fractions.sum():.3g}% far values are clipped")
+            for side in np.flatnonzero(beyond[:, k] >= FAR_CODE_COUNT):
+                case = (FAR_BELOW, FAR_ABOVE)[side]
+                indicators.append(Indicator(column, case, fractions[side], self.fences[side, j]))
+                _note(self.reasons, column, f"those {case} get an indicator")
+        self.values = clipped(self.values, self.bounds)
+        return indicators
+
+    def curves(self, columns: list[int], room: int) -> list[Curve]:
+        """A curve for each of these input columns that has three values or more.
+
+        The model has `room` for so many coefficients. If that is too little, curves get fewer
+        ramps, and then the columns that say least about the class get none.
+        """
+        steps = np.array([len(np.unique(x[~np.isnan(x)])) - 1 for x in self.values.T], int)
+        wanted = np.flatnonzero(self.is_useful & (steps > 1) & np.isin(self.columns, columns))
+        room -= 1 + self.is_useful.sum() + np.count_nonzero(self.missing_fraction)
+        ramps = RAMPS
+        while ramps > FEWEST_RAMPS and np.minimum(steps[wanted], ramps).sum() > room:
+            ramps -= 1
+        curves = []
+        for j in wanted[np.argsort(-self._between_class_variance()[wanted], kind="stable")]:
+            column, x, mean = self.columns[j], self.values[:, j], self.moments.mean[j]
+            if (room := room - min(steps[j], ramps)) < 0:
+                _note(self.reasons, column, "a straight line, as there is no room for more curves")
+                continue
+            curves.append(Curve.learn(column, x, self.sample.weights, mean, ramps))
+            # A curve is flat beyond the training range, and so its line must be too.
+            self.bounds[:, j] = self.extremes[:, j].clip(*self.bounds[:, j])
+        return curves
+
+    def missing_values(self) -> list[Indicator]:
+        """An indicator for each column that has missing values."""
+        indicators = []
+        for j in np.flatnonzero(self.missing_fraction * self.is_useful).tolist():
+            column, fraction = self.columns[j], self.missing_fraction[j]
+            note = f"{100 * fraction:.3g}% missing get the mean and an indicator"
+            _note(self.reasons, column, note)
+            indicators.append(Indicator(column, MISSING, fraction))
+        return indicators
+
+    def lines(self, kept: Array, readings: dict[int, Reading], standardize: bool) -> Numbers:
+        """The linear terms of the numbers with the indices `kept`."""
+        mean, std = self.moments.mean * self.is_useful, self.moments.std * self.is_useful
+        is_centred = (standardize | (np.abs(mean) > FAR_OFF * std)) & (not is_sparse(self.values))
+        factor = 1 / np.where(std > 0, std, 1) if standardize else np.ones(len(std))
+        factor[(std == 0) & (self.moments.mean != 0)] = 0  # a constant must not act as an intercept
+        ranges = self.extremes.clip(*self.bounds)
+        return Numbers(
+            columns=np.array(self.columns, int)[kept],
+            readings={new: readings[j] for new, j in enumerate(kept.tolist()) if j in readings},
+            mean=mean[kept],
+            std=std[kept],
+            scale=self._prior_scales(mean, std, *ranges)[kept],
+            bounds=self.bounds[:, kept],
+            ranges=ranges[:, kept],
+            shift=(mean * is_centred)[kept],
+            factor=factor[kept],
+        )
+
+    def baseline(self, kept: Array, numbers: Numbers, count: int, clips: bool) -> Baseline:
+        """What new rows are compared with. Unused columns are not checked."""
+        is_checked = self.is_useful & (self.moments.std > 0)
+        if is_sparse(self.values):  # the few cells of a rare word say little about its range
+            is_checked &= np.isfinite(self.usual[0])
+        ranges = np.where(is_checked, self.extremes, unbounded(len(is_checked)))
+        missing = np.where(self.is_useful, self.missing_fraction, 1)
+        percentages = [j for j, reading in numbers.readings.items() if reading.suffix == "%"]
+        small = {j: float(np.mean(np.abs(self.values[:, kept[j]]) <= 1)) for j in percentages}
+        return Baseline(min(count, self.total), ranges[:, kept], missing[kept], small, clips)
+
+    def _prior_scales(self, mean: Array, std: Array, low: Array, high: Array) -> Array:
+        """The standard deviation once missing values are filled, or else an indicator's scale.
+
+        A column counts as an indicator if it mostly sits at one end of its range. One with the
+        step s, whose mean lies m from that end, has the variance m (s - m), which gives s.
+        """
+        x, weights = self.values, self.sample.weights
+        end = np.where(mean - low < high - mean, low, high)
+        if is_sparse(x):
+            is_at_end = type(x)((x.data == end[x.indices], x.indices, x.indptr), x.shape)
+            present = weights.sum()
+            at_end = np.where(end == 0, present - weights @ (x != 0), weights @ is_at_end)
+        else:
+            present, at_end = weights @ ~np.isnan(x), weights @ (x == end)
+        distance = np.abs(mean - end)
+        is_indicator = (at_end >= present / 2) & (std > 0) & (distance > 0)
+        step = std**2 / np.where(is_indicator, distance, 1) + distance
+        std_when_filled = std * np.sqrt(1 - self.missing_fraction)
+        return np.where(is_indicator, INDICATOR_SCALE * step, std_when_filled)
+
+    def _between_class_variance(self) -> Array:
+        """For each column, a multiple of the fraction of its variance that the class explains."""
+        if (classes := self.sample.y) is None:
+            return np.zeros(len(self.columns))
+        mean, std = self.moments.mean, self.moments.std
+        z = np.nan_to_num(self.values - mean) / np.where(std > 0, std, 1)
+        weights = (np.unique(classes)[:, None] == classes) * self.sample.weights
+        return ((weights @ z) ** 2 / weights.sum(axis=1, keepdims=True)).sum(axis=0)
+
+
+def _note(notes: dict[int, str], column: int, note: str) -> None:
+    notes[column] = f"{notes[column]}; {note}" if column in notes else note
 
 
 # The functions below run on each part of the data, which may be on another machine.
@@ -242,3 +393,28 @@ def _draw(labels: Labels | None, fraction: float, part: Batch) -> Batch:
     sample = part.sample(fraction if part.weights is None else fraction * (part.weights > 0))
     weights = np.ones(sample.x.shape[0]) if part.weights is None else sample.weights
     return Batch(sample.x, labels.read(sample.y) if labels else None, weights)
+
+
+def _sum_over_blocks(function: Callable[[Batch], Any], part: Batch) -> Any:
+    return InMemory(Batch(part.x.numbers, None, part.weights, part.first_row)).sum(function)
+
+
+def _measure(names: list[Any], block: Batch) -> tuple[Any, ...]:
+    """The moments, extremes, total weight, missing weight by column, and count of missing cells."""
+    x, weights = block.x, block.weights
+    moments, total = matrix(x).moments(weights), weights.sum()
+    extremes = Extremes.of(x if weights.all() else x[weights > 0])
+    is_finite = np.isfinite(moments.squares + moments.mean).all()
+    if not (is_finite and weights.all() and (moments.weight == total).all()):
+        refuse_infinity(x, block.first_row, names)
+        if not is_sparse(x):
+            return moments, extremes, total, weights @ np.isnan(x), np.count_nonzero(np.isnan(x))
+    return moments, extremes, total, 0.0, 0
+
+
+def _measure_clipped(chosen: Array, bounds: Array, fences: Array, block: Batch) -> tuple[Any, ...]:
+    """The moments of some columns within their bounds, and their weight beyond each fence."""
+    x, weights = matrix(block.x).columns(chosen), block.weights
+    excess = x - clipped(x, fences[:, chosen])  # unlike a comparison, this stays sparse
+    beyond = np.array([weights @ (excess < 0), weights @ (excess > 0)])
+    return matrix(clipped(x, bounds[:, chosen])).moments(weights), beyond
