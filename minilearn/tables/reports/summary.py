@@ -100,7 +100,7 @@ def _number_notes(results: Results) -> defaultdict[int, list[str]]:
             is_left_out = term.missing is not None and term.column in results.inference.missing
             fate = "and those rows are left out" if is_left_out else "with an indicator"
             notes[term.column].append(f"{100 * term.share:.3g}% {term.case}, {fate}")
-    for j in np.flatnonzero(np.isfinite(numbers.bounds).any(axis=0) & is_straight):
+    for j in np.flatnonzero(np.isfinite(numbers.bounds).any(axis=0) & is_straight).tolist():
         low, high = numbers.bounds[:, j]
         notes[numbers.columns[j]].append(f"clipped to between {low:.4g} and {high:.4g}")
     return notes | {column: ["constant"] for column in numbers.columns[numbers.std == 0]}
@@ -222,7 +222,7 @@ def _class_counts(results: Results) -> Array:
     """
     encoding, inference, numbers = results.encoding, results.inference, results.encoding.numbers
     counts = np.tile(inference.counts, (encoding.size, 1))
-    for j in np.flatnonzero(numbers.is_two_valued & (numbers.std > 0)):
+    for j in np.flatnonzero(numbers.is_two_valued & (numbers.std > 0)).tolist():
         low, high = numbers.scaled(numbers.ranges[:, j].copy(), j)
         counts[j] = ((inference.column_sums[j] - low * inference.counts) / (high - low)).round(3)
     for term, span in encoding.spans.items():

@@ -20,7 +20,7 @@ from minilearn.tables.terms.drift import Baseline, check_levels
 from minilearn.tables.terms.kinds import Category, Curve, Indicator, Pair, Product
 from minilearn.tables.terms.numbers import Numbers
 
-KINDS = {kind.kind: kind for kind in (Category, Curve, Indicator, Pair, Product)}
+KINDS: dict[str, Any] = {k.kind: k for k in (Category, Curve, Indicator, Pair, Product)}
 # Rows times pairs, at up to 48 bytes each. With more, the design matrix is built block by block.
 MOST_STORED = 2**22
 

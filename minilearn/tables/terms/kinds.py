@@ -54,6 +54,7 @@ class Category(Groups):
     """
 
     kind, is_exclusive = "category", True
+    reference: int
 
     def __init__(self, column: int, levels: Levels, reference: int = 0) -> None:
         self.levels, self.reference, self.means = levels, reference, levels.fractions
