@@ -13,12 +13,12 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-from scipy.linalg import solve_triangular
+from scipy.linalg import block_diag, solve_triangular
 from scipy.optimize import nnls
 from sklearn.exceptions import ConvergenceWarning
 
-from minilearn.engine import Array, listing
-from minilearn.solvers import Point, minimize, unit_scales
+from minilearn.engine import Array, Penalty, listing
+from minilearn.solvers import Point, Posterior, minimize, unit_scales
 from minilearn.tables.fitting.priors.search import Search
 from minilearn.tables.reading.labels import Labels, check_two_classes
 from minilearn.tables.terms.effects import MonotoneConstraints, spreads
@@ -28,8 +28,6 @@ from minilearn.tables.terms.encoding import Encoding
 MIN_RISE = 1e-5  # in log-odds: each piece aims for this, so that rounding leaves no fall
 RIDGE = 1e-11  # relative to the diagonal of the dual, which redundant inequalities make singular
 MAX_CUTS = 2000  # rounds of adding the inequalities that are broken
-MAX_STEPS = 50  # of Newton's method, and of least squares for each inequality
-MAX_HALVINGS = 30  # of a step that still falls somewhere
 
 # A constraint is reported if it leaves under this fraction of an effect, and costs more than this
 # log-likelihood, which a column of noise seldom does.
@@ -77,70 +75,81 @@ class Monotone:
     def __init__(self, search: Search, encoding: Encoding, signs: dict[int, float]) -> None:
         self.search, self.encoding, self.signs = search, encoding, signs
         self.free_value, self.free_spreads = search.converge().value, self._spreads()
-        constraints = [MonotoneConstraints(encoding, *item) for item in signs.items()]
-        for index, sign in (item for column in constraints for item in column.bounds.items()):
-            search.priors.bounds[0 if sign > 0 else 1, index] = 0
+        self.constraints = [MonotoneConstraints(encoding, *item) for item in signs.items()]
+        for column in self.constraints:
+            for index, sign in column.bounds.items():
+                search.priors.bounds[0 if sign > 0 else 1, index] = 0
         search.restart()
-        self.constraints = [column for column in constraints if column.is_involved.any()]
-        self.active = np.zeros((0, encoding.size + 1))  # the inequalities that held the last step
+        self.is_involved = np.any([column.is_involved for column in self.constraints], axis=0)
+        self.cuts = np.zeros((0, encoding.size + 1))  # the inequalities that held the last step
         self.is_exact = True
 
     def enforce(self) -> bool:
         """Move the model to the best monotone one. Returns whether it had to move."""
         objective, vector = self.search.objective, self.search.objective.vector()
-        if must_move := bool(self.constraints and len(self._broken(vector))):
+        if must_move := bool(len(self._broken(vector))):
             # Start where these columns have no effect, or none has. Every step stays monotone.
-            vector[-1] += self.encoding.means @ (vector * self._is_involved)[:-1]
-            start = min(vector * ~self._is_involved, 0 * vector, key=objective.value_at)
-            # The other terms that the lasso dropped stay out, or the Hessian might be singular.
-            dropped = (vector == 0) & ~self._is_involved & bool(self.search.priors.l1)
-            options: dict[str, Any] = {"method": "newton", "fixed": dropped, "max_steps": MAX_STEPS}
-            found = minimize(objective, start, self.search.plan, direction=self._step, **options)
+            vector[-1] += self.encoding.means @ (vector * self.is_involved)[:-1]
+            start = min(vector * ~self.is_involved, 0 * vector, key=objective.value_at)
+            found = minimize(
+                objective, start, self.search.plan, method="newton", direction=self._step
+            )
             objective.move_to(found.vector)
         self._warn()
         return must_move
-
-    @property
-    def _is_involved(self) -> Array:
-        return np.any([column.is_involved for column in self.constraints], axis=0)
 
     def _broken(self, vector: Array) -> Array:
         """The rows a of the inequalities `a @ vector >= 0` that fail, the worst of each piece."""
         rows = np.vstack([column.tightest(vector) for column in self.constraints])
         return rows[rows @ vector < 0]
 
-    def _step(self, point: Point, solve: Callable[[Array], Array]) -> Array:
-        """Newton's step under the inequalities. `solve` multiplies by the inverse Hessian."""
-        end = self._nearest_monotone(point.vector - solve(point.gradient), solve)
-        stopped = self.search.objective.penalty.project(point.vector, end)  # at bounds and kinks
-        step = np.where(self._is_involved, end, stopped) - point.vector
-        shorter = (step / 2**halvings for halvings in range(MAX_HALVINGS))
-        return next((s for s in shorter if not len(self._broken(point.vector + s))), 0 * step)
+    def _step(self, point: Point, hessian: Any) -> Array:
+        """A proximal Newton step: to the minimum of the quadratic model under all constraints.
 
-    def _nearest_monotone(self, target: Array, solve: Callable[[Array], Array]) -> Array:
+        A bound at 0 is one more inequality. So is the lasso's kink: the coefficient is charged as
+        a positive one, and may break `coefficient >= 0` at a price of twice its penalty.
+        """
+        objective, penalty = self.search.objective, self.search.objective.penalty
+        l1 = np.zeros(len(point.vector)) if penalty.l1 is None else penalty.l1
+        lower, upper = penalty.bounds or (-np.inf, np.inf)
+        signs = np.where(upper == 0, -1, 1)
+        prices = np.where((lower == 0) | (upper == 0), np.inf, 2 * l1)
+        # A coefficient at 0 is released if its own slope or an inequality may move it.
+        is_released = (point.gradient != 0) | self.is_involved
+        free = (~penalty.is_at_edge(point.vector) | is_released) & penalty.movable
+
+        # The lasso allows redundant columns, so their curvature is raised. The optimum is the same.
+        hessian = Posterior(objective, point.vector, self.search.plan, free)
+        solve = hessian.under(Penalty(penalty.diagonal + l1**2), free).solve
+        gradient = objective.with_penalty(Penalty(penalty.diagonal)).slope_at(point.vector)[1]
+        target = point.vector - solve((gradient + signs * l1) * free)
+        limited = np.flatnonzero(free & (prices > 0))
+        edges = signs * (limited[:, None] == np.arange(len(free)))
+        end = self._nearest_monotone(target, solve, edges, prices[limited])
+        return (end - point.vector) * self.is_exact
+
+    def _nearest_monotone(
+        self, target: Array, solve: Callable[[Array], Array], edges: Array, prices: Array
+    ) -> Array:
         """The monotone vector that is nearest to `target`, in the Hessian's metric.
 
-        There is an inequality for every combination of a pair's knots, so each is added only when
-        it is broken, as in a cutting-plane method. The dual is non-negative least squares.
+        `edges` are the inequalities of bounds and kinks. There is another for every combination of
+        a pair's knots, so each of those is added only when it is broken, as a cutting plane.
         """
-        vector, rows = target, self.active
+        rows = np.vstack([edges, self.cuts])
         moves = solve(rows.T).T if len(rows) else rows
         for _ in range(MAX_CUTS):
-            if len(rows):
-                dual = rows @ moves.T
-                scales = unit_scales(dual.diagonal())
-                root = np.linalg.cholesky(
-                    dual / np.outer(scales, scales) + RIDGE * np.eye(len(rows))
-                )
-                shortfall = solve_triangular(root, (MIN_RISE - rows @ target) / scales, lower=True)
-                multipliers = nnls(root.T, shortfall, maxiter=MAX_STEPS * len(rows))[0] / scales
-                vector = target + multipliers @ moves
-                rows, moves = rows[multipliers > 0], moves[multipliers > 0]
-            broken = self._broken(vector)
-            if not len(broken) or (rows @ vector < 0).any():  # solved, or defeated by rounding
+            is_cut = np.arange(len(rows)) >= len(edges)
+            shortfalls = MIN_RISE * is_cut - rows @ target
+            multipliers, is_binding = _multipliers(rows @ moves.T, shortfalls, prices)
+            vector = target + multipliers @ moves
+            vector[rows[is_binding & ~is_cut].any(axis=0)] = 0
+            self.cuts, broken = rows[is_binding & is_cut], self._broken(vector)
+            if not len(broken) or (self.cuts @ vector < 0).any():  # solved, or defeated by rounding
                 break
-            rows, moves = np.vstack([rows, broken]), np.vstack([moves, solve(broken.T).T])
-        self.active, self.is_exact = rows, not len(broken)
+            rows = np.vstack([edges, self.cuts, broken])
+            moves = np.vstack([moves[is_binding | ~is_cut], solve(broken.T).T])
+        self.is_exact = not len(broken)
         return vector
 
     def _spreads(self) -> Array:
@@ -165,3 +174,24 @@ class Monotone:
                 "whose probability you mean.",
                 stacklevel=6,
             )
+
+
+def _multipliers(curvature: Array, shortfalls: Array, prices: Array) -> tuple[Array, Array]:
+    """The dual's solution, and which inequalities hold as equations.
+
+    The multipliers m >= 0 minimise `m @ curvature @ m / 2 - shortfalls @ m`, which is non-negative
+    least squares. The first few are at most their `prices`, by the heavily weighted equations
+    `m + slack = price` (Lawson and Hanson's method of weighting).
+    """
+    if not (count := len(shortfalls)):
+        return shortfalls, shortfalls > 0
+    scales, capped = unit_scales(curvature.diagonal()), np.flatnonzero(np.isfinite(prices))
+    root = np.linalg.cholesky(curvature / np.outer(scales, scales) + RIDGE * np.eye(count))
+    system = block_diag(root.T, np.eye(len(capped)) / RIDGE**0.5)
+    system[count:, capped] = system[count:, count:]
+    goals = solve_triangular(root, shortfalls / scales, lower=True)
+    goals = np.append(goals, prices[capped] * scales[capped] / RIDGE**0.5)
+    multipliers, slacks = np.split(nnls(system, goals, maxiter=MAX_CUTS * count)[0], [count])
+    is_binding = multipliers > 0
+    is_binding[capped] &= slacks > 0
+    return multipliers / scales, is_binding

@@ -8,6 +8,7 @@ import scipy.sparse
 from sklearn.metrics import log_loss, roc_auc_score
 
 import minilearn as ml
+from minilearn.engine import budgets
 
 
 def draw(rows, seed, intercept=0.0, levels=0):
@@ -171,3 +172,31 @@ def test_copies_count_when_declared_or_under_plain_maximum_likelihood():
     for settings in ({"weight_kind": "counts"}, {"l2": 0}):
         errors = [fit(*data, **settings).summary()["std_err"] for data in ((X, y), tripled)]
         assert (errors[0] / errors[1]).to_numpy() == pytest.approx(3**0.5, rel=0.05)
+
+
+@pytest.mark.parametrize("columns", [["x0"], ["x0", "is_rare"], ["income"]])
+def test_copies_of_a_single_measurement_are_found(columns):
+    X, y = draw(400, 0)
+    X = X.assign(is_rare=X["x1"] > 2, income=(1e5 * X["x0"]).round())[columns]
+    copied = fit(pd.concat([X] * 3), np.tile(y, 3)).summary()["std_err"]
+    distinct = fit(X, y, weight_kind="sampling").summary()["std_err"]
+    assert copied.to_numpy() == pytest.approx(distinct.to_numpy(), rel=0.01)
+
+
+def test_copies_are_found_in_a_dask_table_of_many_numbers(monkeypatch):
+    monkeypatch.setattr(budgets, "MEMORY_CELLS", 10_000)
+    test_copies_in_different_dask_partitions_are_found()
+
+
+@pytest.mark.parametrize("on_dask", [False, True])
+def test_rows_too_many_to_merge_are_still_tested(monkeypatch, on_dask):
+    monkeypatch.setattr(budgets, "MEMORY_CELLS", 5000)
+    X, y = draw(9000, 0)
+    frame = X.assign(y=y, weight=np.random.default_rng(0).integers(100, 900, size=9000))
+    tripled = frame.iloc[np.arange(9000) % 3000].reset_index(drop=True)
+    if on_dask:
+        frame, tripled = (dd.from_pandas(table, npartitions=3) for table in (frame, tripled))
+    with pytest.raises(ValueError, match="copies of others.*drop_duplicates.*weight_kind='counts'"):
+        fit(tripled[list(X)], tripled["y"])
+    data = frame[list(X)], frame["y"], frame["weight"]
+    pd.testing.assert_frame_equal(fit(*data).summary(), fit(*data, "sampling").summary())

@@ -4,6 +4,7 @@ import pytest
 from scipy.optimize import minimize
 from scipy.special import expit
 from sklearn.metrics import log_loss
+from sklearn.preprocessing import scale
 
 import minilearn as ml
 
@@ -177,3 +178,27 @@ def test_a_constraint_that_takes_most_of_an_effect_is_reported(curves):
         ml.LogisticClassifier(curves=curves, monotone={"debt": -1, "income": -1}).fit(X, y)
     for sign in (-1, +1):  # one of these erases the noise, which is no loss
         ml.LogisticClassifier(curves=curves, monotone={"noise": sign}).fit(X, y)
+
+
+@ERASES
+@pytest.mark.parametrize("l1", [0.003, 0.02, 0.05])
+@pytest.mark.parametrize("slope", [0, 0.3, -1])
+def test_the_lasso_reaches_the_optimum_that_slsqp_finds(slope, l1):
+    """Column 3 is needless until the constraint removes the product that it resembles."""
+    rng = np.random.default_rng(0)
+    X = rng.uniform(-1, 1, (1000, 3))
+    X = scale(np.column_stack([X, X[:, 0] * X[:, 1] + rng.normal(size=1000) / 2]))
+    design = np.column_stack([X, X[:, 0] * X[:, 1], np.ones(1000)])
+    y = rng.random(1000) < expit(design @ [slope, 0.5, 0, -0.1, 1.5, 0])
+    slopes = np.array([[1, 0, 0, 0, u, 0] for u in (X[:, 1].min(), X[:, 1].max())])
+    split, costs = np.hstack([np.eye(6), -np.eye(6)]), np.tile([l1] * 5 + [0], 2)
+    parts = minimize(  # each coefficient is a positive part less a negative part
+        lambda w: np.logaddexp(0, design @ split @ w * (1 - 2 * y)).mean() + costs @ w,
+        np.zeros(12),
+        bounds=[(0, None)] * 12,
+        constraints={"type": "ineq", "fun": lambda w: slopes @ split @ w},
+        tol=1e-13,
+    ).x
+    ours = ml.LogisticClassifier(l1=l1, interactions=[(0, 1)], monotone={0: 1}).fit(X, y)
+    assert np.append(ours.coef_, ours.intercept_) == pytest.approx(split @ parts, abs=1e-4)
+    assert ours.coef_[0, 3] > 0.1
