@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from scipy import sparse
@@ -52,19 +52,13 @@ class Cells(Matrix):
         return Cells(numbers.astype(float, copy=False), parts[0].index_of, codes)
 
 
-class Prior(NamedTuple):
-    """Each coefficient times its scale is normal with mean 0. Its precision is the strength."""
-
-    scales: Array
-    has_own_strength: bool = False  # otherwise the term shares the strength that `l2` sets
-
-
 class Term:
     """An additive part of the log-odds: `basis(cells) @ transform @ coefficients`.
 
     The basis has only a few nonzero entries in each row, so a term with thousands of coefficients
     is as quick as a term with a few. The transform is chosen so that the coefficients are
-    independent under the prior.
+    independent under the prior: each, times `scale`, is normal with mean 0, and its precision is
+    called the strength.
     """
 
     kind: ClassVar[str]
@@ -72,10 +66,12 @@ class Term:
     column: int  # the input column of a term that reads only one
     transform: Any  # a matrix of shape (basis functions, coefficients)
     means: Array  # the training means of the term's columns of the design matrix
+    suffixes: list[str]  # for each coefficient, what follows the column's name in its own
+    scale = INDICATOR_SCALE
+    has_own_strength = False  # otherwise the term shares the strength that `l2` sets
     reference: int | None = None  # the coefficient that reports compare the others with
     missing: int | None = None  # the coefficient that marks missing values
     is_exclusive = False  # whether each training row is nonzero in only one of the term's columns
-    marks_far_values = False  # whether the term is an indicator of outlying values, such as -999
     is_searched = False  # whether a search chose the term, which invalidates tests of it
 
     @property
@@ -91,28 +87,28 @@ class Term:
         """The term's columns of the design matrix. They are sparse if `transform` is."""
         return local_basis([self], cells) @ self.transform
 
-    def design_at(self, values: Array) -> Any:
-        """`design` for a term of one column, at the given numbers or codes of levels."""
-        return self.design(Cells(values[:, None], {self.column: 0}, {self.column: values}))
+    def design_at(self, *axes: Array) -> Any:
+        """`design` at every combination of the given numbers or codes for each input column."""
+        values = dict(zip(self.columns, map(np.ravel, np.meshgrid(*axes, indexing="ij"))))
+        index_of = {column: j for j, column in enumerate(values)}
+        return self.design(Cells(np.column_stack(list(values.values())), index_of, values))
 
-    def prior(self) -> Prior:
-        raise NotImplementedError
+    def prior(self) -> Any:  # TEMP
+        from types import SimpleNamespace
+
+        scales = np.full(len(self.means), self.scale)
+        return SimpleNamespace(scales=scales, has_own_strength=self.has_own_strength)
+
+    def main_effect(self) -> Any:  # TEMP
+        return (np.flatnonzero(np.arange(len(self.means)) != self.reference),)
 
     def breakpoints(self, column: int) -> Array:
         """The values of one of its input columns between which the term is linear."""
         raise NotImplementedError
 
-    def rises(self, column: int, x: Array) -> Array:
-        """Rows that, times the coefficients, give the term's rise from each of `x` to the next.
-
-        The shape is (len(x) - 1, cases, coefficients). A term of one column has a single case. A
-        pair has one for each value of its other column at which the rise could be smallest.
-        """
-        return np.diff(self.design_at(x).toarray(), axis=0)[:, None]
-
     def names(self, columns: Any) -> list[str]:
         """The names of the coefficients. `columns[i]` is the name of input column i."""
-        raise NotImplementedError
+        return [f"{columns[self.column]}{suffix}" for suffix in self.suffixes]
 
     def grid(self, points: int) -> dict[str, Array]:
         """The values at which to show the term, by their label. Ordinary values have the label "".
@@ -128,13 +124,6 @@ class Term:
     def describe(self, effect_range: float, deviation: float) -> str:
         """The term in words, given the range of its effect and its prior's standard deviation."""
         return self.kind
-
-    def main_effect(self) -> tuple[Array, Array, float]:
-        """What a product multiplies: the indices of all coefficients but the reference, the means
-        of their columns in the user's units, and the factor by which those units were scaled.
-        """
-        indices = np.flatnonzero(np.arange(len(self.means)) != self.reference)
-        return indices, self.means[indices], 1.0
 
     def sql(self, heights: Sequence[Any], joins: Joins) -> str:
         """The sum of the basis functions times `heights`, which are numbers or SQL expressions."""

@@ -10,7 +10,7 @@ from scipy import sparse
 from minilearn.engine import Array, Rows, matrix
 from minilearn.tables.terms.base import LARGE_SAMPLE_ROWS, Term
 from minilearn.tables.terms.encoding import Encoding
-from minilearn.tables.terms.kinds import MISSING
+from minilearn.tables.terms.kinds import MISSING, Pair
 
 GRID_POINTS, PAIR_POINTS = 50, 11  # for each numeric column, in a main effect and in a pair
 MOST_GRID_CELLS = 2**24  # grid points times coefficients: 128 MB
@@ -51,34 +51,31 @@ def effect_grid(encoding: Encoding, columns: tuple[int, ...]) -> tuple[dict[str,
     The values are the columns of `LogisticClassifier.effect`'s table. The design matrix is sparse,
     and has only the effect's own columns.
     """
-    if len(columns) > 1:
-        return _pair_grid(encoding, next(t for t in encoding.terms if t.columns == columns))
-    terms, grid = _column_grid(encoding, columns[0], GRID_POINTS)
+    terms = [term for term in terms_reading(encoding, columns[0]) if term.columns == columns]
+    if isinstance(terms[0], Pair):
+        return _pair_grid(encoding, terms[0])
+    grid = _column_grid(encoding, columns[0], GRID_POINTS)
     x, notes = np.concatenate([*grid.values()]), np.repeat([*grid], [*map(len, grid.values())])
     shown = x if len(grid) == 1 else np.where(notes == "", x, np.nan)
     design = sparse.hstack([term.design_at(x) for term in terms], "csr")
     return {"value": terms[0].as_given(shown), "note": notes.tolist()}, design
 
 
-def _column_grid(
-    encoding: Encoding, column: int, points: int
-) -> tuple[list[Term], dict[str, Array]]:
-    """The terms that read only this column, and the union of their grids."""
-    terms = [term for term in terms_reading(encoding, column) if len(term.columns) == 1]
+def _column_grid(encoding: Encoding, column: int, points: int) -> dict[str, Array]:
+    """The union of the grids of the terms that read a column."""
     grid: dict[str, Array] = {}
-    for term in terms:
+    for term in terms_reading(encoding, column):
         for label, x in term.grid(points).items():
             grid[label] = np.union1d(grid.get(label, x), x)
-    return terms, grid
+    return grid
 
 
-def _pair_grid(encoding: Encoding, pair: Any) -> tuple[dict[str, Any], Any]:
+def _pair_grid(encoding: Encoding, pair: Pair) -> tuple[dict[str, Any], Any]:
     axes, shown = [], []
     for column, margin in zip(pair.columns, pair.margins):
-        terms, grid = _column_grid(encoding, column, PAIR_POINTS)
-        grid |= margin.grid(PAIR_POINTS)
+        grid = _column_grid(encoding, column, PAIR_POINTS) | margin.grid(PAIR_POINTS)
         axes.append(np.concatenate([grid[label] for label in ("", MISSING) if label in grid]))
-        shown.append(terms[0].as_given(axes[-1]))
+        shown.append(encoding.main_term(column)[0].as_given(axes[-1]))
     first, second = map(len, axes)
     if first * second * len(pair.means) > MOST_GRID_CELLS:
         raise ValueError(
@@ -86,8 +83,7 @@ def _pair_grid(encoding: Encoding, pair: Any) -> tuple[dict[str, Any], Any]:
             "Use explain(X) on the rows of interest."
         )
     i, j = np.indices((first, second)).reshape(2, -1)
-    design = sparse.csr_array(pair.design_at(*axes).reshape(len(i), -1))
-    return {"value": shown[0][i], "second_value": shown[1][j]}, design
+    return {"value": shown[0][i], "second_value": shown[1][j]}, pair.design_at(*axes)
 
 
 def missing_indicators(encoding: Encoding) -> Array:
@@ -116,11 +112,14 @@ class MonotoneConstraints:
     def __init__(self, encoding: Encoding, column: int, sign: float) -> None:
         terms = terms_reading(encoding, column)
         x = np.unique(np.concatenate([term.breakpoints(column) for term in terms]))
-        sloped = [term for term in terms if term.kind != "indicator"]
-        self.bounds, self.is_involved = {}, np.zeros(encoding.size + 1, bool)
-        self._rises = []
+        x, sloped = x[np.isfinite(x)], [term for term in terms if term.kind != "indicator"]
+        self.bounds, self.is_involved, self._rises = {}, np.zeros(encoding.size + 1, bool), []
         for term, span in terms.items():
-            rises = sign * term.rises(column, x[np.isfinite(x)])
+            # A pair's rise is smallest at one of its other column's breakpoints.
+            axes = [x if i == column else term.breakpoints(i) for i in term.columns]
+            design = term.design_at(*axes).toarray().reshape(*map(len, axes), -1)
+            design = np.moveaxis(design, term.columns.index(column), 0)
+            rises = sign * np.diff(design.reshape(len(x), -1, len(term.means)), axis=0)
             if term in sloped and len(sloped) > 1:
                 self.is_involved[span] = True
                 self._rises.append((span, rises))

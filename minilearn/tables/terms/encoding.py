@@ -17,7 +17,7 @@ from minilearn.engine import Array, Deferred, Encoded, inputs, is_sparse, listin
 from minilearn.tables.reading.table import Table, clean_name
 from minilearn.tables.terms.base import Cells, Term, local_basis
 from minilearn.tables.terms.drift import Baseline, check_levels
-from minilearn.tables.terms.kinds import Category, Curve, Indicator, Pair, Product
+from minilearn.tables.terms.kinds import MISSING, Category, Curve, Indicator, Pair, Product
 from minilearn.tables.terms.numbers import Numbers
 
 KINDS: dict[str, Any] = {k.kind: k for k in (Category, Curve, Indicator, Pair, Product)}
@@ -53,6 +53,9 @@ class Encoding:
         # The means of the design matrix in training.
         self.means = np.concatenate([numbers.means, *(term.means for term in terms)])
         self.size = len(self.means)
+        # The scale of each coefficient's prior.
+        of_terms = np.repeat([term.scale for term in terms], sizes)
+        self.scales = np.append(numbers.scale * numbers.factor, of_terms)
         # The input columns of each effect: every column by itself, and then each pair.
         self.effects: list[tuple[int, ...]] = [(i,) for i in range(len(self.names))]
         # For each coefficient, the index in `effects` of the effect that it is a part of.
@@ -100,7 +103,7 @@ class Encoding:
         """
         keys = self.sources.copy()
         for term, span in self.spans.items():
-            if term.marks_far_values and not self.by_name:
+            if isinstance(term, Indicator) and term.case != MISSING and not self.by_name:
                 keys[span] += len(self.effects)
         order = np.argsort(keys, kind="stable")
         return order[self.references[order] != order]
@@ -122,11 +125,21 @@ class Encoding:
     def to_user_units(self) -> Any:
         """As `to_reported`, for the columns in the user's units: neither centred nor scaled."""
         numbers, count = self.numbers, len(self.numbers.columns)
-        scaled = sparse.diags_array(np.append(numbers.factor, np.ones(self.size + 1 - count)))
-        bias_row = np.full(count, self.size), np.arange(count)
-        shifted = sparse.csr_array((numbers.shift * numbers.factor, bias_row), scaled.shape)
-        products = (term.uncentring(self) for term in self.terms if isinstance(term, Product))
-        return self.to_reported @ sum(products, scaled - shifted)
+        factors = np.append(numbers.factor, np.ones(self.size + 1 - count))
+        # The shifts move to the bias. A product of centred columns moves to both main effects and
+        # to the bias, since (u - a)(v - b) = uv - bu - av + ab. An entry is (value, to, from).
+        entries = [(-numbers.shift * numbers.factor, np.full(count, self.size), np.arange(count))]
+        means = np.append(numbers.mean, self.means[count:])
+        for product in (term for term in self.terms if isinstance(term, Product)):
+            spans = (self.main_term(column)[1] for column in product.columns)
+            u, v = (np.setdiff1d(np.r_[span], self.references) for span in spans)
+            u, v, uv = u[product.products[0]], v[product.products[1]], np.r_[self.spans[product]]
+            factors[uv] = factor = factors[u] * factors[v]
+            entries += [(-factor * means[v], u, uv), (-factor * means[u], v, uv)]
+            entries += [(factor * means[u] * means[v], np.full(len(uv), self.size), uv)]
+        values, rows, columns = map(np.concatenate, zip(*entries))
+        moves = sparse.csr_array((values, (rows, columns)), (self.size + 1, self.size + 1))
+        return self.to_reported @ (sparse.diags_array(factors) + moves)
 
     def with_terms(self, terms: Sequence[Term]) -> Encoding:
         """The same encoding with more terms, whose coefficients come last."""

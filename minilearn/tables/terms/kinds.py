@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from scipy import sparse
@@ -12,7 +12,7 @@ from minilearn.engine import Array
 from minilearn.tables import sql
 from minilearn.tables.reading.levels import MANY_LEVELS, UNSEEN, Levels
 from minilearn.tables.reading.levels import MISSING as BLANK
-from minilearn.tables.terms.base import INDICATOR_SCALE, Cells, Prior, Term, local_basis
+from minilearn.tables.terms.base import INDICATOR_SCALE, Cells, Term, local_basis
 
 LEVEL_SCALE = INDICATOR_SCALE * 2**0.5  # the difference of two levels has an indicator's prior
 MISSING, FAR_BELOW, FAR_ABOVE = "missing", "far below", "far above"  # the cases of an `Indicator`
@@ -53,24 +53,19 @@ class Category(Groups):
     training never saw gets the mean effect of the training rows.
     """
 
-    kind, is_exclusive = "category", True
+    kind, scale, is_exclusive = "category", LEVEL_SCALE, True
     reference: int
 
     def __init__(self, column: int, levels: Levels, reference: int = 0) -> None:
         self.levels, self.reference, self.means = levels, reference, levels.fractions
         self.missing = levels.names.index(BLANK) if BLANK in levels.names else None
-        count = len(self.means)
+        self.suffixes, count = [f"={name}" for name in levels.names], len(levels.names)
+        self.has_own_strength = count > MANY_LEVELS
         # The means as the first row, above an identity matrix.
         values, indices = np.append(self.means, np.ones(count)), np.tile(np.arange(count), 2)
         starts = np.append(0, np.arange(count, 2 * count + 1))
         groups = np.arange(1, count + 1, dtype=np.int32)
         super().__init__(column, groups, sparse.csr_array((values, indices, starts)))
-
-    def prior(self) -> Prior:
-        return Prior(np.full(len(self.means), LEVEL_SCALE), len(self.means) > MANY_LEVELS)
-
-    def names(self, columns: Any) -> list[str]:
-        return [f"{columns[self.column]}={level}" for level in self.levels.names]
 
     def grid(self, points: int) -> dict[str, Array]:
         return {"": np.arange(len(self.means))}
@@ -136,12 +131,14 @@ class Curve(Spline):
     coefficients make the curve a random walk. A missing value counts as `fill`.
     """
 
-    kind, saved_keys = "curve", ("column", "knots", "fill", "means")
+    kind, has_own_strength = "curve", True
+    saved_keys = "column", "knots", "fill", "means"
 
     def __init__(self, column: int, knots: Array, fill: float, means: Array) -> None:
         ramps = ((np.append(knots, fill)[:, None] - knots[:-1]) / np.diff(knots)).clip(0, 1)
         super().__init__(column, knots, knots[[0, -1]], sparse.csr_array(ramps))
         self.fill, self.means = fill, means
+        self.suffixes = [f":ramp{k}" for k in range(len(means))]
 
     @classmethod
     def learn(cls, column: int, x: Array, weights: Array, fill: float, ramps: int) -> Self:
@@ -151,12 +148,6 @@ class Curve(Spline):
         basis = local_basis([curve], Cells(x[:, None], {column: 0}, {}))
         curve.means = weights / weights.sum() @ basis @ curve.transform
         return curve
-
-    def prior(self) -> Prior:
-        return Prior(np.full(len(self.means), INDICATOR_SCALE), has_own_strength=True)
-
-    def names(self, columns: Any) -> list[str]:
-        return [f"{columns[self.column]}:ramp{k}" for k in range(len(self.means))]
 
     def describe(self, effect_range: float, deviation: float) -> str:
         return f"curve: spans {effect_range:.2f} in log-odds"
@@ -191,7 +182,7 @@ class Indicator(Term):
     def __init__(self, column: int, case: str, share: float, fence: float = np.nan) -> None:
         """`share` is the fraction of the training rows that the indicator marks."""
         self.column, self.case, self.share, self.fence = column, case, share, fence
-        self.means, self.marks_far_values = np.array([share], float), case != MISSING
+        self.means, self.suffixes = np.array([share], float), [f"=({case})"]
         # A far-off code stands for a missing value, unless most rows have it, as 999 for "never".
         self.missing = 0 if case == MISSING or share < 0.5 else None
         self._beyond = np.nextafter(fence, _DIRECTIONS[case])
@@ -202,18 +193,12 @@ class Indicator(Term):
         is_marked = np.isnan(x) if self.case == MISSING else compare(x, self.fence)
         return np.zeros(x.shape, np.int8), is_marked
 
-    def prior(self) -> Prior:
-        return Prior(np.array([INDICATOR_SCALE]))
-
     def breakpoints(self, column: int) -> Array:
         """The fence and the first float beyond it. Both are NaN for missing values."""
         return np.array([self.fence, self._beyond])
 
-    def names(self, columns: Any) -> list[str]:
-        return [f"{columns[self.column]}=({self.case})"]
-
     def grid(self, points: int) -> dict[str, Array]:
-        return {self.case: self.breakpoints(self.column)[1:]}
+        return {self.case: np.array([self._beyond])}
 
     def sql(self, heights: Sequence[Any], joins: sql.Joins) -> str:
         sign = "<" if self.case == FAR_BELOW else ">"
@@ -229,12 +214,14 @@ class Pair(Term):
     So at any value of one input column, the pair averages to 0 over the other.
     """
 
-    kind = "pair"
+    kind, scale, has_own_strength = "pair", 1.0, True
+    saved_keys: ClassVar[tuple[str, ...]] = "margins", "products", "means"
 
     def __init__(self, margins: Sequence[Term], products: Array, means: Array) -> None:
         self.margins, self.products, self.means = margins, products, means
         u, v = (margin.transform[:, chosen] for margin, chosen in zip(margins, products))
         self.transform = sparse.csr_array((u[:, None] * v).reshape(-1, len(means)))
+        self.labels = [[f"[{k}]" for k in range(m.transform.shape[1])] for m in margins]
 
     @property
     def columns(self) -> tuple[int, ...]:
@@ -247,24 +234,12 @@ class Pair(Term):
         indices = i.T[:, None] * len(self.margins[1].transform) + j.T
         return indices.reshape(shape).T, (u.T[:, None] * v.T).reshape(shape).T
 
-    def design_at(self, *values: Array) -> Array:
-        """The design at each value of the first column with each of the second, on three axes."""
-        u, v = (m.design_at(x)[:, k] for m, x, k in zip(self.margins, values, self.products))
-        return u[:, None] * v
-
-    def prior(self) -> Prior:
-        return Prior(np.ones(len(self.means)), has_own_strength=True)
-
     def breakpoints(self, column: int) -> Array:
         return self.margins[self.columns.index(column)].breakpoints(column)
 
-    def rises(self, column: int, x: Array) -> Array:
-        design = self.design_at(*(x if i == column else self.breakpoints(i) for i in self.columns))
-        return np.diff(np.moveaxis(design, self.columns.index(column), 0), axis=0)
-
     def names(self, columns: Any) -> list[str]:
-        first, second = (columns[i] for i in self.columns)
-        return [f"{first}[{j}]:{second}[{k}]" for j, k in self.products.T.tolist()]
+        (first, second), (a, b) = (columns[i] for i in self.columns), self.labels
+        return [f"{first}{a[j]}:{second}{b[k]}" for j, k in self.products.T.tolist()]
 
     def sql(self, heights: Sequence[Any], joins: sql.Joins) -> str:
         first, second = self.margins
@@ -272,13 +247,14 @@ class Pair(Term):
         return first.sql([second.sql(row, joins) for row in rows], joins)
 
     def to_saved(self) -> dict[str, Any]:
-        shared = {"margins": [margin.to_saved() for margin in self.margins], "means": self.means}
-        return shared | {"products": self.products, "searched": self.is_searched}
+        margins = [margin.to_saved() for margin in self.margins]
+        return super().to_saved() | {"margins": margins, "searched": self.is_searched}
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> Self:
-        pair = cls(_saved_margins(saved), saved["products"], saved["means"])
-        pair.is_searched = saved["searched"]
+        margins = [(Groups if "groups" in m else Spline).from_saved(m) for m in saved["margins"]]
+        pair = super().from_saved(saved | {"margins": margins})
+        pair.is_searched = saved.get("searched", False)
         return pair
 
 
@@ -288,43 +264,10 @@ class Product(Pair):
     It shares the strength that `l2` sets. It is fitted centred, and reported multiplied out.
     """
 
-    kind = "product"
+    kind, has_own_strength = "product", False
+    saved_keys = "margins", "labels", "scale", "means"
 
-    def __init__(
-        self, margins: Sequence[Term], labels: Sequence[list[str]], scale: float, means: Array
-    ) -> None:
+    def __init__(self, margins: Sequence[Term], labels: Any, scale: float, means: Array) -> None:
         """For each margin, `labels` has what follows the column's name: "" or each "=level"."""
         super().__init__(margins, np.indices([*map(len, labels)]).reshape(2, -1), means)
-        self.labels, self.scale = labels, scale
-
-    def prior(self) -> Prior:
-        return Prior(np.full(len(self.means), self.scale))
-
-    def names(self, columns: Any) -> list[str]:
-        first, second = (columns[i] for i in self.columns)
-        return [f"{first}{a}:{second}{b}" for a in self.labels[0] for b in self.labels[1]]
-
-    def uncentring(self, encoding: Any) -> Any:
-        """The matrix that turns the coefficients into corrections to both main effects and to the
-        bias, since `(u - a)(v - b) = uv - bu - av + ab`.
-        """
-        (first, first_span), (second, second_span) = map(encoding.main_term, self.columns)
-        (u, a, u_factor), (v, b, v_factor) = first.main_effect(), second.main_effect()
-        (j, k), factor, size = self.products, u_factor * v_factor, encoding.size
-        products, bias = encoding.spans[self].start + np.arange(len(j)), np.full(len(j), size)
-        rows = np.concatenate([products, first_span.start + u[j], second_span.start + v[k], bias])
-        changes = factor * np.concatenate([-b[k], -a[j], a[j] * b[k]])
-        values = np.append(np.full(len(j), factor - 1), changes)
-        return sparse.csr_array((values, (rows, np.tile(products, 4))), (size + 1, size + 1))
-
-    def to_saved(self) -> dict[str, Any]:
-        shared = {"margins": [margin.to_saved() for margin in self.margins], "means": self.means}
-        return shared | {"labels": list(self.labels), "scale": self.scale}
-
-    @classmethod
-    def from_saved(cls, saved: dict[str, Any]) -> Self:
-        return cls(_saved_margins(saved), saved["labels"], saved["scale"], saved["means"])
-
-
-def _saved_margins(saved: dict[str, Any]) -> list[Term]:
-    return [(Groups if "groups" in m else Spline).from_saved(m) for m in saved["margins"]]
+        self.labels, self.scale = list(labels), scale

@@ -13,7 +13,6 @@ from scipy import sparse
 from minilearn.engine import Array, is_sparse, matrix
 from minilearn.tables.reading.dates import DAY
 from minilearn.tables.reading.readings import NUMBER, Reading
-from minilearn.tables.terms.base import Prior
 from minilearn.tables.terms.kinds import Spline
 
 
@@ -74,8 +73,10 @@ class Numbers:
     def line(self, column: int) -> Line:
         return Line(self, self.index_of[column])
 
-    def prior(self) -> Prior:
-        return Prior(self.scale * self.factor)
+    def prior(self) -> Any:  # TEMP
+        from types import SimpleNamespace
+
+        return SimpleNamespace(scales=self.scale * self.factor)
 
     def names(self, columns: Any) -> list[str]:
         return [str(columns[i]) for i in self.columns.tolist()]
@@ -97,14 +98,11 @@ class Line(Spline):
 
     def __init__(self, numbers: Numbers, j: int) -> None:
         self.numbers, self.j, self.means = numbers, j, numbers.means[[j]]
-        low, high = numbers.ranges[:, j]
+        self.scale, (low, high) = numbers.scale[j] * numbers.factor[j], numbers.ranges[:, j]
         knots = np.array([low, high if high > low else low + max(1, abs(low))])
         heights = numbers.scaled(np.append(knots, numbers.mean[j]), j)
         transform = sparse.csr_array(heights[:, None])
         super().__init__(int(numbers.columns[j]), knots, numbers.bounds[:, j], transform)
-
-    def prior(self) -> Prior:
-        return Prior(self.numbers.prior().scales[[self.j]])
 
     def grid(self, points: int) -> dict[str, Array]:
         points = 2 if self.numbers.is_two_valued[self.j] else points
@@ -114,9 +112,6 @@ class Line(Spline):
     def as_given(self, values: Array) -> Any:
         is_date = self.numbers.readings.get(self.j, NUMBER).kind == "date"
         return pd.to_datetime(np.round(values * DAY), unit="s") if is_date else values
-
-    def main_effect(self) -> tuple[Array, Array, float]:
-        return np.array([0]), self.numbers.mean[[self.j]], self.numbers.factor[self.j]
 
 
 def clipped(values: Any, bounds: Array) -> Any:

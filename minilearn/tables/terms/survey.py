@@ -192,7 +192,7 @@ def _room(settings: Settings, labels: Labels | None, categories: dict[int, Categ
     Random effects take no room, because the solver eliminates them.
     """
     outputs = len(labels.classes) if labels and len(labels.classes) > 2 else 1
-    levels = sum(len(c.means) for c in categories.values() if not c.prior().has_own_strength)
+    levels = sum(len(c.means) for c in categories.values() if not c.has_own_strength)
     return budgets.DENSE_PARAMETERS // (2 if settings.has_pairs else 1) // outputs - levels
 
 
