@@ -11,7 +11,8 @@ import io
 import pickle
 import sys
 from collections.abc import Callable, Iterable
-from functools import cached_property, partial
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any, Self
 
 import cloudpickle
@@ -26,15 +27,7 @@ from dask.highlevelgraph import HighLevelGraph
 
 from minilearn.engine import inputs
 from minilearn.engine.autodiff import reduce_primitive
-from minilearn.engine.rows import (
-    Batch,
-    BatchFunction,
-    InMemory,
-    Rows,
-    pilot_size,
-    sample_to_send,
-    summarise,
-)
+from minilearn.engine.rows import Batch, InMemory, Rows, pilot_size, summarise
 from minilearn.engine.threads import add_up
 
 FAN_IN = 32  # the most results that one task, or the client, has to hold and add up
@@ -49,14 +42,7 @@ class OnDask(Rows):
 
     _pilot_batch: Batch  # fetched along with the total weight, which saves a round
 
-    def __init__(self, parts: list[Any], handle: Any, count: int, example: Any) -> None:
-        self.parts, self.count, self.example = parts, count, example
-        self.handle = handle  # any handle in `parts`, from which to find the client
-        self.steps: tuple[Any, ...] = (_as_batch,)  # applied to each part in every round
-        self._last_round: list[Any] = []
-
-    @staticmethod
-    def of(X: Any, y: Any, sample_weight: Any, groups: Any) -> OnDask:
+    def __init__(self, X: Any, y: Any, sample_weight: Any, groups: Any) -> None:
         """Start computing the user's collections, and match their partitions with one another.
 
         Arguments that are in memory are cut to the partitions of X. Empty partitions are dropped.
@@ -67,25 +53,19 @@ class OnDask(Rows):
         partitions = _to_delayed(lazy)
         _check_same_shuffles(partitions, local)
         parts = _persist_by_partition(partitions)
+        self.handle = parts[0]["X"]  # any handle in `parts`, from which to find the client
         lengths = _partition_lengths(lazy, parts)
-        inputs.check_total(count := sum(lengths), 1)
+        self.count, self.example, self.steps = sum(lengths), _example(X), (_as_batch,)
+        inputs.check_total(self.count, 1)
         for name, data in local.items():
-            inputs.check_aligned(None, count, data, name)
-        kept, first_row = [], 0
-        for part, length in zip(parts, lengths):
-            rows = slice(first_row, first_row + length)
-            if length:
-                cut = {name: getattr(data, "iloc", data)[rows] for name, data in local.items()}
-                kept.append((part | cut, first_row))
-            first_row += length
-        return OnDask(kept, parts[0]["X"], count, _example(X))
+            inputs.check_aligned(None, self.count, data, name)
+        self.parts: list[Any] = []
+        for part, (start, stop) in zip(parts, pairwise(accumulate(lengths, initial=0))):
+            if start < stop:
+                cut = {n: getattr(data, "iloc", data)[start:stop] for n, data in local.items()}
+                self.parts.append((part | cut, start))
 
-    def map(self, function: Callable[[Batch], Batch]) -> Self:
-        other = type(self)(self.parts, self.handle, self.count, self.example)
-        other.steps = (*self.steps, function)
-        return other
-
-    def reduce(self, function: BatchFunction) -> Any:
+    def reduce(self, function: Callable[[Batch], Any]) -> Any:
         client, results = _client(self.handle), self._submit(function)
         while len(results) > FAN_IN:
             groups = [results[i : i + FAN_IN] for i in range(0, len(results), FAN_IN)]
@@ -95,11 +75,10 @@ class OnDask(Rows):
         self._last_round = results
         try:
             return add_up(client.gather(results))
-        except ValueError as error:  # name the earliest bad row, whichever task failed first
-            errors = (
-                future.exception() for future in results if hasattr(type(future), "exception")
-            )
-            raise next(filter(None, errors), error) from None
+        except ValueError:  # name the earliest bad row, whichever task failed first
+            for result in results:
+                client.gather([result])
+            raise
 
     def _submit(self, *functions: Callable[..., Any]) -> list[Any]:
         run = partial(_run, dumps((*self.steps, *functions)))
@@ -116,7 +95,7 @@ class OnDask(Rows):
         rows.shape = self.count, *rows.head.x.shape[1:]
         return rows
 
-    @cached_property
+    @property
     def pilot(self) -> InMemory:
         return self._subset(self._pilot_batch)
 
@@ -190,7 +169,11 @@ def _check_same_shuffles(partitions: dict[str, list[Delayed]], local: Iterable[s
 
     So the arguments' rows match only if all of them come out of the same run.
     """
-    shuffles = {name: _shuffles_on_disk(parts) for name, parts in partitions.items()}
+    # Each run of such a shuffle has a task with a unique key, which opens its `partd` store.
+    shuffles = {}
+    for name, parts in partitions.items():
+        graph = parts[0].dask.cull({part.key for part in parts})
+        shuffles[name] = {key for key in graph if str(key).startswith("('zpartd-")}
     for name in [*partitions, *local]:
         if shuffles.get(name, set()) != shuffles["X"]:
             raise ValueError(
@@ -201,12 +184,6 @@ def _check_same_shuffles(partitions: dict[str, list[Delayed]], local: Iterable[s
             )
 
 
-def _shuffles_on_disk(parts: list[Delayed]) -> set[Any]:
-    """Each run of such a shuffle has a task with a unique key, which opens its `partd` store."""
-    graph = parts[0].dask.cull({part.key for part in parts})
-    return {key for key in graph if isinstance(key, tuple) and str(key[0]).startswith("zpartd-")}
-
-
 def _persist_by_partition(partitions: dict[str, list[Delayed]]) -> list[dict[str, Any]]:
     """Start computing. For each partition, return a handle on each argument's part of it."""
     count = len(partitions["X"])
@@ -215,11 +192,9 @@ def _persist_by_partition(partitions: dict[str, list[Delayed]]) -> list[dict[str
             raise _misaligned(name, f"X has {count} partitions, but {name} {len(parts)}")
     everything = [part for parts in partitions.values() for part in parts]
     handles = dask.persist(*everything, optimize_graph=False)
-    if (distributed := sys.modules.get("distributed")) and (
-        found := distributed.futures_of(handles)
-    ):
-        futures = {future.key: future for future in found}
-        handles = [futures[handle.key] for handle in handles]
+    if distributed := sys.modules.get("distributed"):
+        futures = {future.key: future for future in distributed.futures_of(handles)}
+        handles = [futures.get(handle.key, handle) for handle in handles]
     return [dict(zip(partitions, handles[i::count])) for i in range(count)]
 
 
@@ -295,7 +270,7 @@ def _as_batch(part_and_first_row: tuple[dict[str, Any], int]) -> Batch:
 
 
 def _summary_and_pilot(count: int, part: Batch) -> tuple[Any, list[Any]]:
-    return summarise(part), sample_to_send(pilot_size(part.x.shape) / count, part)
+    return summarise(part), part.sample_to_send(pilot_size(part.x.shape) / count)
 
 
 def _naming_partition(function: Callable[[Any], Any], part_and_index: tuple[Any, int]) -> Any:

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,18 +17,17 @@ from numpy.lib.stride_tricks import as_strided
 
 from minilearn.engine.budgets import BLOCK_CELLS, MAX_BLOCK_CELLS, MIN_ROWS, SAMPLE_ROWS
 from minilearn.engine.checks import Array
-from minilearn.engine.grams import dense_grams, sparse_grams
-from minilearn.engine.moments import Moments
-from minilearn.engine.threads import add_up, equal_slices
+from minilearn.engine.threads import add_up, equal_slices, map_and_add
 
 # The size of a block of rows.
-BLOCKS = 20  # data is split into about this many, to keep several threads busy
+BLOCKS = 20  # dense data is split into about this many, to keep several threads busy
 MIN_WIDE_ROWS = 256  # for a layer so wide that its scratch memory matters more than BLAS's speed
-MAX_ROWS = SAMPLE_ROWS // 3  # so that even a sample has blocks for several threads
 CELLS_PER_COLUMN = 8  # in a sparser block, adding its dense gradient costs more than computing it
 
 # The choice of a routine for a product.
 SPARSE_COST = 80  # one product of sparse entries takes as long as this many in BLAS
+COLUMNS_PER_RESULT = 2  # with fewer columns for each Gram matrix, products of pairs are faster
+SPARSE_PRODUCTS = 2**15  # the products of sparse entries that fit the CPU's cache at one time
 FEW_OUTPUTS = 50  # results up to this width are column-major, which speeds up sums over classes
 
 MIN_REMAINDER = 1e-3  # a difference of two sums that is this fraction of them has 13 correct digits
@@ -73,10 +74,12 @@ class Matrix:
 
     def _block_rows(self, limit: int) -> int:
         """The rows in a block, given the `limit` that the model sets."""
-        rows, width = self.x.shape[0], math.prod(self.x.shape[1:])
-        cells = max(self.cells // BLOCKS, BLOCK_CELLS, MIN_ROWS * width)
-        cells = min(cells, max(MAX_BLOCK_CELLS, CELLS_PER_COLUMN * width))
-        return min(cells * rows // max(1, self.cells), max(min(limit, MAX_ROWS), width))
+        rows, width = self.x.shape[0], max(1, math.prod(self.x.shape[1:]))
+        if isinstance(self.x, np.ndarray):  # even a sample gets blocks for several threads
+            cells = max(self.cells // BLOCKS, BLOCK_CELLS, MIN_ROWS * width)
+            return min(min(cells, MAX_BLOCK_CELLS) // width, SAMPLE_ROWS // 3, limit)
+        cells = max(MAX_BLOCK_CELLS // 2, CELLS_PER_COLUMN * width)
+        return min(cells * rows // max(1, self.cells), SAMPLE_ROWS, max(limit, width))
 
     def block(self, rows: slice, dtype: Any = float) -> Any:
         """Consecutive rows as `dtype`. Other types are converted a block at a time, never whole."""
@@ -99,10 +102,6 @@ class Matrix:
         """The rows of several matrices of this kind."""
         return np.concatenate(parts)
 
-    def beside(self, added: Any, transform: Any) -> Any:
-        """With the columns `added(x) @ transform` appended. `added` gives a sparse matrix."""
-        return np.hstack([self.x, added(self.x) @ transform])
-
     def dense(self) -> Array:
         return self.x
 
@@ -120,8 +119,16 @@ class Matrix:
         return self.x.reshape(-1, self.x.shape[-1]).T @ b.reshape(-1, b.shape[-1])
 
     def gram(self, h: Array) -> Array:
-        """`x.T @ diag(h) @ x` for each column of `h`, stacked along a first axis."""
-        return dense_grams(self.x, h)
+        """`x.T @ diag(h) @ x` for each column of `h`, stacked along a first axis.
+
+        A model with k classes needs about k²/2 of them. When there are that many, it is faster to
+        multiply each pair of columns once, and get all results from one matrix product.
+        """
+        x, (rows, width) = self.x, self.x.shape
+        if not 1 < width < COLUMNS_PER_RESULT * h.shape[1]:
+            return np.array([_gram(x, weights) for weights in h.T])
+        sums = map_and_add(partial(_pair_sums, x, h), equal_slices(rows, MIN_ROWS))
+        return sums[pair_numbers(width)].transpose(2, 0, 1)
 
     def squared(self) -> Any:
         """The square of each cell."""
@@ -166,6 +173,29 @@ def _product(a: Array, b: Array) -> Array:
     return dot(a, b)
 
 
+def pair_numbers(size: int) -> Array:
+    """For each cell of a symmetric matrix, the index of its pair in `np.tril_indices(size)`."""
+    indices = np.arange(size)
+    larger = np.maximum.outer(indices, indices)
+    return larger * (larger + 1) // 2 + np.minimum.outer(indices, indices)
+
+
+def _gram(x: Array, weights: Array) -> Array:
+    lowest = weights.min(initial=0)
+    if lowest < 0 < weights.max():
+        return (x.T * weights) @ x
+    scaled = x * np.sqrt(np.abs(weights))[:, None]
+    gram = np.dot(scaled.T, scaled)  # for a matrix and its own transpose, BLAS does half the work
+    return -gram if lowest < 0 else gram
+
+
+def _pair_sums(x: Array, h: Array, rows: slice) -> Array:
+    """Over these rows: the product of each pair `np.tril_indices` of columns, times `h`."""
+    columns = np.ascontiguousarray(x[rows].T)
+    first, second = np.tril_indices(len(columns))
+    return (columns[first] * columns[second]) @ h[rows]
+
+
 class Sparse(Matrix):
     """A CSR matrix."""
 
@@ -199,7 +229,7 @@ class Sparse(Matrix):
         if SPARSE_COST * pairs < rows * width**2:
             return sparse_grams(self.x, h)
         pieces = equal_slices(rows, MAX_BLOCK_CELLS // (width + 1) + 1)
-        return add_up(dense_grams(self.x[piece].toarray(), h[piece]) for piece in pieces)
+        return add_up(Matrix(self.x[piece].toarray()).gram(h[piece]) for piece in pieces)
 
     def weighted(self, weights: Array) -> Any:
         """Each row times its weight."""
@@ -219,3 +249,72 @@ class Sparse(Matrix):
     def minus(self, offsets: Array) -> Any:
         ones = scipy.sparse.csr_array(np.ones((self.x.shape[0], 1)))
         return self.sparse() - ones @ scipy.sparse.csr_array(offsets[None])
+
+
+def sparse_grams(x: Any, h: Array) -> Array:
+    """`Matrix.gram` for a CSR matrix. With many entries in a row, it is much faster than SciPy.
+
+    For each j, it multiplies every row's j-th entry by the entries before it, and adds the
+    products to their cells. That gives half of the result, and its transpose is the other half.
+    """
+    width, lengths = x.shape[1], np.diff(x.indptr)
+    # With the longest rows first, the rows that have a j-th entry are the first `counts[j]`.
+    order = np.argsort(-lengths, kind="stable")
+    starts, counts = x.indptr[order], np.cumsum(np.bincount(lengths)[:0:-1])[::-1]
+    columns, values = np.empty((len(counts), len(h)), np.intp), np.empty((len(counts), len(h)))
+    for j, count in enumerate(counts):
+        entries = starts[:count] + j
+        columns[j, :count], values[j, :count] = x.indices[entries], x.data[entries]
+    halves = np.zeros((h.shape[1], width, width))
+    # `add.at` is fast only for NumPy's own float64 dtype, and an unpickled array has a copy of it.
+    for half, weights in zip(halves.reshape(len(halves), -1), h[order].view(float).T):
+        for j, count in enumerate(counts):
+            offsets, weighted = columns[j, :count] * width, values[j, :count] * weights[:count]
+            np.add.at(half, offsets + columns[j, :count], weighted * values[j, :count] / 2)
+            for first in range(0, j, step := SPARSE_PRODUCTS // count + 1):
+                earlier = slice(first, min(first + step, j)), slice(count)
+                cells, products = offsets + columns[earlier], weighted * values[earlier]
+                np.add.at(half, cells.ravel(), products.ravel())
+    return halves + halves.transpose(0, 2, 1)
+
+
+@dataclass
+class Moments:
+    """Weighted means and standard deviations of columns, in a form that adds up over blocks.
+
+    Each attribute has an entry for each column. Missing values are left out.
+    """
+
+    weight: Array
+    mean: Array
+    squares: Array  # the weighted sum of squared deviations from the mean
+
+    @staticmethod
+    def of_dense(x: Array, w: Array) -> Moments:
+        """The shifted-data algorithm, for a float64 block in which NaN is a missing value.
+
+        It measures each column from one of its own values. That keeps the precision of a column
+        far from 0, and gives a constant column exactly 0.
+        """
+        present = ~np.isnan(x) & (w > 0)[:, None]
+        weight = w @ present
+        origin = np.where(weight > 0, x[present.argmax(0), np.arange(x.shape[1])], 0)
+        deviation = np.where(present, x - origin, 0)
+        total = w @ deviation
+        shift = total / np.where(weight > 0, weight, 1)
+        squares = w @ np.square(deviation, out=deviation) - total * shift
+        return Moments(weight, origin + shift, np.maximum(squares, 0))
+
+    def __add__(self, other: Moments) -> Moments:
+        """The moments of both blocks together, by the formula of Chan, Golub and LeVeque."""
+        weight = self.weight + other.weight
+        fraction = other.weight / np.where(weight > 0, weight, 1)
+        change = other.mean - self.mean
+        squares = self.squares + other.squares + change * (change * self.weight * fraction)
+        return Moments(weight, self.mean + change * fraction, squares)
+
+    @property
+    def std(self) -> Array:
+        """The standard deviation, or 0 where it is within the rounding error of the mean."""
+        std = np.sqrt(self.squares / np.where(self.weight > 0, self.weight, 1))
+        return np.where(std > np.finfo(float).resolution * np.abs(self.mean), std, 0)

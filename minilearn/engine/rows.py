@@ -7,6 +7,7 @@ Within a part, `Rows.sum` works on blocks of rows that fit the CPU's cache, in s
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
@@ -14,17 +15,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from minilearn.engine.budgets import (
-    BLOCK_CELLS,
-    GATHERED_ROWS,
-    HEAD_ROWS,
-    MAX_BLOCK_CELLS,
-    MEMORY_CELLS,
-    MIN_ROWS,
-    PILOT_ROWS,
-    SERIAL_WORK,
-    THREADED_WORK,
-)
+from minilearn.engine import budgets
 from minilearn.engine.checks import Array, is_finite
 from minilearn.engine.inputs import check_total
 from minilearn.engine.matrix import matrix
@@ -38,7 +29,7 @@ FIBONACCI_HASH = np.uint32(2_654_435_769)
 # glibc's malloc returns free memory to the system once there is twice as much as the largest array
 # freed so far. Every block would then get new pages for its scratch arrays, which makes a network
 # over twice as slow. Freeing one large array, which is never written to, raises that threshold.
-np.empty(MAX_BLOCK_CELLS)
+np.empty(budgets.MAX_BLOCK_CELLS)
 
 
 class Batch(NamedTuple):
@@ -86,6 +77,10 @@ class Batch(NamedTuple):
         hashes *= FIBONACCI_HASH
         return self.take(np.flatnonzero(hashes < probability * 2.0**32))
 
+    def sample_to_send(self, probability: float | Array) -> list[tuple[Any, ...]]:
+        """A sample as a plain tuple, because Dask copies the arrays in a `Batch` repeatedly."""
+        return [tuple(self.sample(probability))]
+
     @staticmethod
     def concatenate(batches: Sequence[tuple[Any, ...]]) -> Batch:
         """The rows of several batches as one."""
@@ -116,6 +111,7 @@ class Rows:
     example: Any  # X, perhaps without rows, to show its columns and their types
     shape: tuple[int, ...]
     head: Batch  # the first few rows, to try a model on
+    steps: tuple[Any, ...] = ()  # outside memory, what `map` was given; each pass applies them
     total = 0.0  # the weight by which sums are divided; 0 until the rows are prepared
     is_weighted = True  # False if it is known that all rows weigh the same
     widest = 1  # the outputs of the model's widest layer, which limit the rows in a block
@@ -123,7 +119,9 @@ class Rows:
 
     def map(self, function: Callable[[Batch], Batch]) -> Self:
         """New rows, in which each part is replaced by `function(part)`."""
-        raise NotImplementedError
+        other = copy.copy(self)
+        other.steps = (*self.steps, function)
+        return other
 
     def reduce(self, function: BatchFunction) -> Any:
         """The sum of `function(part)` over the parts, added in order as by `add_up`."""
@@ -170,7 +168,7 @@ class Rows:
 
     def gather(self, function: BatchFunction) -> Any:
         """As `sum`, for lists that grow with the rows. Data outside memory is sampled first."""
-        return self.sum(partial(_on_sample, function, GATHERED_ROWS / self.shape[0]))
+        return self.sum(partial(_on_sample, function, budgets.GATHERED_ROWS / self.shape[0]))
 
     def sample(self, size: int, probability: BatchFunction | None = None) -> InMemory:
         """About `size` rows, whose weighted means estimate those of all the rows.
@@ -181,7 +179,7 @@ class Rows:
         if probability:
             parts = self.sum(partial(_weighted_sample, probability))
             return self._subset(Batch.concatenate(parts), self.total)
-        parts = self.reduce(partial(sample_to_send, size / self.shape[0]))
+        parts = self.reduce(partial(Batch.sample_to_send, probability=size / self.shape[0]))
         return self._subset(Batch.concatenate(parts))
 
     @cached_property
@@ -199,7 +197,10 @@ class Rows:
         With its own weight as the total, a minibatch of heavy rows would count as an average one.
         """
         count = batch.x.shape[0]
-        if count <= size and max(matrix(batch.x).cells, count * self.widest) > MAX_BLOCK_CELLS:
+        if (
+            count <= size
+            and max(matrix(batch.x).cells, count * self.widest) > budgets.MAX_BLOCK_CELLS
+        ):
             yield self._subset(batch, weight * count)  # as one `Block`, it takes too much memory
             return
         x, y, weights, *_ = batch.block(dtype=dtype)
@@ -244,7 +245,7 @@ class InMemory(Rows):
             return
         # The rows of many small minibatches are copied at once, so that each is only a slice.
         row_cells = max(matrix(self.batch.x).cells // count, self.widest)
-        at_once = size * max(1, SERIAL_WORK // (size * row_cells))
+        at_once = size * max(1, budgets.SERIAL_WORK // (size * row_cells))
         for chosen in np.split(rng.permutation(count), range(at_once, count, at_once)):
             yield from self._minibatches(self.batch.take(chosen), size, self.total / count, dtype)
 
@@ -265,14 +266,14 @@ def _sum_blocks(function: BatchFunction, dtype: Any, widest: int, work: int, bat
     """`Rows.sum` for one part. `widest` and `work` are the attributes of `Rows`."""
     x, count = matrix(batch.x), batch.x.shape[0]
     on_block, work = partial(_on_block, function, dtype, batch), max(x.cells, count * work)
-    if work <= SERIAL_WORK:
+    if work <= budgets.SERIAL_WORK:
         return on_block(slice(0, count))
-    return map_and_add(on_block, x.blocks(widest), threaded=work > THREADED_WORK)
+    return map_and_add(on_block, x.blocks(widest), threaded=work > budgets.THREADED_WORK)
 
 
 def in_pieces(function: BatchFunction, cells: int, block: Batch) -> Any:
     """`function(block)` as a sum over smaller pieces, for one that needs `cells` cells per row."""
-    pieces = equal_slices(len(block.y), max(MIN_ROWS, BLOCK_CELLS // cells))
+    pieces = equal_slices(len(block.y), max(budgets.MIN_ROWS, budgets.BLOCK_CELLS // cells))
     return map_and_add(partial(_on_block, function, float, block), pieces)
 
 
@@ -284,23 +285,19 @@ def _on_block(function: BatchFunction, dtype: Any, batch: Batch, rows: slice) ->
 def summarise(part: Batch) -> tuple[int, float, list[Batch]]:
     """A part's rows and weight, and those of its rows that are among the first in the data."""
     count = part.x.shape[0]
-    first_rows = slice(0, min(count, HEAD_ROWS - part.first_row))
+    first_rows = slice(0, min(count, budgets.HEAD_ROWS - part.first_row))
     return count, part.total_weight, [part.block(first_rows)] if first_rows.stop > 0 else []
 
 
 def pilot_size(shape: tuple[int, ...]) -> int:
     """The rows of the pilot sample for data of this shape."""
-    return max(HEAD_ROWS, min(PILOT_ROWS, MEMORY_CELLS // max(1, math.prod(shape[1:]))))
-
-
-def sample_to_send(probability: float | Array, batch: Batch) -> list[tuple[Any, ...]]:
-    """A sample in the form in which it is sent. Dask copies arrays inside a `Batch` repeatedly."""
-    return [tuple(batch.sample(probability))]
+    rows_in_memory = budgets.MEMORY_CELLS // max(1, math.prod(shape[1:]))
+    return max(budgets.HEAD_ROWS, min(budgets.PILOT_ROWS, rows_in_memory))
 
 
 def _weighted_sample(probability: BatchFunction, block: Batch) -> list[tuple[Any, ...]]:
     inclusion = np.minimum(probability(block), 1)
-    return sample_to_send(inclusion, block._replace(weights=block.weights / inclusion))
+    return block._replace(weights=block.weights / inclusion).sample_to_send(inclusion)
 
 
 def _on_sample(function: BatchFunction, probability: float, batch: Batch) -> Any:

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from importlib import import_module
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from minilearn.engine import inputs
 from minilearn.engine.inputs import to_pandas
-from minilearn.engine.matrix import matrix
-from minilearn.engine.moments import Moments
+from minilearn.engine.matrix import Moments, matrix
 from minilearn.engine.rows import Batch, BatchFunction, InMemory, Rows
 from minilearn.engine.threads import add_up
 
@@ -28,7 +26,7 @@ def rows_of(X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None
         return X
     X, y, sample_weight, groups = map(to_pandas, (X, y, sample_weight, groups))
     if inputs.is_dask(X):
-        return import_module(DASK).OnDask.of(X, y, sample_weight, groups)
+        return import_module(DASK).OnDask(X, y, sample_weight, groups)
     if any(map(inputs.is_dask, (y, sample_weight, groups))):
         raise ValueError("X is in memory, but y or sample_weight is on Dask. Call .compute().")
     return InMemory(Batch(X, y, sample_weight, 0, groups))
@@ -48,7 +46,6 @@ class Stream(Rows):
         if not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
             raise TypeError(f"y is missing, and a {kind} is no stream. {REMEDY}")
         self.source = source
-        self.steps: tuple[Callable[[Batch], Batch], ...] = ()  # applied to each batch in turn
         self.example = next(self._parts()).x
 
     def _parts(self) -> Iterator[Batch]:
@@ -71,11 +68,6 @@ class Stream(Rows):
         inputs.check_total(count, self.total)
         self._mean_weight = self.total / count
         return result
-
-    def map(self, function: Callable[[Batch], Batch]) -> Self:
-        other = copy.copy(self)
-        other.steps = (*self.steps, function)
-        return other
 
     def require(self, check: BatchFunction) -> None:  # SHIM
         self.steps = (*self.steps, partial(_checked, check))

@@ -99,7 +99,8 @@ def _indices(numbers: Content, terms: list[Content]) -> tuple[Array, Array]:
     sources, references = numbers["columns"].tolist(), []
     for term in terms:
         references += [len(sources)] * (term["kind"] == "category")
-        sources += [term["column"]] * len(term.get("shares", term.get("means", [0])))
+        means: Any = term.get("shares", term.get("means", [0]))
+        sources += [term["column"]] * len(means)
     order = np.argsort(sources, kind="stable")
     return np.array(sources, int), order[~np.isin(order, references)]
 
@@ -137,7 +138,8 @@ def _inference(numbers: Content, uncertainty: Any, parameters: Any, sources: Arr
     weight, bias = parameters["0.weight"], parameters["0.bias"]
     if len(bias) > 1:
         weight, bias = weight[:, 1:] - weight[:, :1], bias[1:] - bias[0]
-    lines, factors = np.searchsorted(sources, numbers["columns"]), np.ones((len(sources) + 1, 1))
+    lines: Any = np.searchsorted(sources, numbers["columns"])
+    factors = np.ones((len(sources) + 1, 1))
     factors[lines, 0] = numbers["factor"]
     intercept = bias - (numbers["shift"] * numbers["factor"]) @ weight[lines]
     notes, errors = dict(uncertainty["notes"]), uncertainty["errors"]

@@ -4,7 +4,7 @@ import pytest
 import scipy.sparse
 
 import minilearn as ml
-from minilearn.engine.grams import dense_grams, sparse_grams
+from minilearn.engine.matrix import matrix, sparse_grams
 from tests.helpers import BASE_X, BASE_Y, flat, logistic, noisy_rows
 
 
@@ -90,12 +90,12 @@ def test_columns_are_matched_by_name():
 
 
 @pytest.mark.parametrize(
-    ("rows", "width", "count"), [(700, 9, 1), (700, 9, 6), (30, 40, 2), (30, 40, 20)]
+    ("rows", "width", "count"), [(700, 9, 1), (700, 9, 6), (30, 40, 2), (30, 40, 21)]
 )
 def test_grams_follow_their_definition(rows, width, count):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(rows, width)) * (rng.random((rows, width)) < 0.3)
     h = rng.normal(size=(rows, count))
     expected = np.einsum("ni,nk,nj->kij", x, h, x)
-    assert dense_grams(x, h) == pytest.approx(expected)
+    assert matrix(x).gram(h) == pytest.approx(expected)
     assert sparse_grams(scipy.sparse.csr_array(x), h) == pytest.approx(expected)

@@ -6,7 +6,7 @@ import scipy.sparse
 from sklearn.metrics import roc_auc_score
 
 import minilearn as ml
-from minilearn.engine import Batch, Deferred, Encoded, InMemory, matrix
+from minilearn.engine import Batch, InMemory, matrix
 from tests.helpers import logistic, noisy_rows
 
 INDICES = np.arange(100_000)
@@ -59,20 +59,3 @@ def test_moments_add_up_and_keep_the_precision_of_a_column_far_from_zero(form):
     assert (first + second).mean == pytest.approx(mean)
     assert (first + second).std == pytest.approx(np.average((x - mean) ** 2, 0, w) ** 0.5)
     assert (first + second).std[2] == 0
-
-
-@pytest.mark.parametrize("form", ["dense", "encoded", "deferred"])
-def test_appended_columns_take_part_in_products_and_grams(form):
-    rng = np.random.default_rng(0)
-    numbers, levels = rng.normal(size=(40, 2)), scipy.sparse.csr_array(np.eye(4)[INDICES[:40] % 4])
-    x = Encoded(numbers, levels, scipy.sparse.eye_array(4, format="csr"))
-    x = {"dense": x.dense(), "encoded": x, "deferred": Deferred(x.take, 40)}[form]
-
-    def level_columns(rows):
-        return scipy.sparse.csr_array(matrix(rows).dense()[:, 2:])
-
-    means, h = rng.normal(size=(4, 3)), rng.random((40, 1))
-    expected = np.hstack([numbers, levels.toarray(), levels @ means])
-    joined = matrix(matrix(matrix(x).beside(level_columns, means)).block(slice(0, 40)))
-    assert joined.times(np.eye(9)) == pytest.approx(expected)
-    assert joined.gram(h)[0] == pytest.approx(expected.T @ (h * expected))
