@@ -102,6 +102,9 @@ class Matrix:
         """The rows of several matrices of this kind."""
         return np.concatenate(parts)
 
+    def beside(self, added: Any, transform: Any) -> Any:  # SHIM
+        return np.hstack([self.x, added(self.x) @ transform])
+
     def dense(self) -> Array:
         return self.x
 
