@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import astuple
 from functools import partial
 from typing import Any
 
@@ -12,8 +11,7 @@ import scipy
 
 from minilearn.engine.budgets import DENSE_PARAMETERS, MEMORY_CELLS, PILOT_ROWS
 from minilearn.engine.checks import Array
-from minilearn.engine.matrix import Dense, Matrix, Sparse
-from minilearn.engine.moments import Moments
+from minilearn.engine.matrix import Matrix, Sparse
 
 
 class Encoded(Matrix):
@@ -55,10 +53,10 @@ class Encoded(Matrix):
         return Encoded(numbers, basis, self.transform, self.exclusive, self.tensors)
 
     def block(self, rows: slice, dtype: Any = float) -> Encoded:
-        return self._with_rows(Dense(self.numbers).block(rows), Sparse(self.basis).block(rows))
+        return self._with_rows(Matrix(self.numbers).block(rows), Sparse(self.basis).block(rows))
 
     def take(self, rows: slice | Array) -> Encoded:
-        return self._with_rows(Dense(self.numbers).take(rows), self.basis[rows])
+        return self._with_rows(Matrix(self.numbers).take(rows), self.basis[rows])
 
     def columns(self, columns: Array) -> Encoded:
         if len(columns) == self.shape[1]:
@@ -69,18 +67,14 @@ class Encoded(Matrix):
         numbers = self.numbers[:, columns[columns < count]]
         return Encoded(numbers, self.basis[:, used], transform[used], (), self.tensors[used])
 
-    def beside(self, added: Callable[[Any], Any], transform: Any) -> Encoded:
-        """The added columns join the basis. If they are large, each pass makes them anew."""
-        first = self.take(slice(0, 1))
-        transforms = scipy.sparse.block_diag([first.transform, scipy.sparse.csr_array(transform)])
-        basis = scipy.sparse.hstack([first.basis, added(first)], "csr")
-        tensors = np.pad(self.tensors, (0, len(transform)))
-        first = Encoded(first.numbers, basis, transforms.tocsr(), self.exclusive, tensors)
-        joined = Deferred(partial(_rows_beside, self, added, first), self.shape[0])
-        if isinstance(self, Deferred) or joined.cells - self.cells > MEMORY_CELLS:
-            return joined
-        bases = [joined.block(rows).basis for rows in self.blocks()]
-        return first._with_rows(self.numbers, scipy.sparse.vstack(bases, format="csr"))
+    def with_columns(self, added: Callable[[Any], Any]) -> Encoded:
+        """With the columns of the sparse matrix `added(rows)` appended."""
+        columns = added(self)
+        identity = scipy.sparse.eye_array(columns.shape[1])
+        basis = scipy.sparse.hstack([self.basis, columns], "csr")
+        transform = scipy.sparse.block_diag([self.transform, identity], "csr")
+        tensors = np.pad(self.tensors, (0, columns.shape[1]))
+        return Encoded(self.numbers, basis, transform, self.exclusive, tensors)
 
     def stack(self, parts: Sequence[Encoded]) -> Encoded:
         numbers = np.concatenate([part.numbers for part in parts])
@@ -97,11 +91,11 @@ class Encoded(Matrix):
 
     def times(self, b: Array) -> Array:
         count = self.numbers.shape[1]
-        return self.basis @ (self.transform @ b[count:]) + Dense(self.numbers).times(b[:count])
+        return self.basis @ (self.transform @ b[count:]) + Matrix(self.numbers).times(b[:count])
 
     def transposed_times(self, b: Array) -> Array:
         rest = self.transform.T @ (self.basis.T @ b)
-        return np.vstack([Dense(self.numbers).transposed_times(b), rest])
+        return np.vstack([Matrix(self.numbers).transposed_times(b), rest])
 
     def gram(self, h: Array) -> Array:
         if not self.tensors.any():
@@ -140,7 +134,7 @@ class Encoded(Matrix):
         if not count:
             return of_basis
         grams = np.empty((h.shape[1], self.shape[1], self.shape[1]))
-        grams[:, :count, :count], grams[:, count:, count:] = Dense(numbers).gram(h), of_basis
+        grams[:, :count, :count], grams[:, count:, count:] = Matrix(numbers).gram(h), of_basis
         for gram, weights in zip(grams, h.T):
             gram[count:, :count] = transposed @ (basis.weighted(weights).T @ numbers)
             gram[:count, count:] = gram[count:, :count].T
@@ -151,16 +145,8 @@ class Encoded(Matrix):
         built.data **= 2
         return built
 
-    def moments(self, weights: Array) -> Moments:
-        numbers = Dense(self.numbers).moments(weights)
-        built = Sparse(self.basis @ self.transform).moments(weights)
-        return Moments(*map(np.append, astuple(numbers), astuple(built)))
-
     def offsets(self) -> Array:
         return np.zeros(self.shape[1])  # the numbers are centred already
-
-    def first_not_finite(self) -> None:
-        return None
 
 
 class Deferred(Encoded):
@@ -194,8 +180,8 @@ class Deferred(Encoded):
     def sparse(self) -> Any:
         return self.build(slice(None)).sparse()
 
+    def with_columns(self, added: Callable[[Any], Any]) -> Encoded:
+        return Deferred(partial(self._rows_with, added), self.shape[0])
 
-def _rows_beside(x: Encoded, added: Callable[[Any], Any], first: Encoded, rows: Any) -> Encoded:
-    """Some rows of `x.beside`. They share the transform of `first`, which is its first row."""
-    part = x.block(rows) if isinstance(rows, slice) else x.take(rows)
-    return first._with_rows(part.numbers, scipy.sparse.hstack([part.basis, added(part)], "csr"))
+    def _rows_with(self, added: Callable[[Any], Any], rows: slice | Array) -> Encoded:
+        return self.build(rows).with_columns(added)

@@ -7,12 +7,11 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy import sparse
+from scipy import linalg, sparse
 
 from minilearn.engine import Array, budgets
 from minilearn.solvers import Posterior
 from minilearn.tables.fitting.fitted import Fit
-from minilearn.tables.inference.complete_rows import RowCounts
 from minilearn.tables.inference.uncertainty import MAX_JOINT, Uncertainty
 
 
@@ -27,7 +26,7 @@ class JointEstimate:
 
     coefficients: Array  # a row for each column and the bias, and a column for each contrast
     has_rows: Array  # for each column: False for indicators, and for levels without complete rows
-    covariance: Array  # of the `dense` coefficients, and then of those of the level means
+    covariance: Array  # of the `dense` coefficients, and then of parameters that levels share
     dense: Array
     levels: Array
     slopes: Array  # of each of the `levels` on the parameters of `covariance`
@@ -35,37 +34,36 @@ class JointEstimate:
     is_random: Array  # for each of the `levels`: whether it belongs to a random effect
 
     @staticmethod
-    def of(known: Uncertainty, counts: RowCounts) -> JointEstimate | None:
+    def of(known: Uncertainty, has_rows: Array) -> JointEstimate | None:
         """None if it would take too much memory."""
-        model, size, count = known.model, known.fit.encoding.size, known.contrasts.shape[1]
-        is_level, means = known.is_large | model.is_level, np.arange(size, known.size - 1)
-        dense = np.append(np.flatnonzero((known.is_free & ~is_level)[:size]), known.size - 1)
-        kept, levels = np.append(dense, means[known.is_free[means]]), np.flatnonzero(is_level)
-        if len(levels) * len(kept) * count**2 > budgets.MEMORY_CELLS:
+        model, posterior, count = known.model, known.model.posterior, known.contrasts.shape[1]
+        size, added = len(has_rows), posterior.added / model.rows.total**0.5
+        is_level, identity = known.is_large | model.is_level, sparse.eye_array(len(model.is_free))
+        dense = np.append(np.flatnonzero((model.is_free & ~is_level)[:size]), len(is_level) - 1)
+        levels = np.flatnonzero(is_level)
+        if len(levels) * count * (len(dense) * count + added.shape[1]) > budgets.MEMORY_CELLS:
             return None
-        # A level's whole effect includes what the level means add.
-        identity = sparse.eye_array(known.size, format="csr")
-        totals = identity
-        for effect, columns in zip(model.random_effects, known.mean_columns()):
-            added = sparse.csr_array(effect.means) @ identity[columns]
-            totals = totals + identity[effect.span].T @ added
-        coefficients = np.delete(totals @ model.coefficients @ known.contrasts, means, axis=0)
-
-        of_kept, of_levels = known.of_contrasts(identity[kept]), known.of_contrasts(totals[levels])
-        slopes, residual_variances = np.zeros((0, of_kept.shape[0])), np.zeros(0)
+        of_dense, of_levels = (known.of_contrasts(identity.tocsr()[c]) for c in (dense, levels))
+        covariance = (known.sandwich or posterior).covariance(of_dense)
+        slopes, residual_variances = np.zeros((0, len(covariance))), np.zeros(0)
         if len(levels):
-            with_kept = model.posterior.solve(of_kept.T.toarray()) / model.rows.total
-            between = of_levels @ with_kept
-            slopes = np.linalg.solve(of_kept @ with_kept, between.T).T
-            explained = np.sum(slopes * between, axis=1)
-            residual_variances = (model.posterior.variances(of_levels) - explained).clip(0)
-
-        has_rows = known.is_free[:size] | counts.column_sums.any(axis=1)
-        has_rows[[c for c, parts in model.aliased.items() if c < size and len(parts) > 1]] = True
+            with_dense = posterior.solve(of_dense.T.toarray()) / model.rows.total
+            among, between = of_dense @ with_dense, of_levels @ with_dense
+            slopes = np.linalg.solve(among, between.T).T
+            # Mundlak's means add a few parameters that all levels share.
+            shared = of_levels @ added - slopes @ (of_dense @ added)
+            unexplained = np.eye(added.shape[1]) - added.T @ of_dense.T @ np.linalg.solve(
+                among, of_dense @ added
+            )
+            shared = np.linalg.solve(np.linalg.cholesky(unexplained), shared.T).T
+            explained = np.sum(slopes * between, axis=1) + np.sum(shared**2, axis=1)
+            residual_variances = (posterior.variances(of_levels) - explained).clip(0)
+            slopes = np.hstack([slopes, shared])
+            covariance = linalg.block_diag(covariance, np.eye(added.shape[1]))
         return JointEstimate(
-            coefficients,
+            model.coefficients[[*range(size), -1]] @ known.contrasts,
             has_rows,
-            known.covariance(of_kept),
+            covariance,
             _indices(np.minimum(dense, size), count),
             _indices(levels, count),
             slopes,

@@ -12,8 +12,9 @@ import numpy as np
 
 from minilearn.engine import Array, Batch, in_pieces, matrix
 from minilearn.objective import Objective
-from minilearn.solvers import Plan, Posterior
+from minilearn.solvers import Plan
 from minilearn.tables.fitting.logistic import link, logits
+from minilearn.tables.inference.mundlak import MundlakPosterior
 
 
 class Jeffreys:
@@ -29,14 +30,14 @@ class Jeffreys:
         self.max_dense = None
         if 2 * self.free.sum() < objective.penalty.movable.sum():
             self.max_dense = by_column.any(axis=1).sum() * by_column.shape[1]
-        self._information: Posterior | None = None
+        self._information: MundlakPosterior | None = None
         self._slopes: tuple[Array, float] | None = None
 
-    def information(self, vector: Array) -> Posterior:
+    def information(self, vector: Array) -> MundlakPosterior:
         """The latest is kept, because the solver asks for the value and then for the gradient."""
         if not (self._information and np.array_equal(self._information.vector, vector)):
             arguments = self.objective, vector, self.plan, self.free, self.max_dense
-            self._information, self._slopes = Posterior(*arguments), None
+            self._information, self._slopes = MundlakPosterior(*arguments), None
         return self._information
 
     def slopes(self, vector: Array) -> tuple[Array, float]:
@@ -59,7 +60,7 @@ class Jeffreys:
 
 
 def _log_determinant_gradient(
-    coefficients: Array, information: Posterior, block: Batch
+    coefficients: Array, information: MundlakPosterior, block: Batch
 ) -> tuple[Array, list[float]]:
     """These rows' part of the gradient, and their largest leverage.
 

@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 
 from minilearn.engine import Array, NotFiniteError, listing
-from minilearn.tables.fitting.aliasing import INTERCEPT, is_copy
+from minilearn.tables.fitting.aliasing import INTERCEPT, Dependencies, is_copy
 from minilearn.tables.fitting.fitted import Fit
 from minilearn.tables.fitting.logistic import contrast_matrix
 from minilearn.tables.fitting.priors.prior import SHARED
 from minilearn.tables.inference.complete_rows import RowCounts, count_rows
 from minilearn.tables.inference.distributions import JointEstimate, ModelPosterior
+from minilearn.tables.inference.likelihood import NoEstimate
 from minilearn.tables.inference.profiles import Profile
 from minilearn.tables.inference.uncertainty import Uncertainty
-from minilearn.tables.inference.unshrunk import NoEstimate, fit_unshrunk
+from minilearn.tables.inference.unshrunk import fit_unshrunk
 from minilearn.tables.terms.effects import missing_indicators
 
 FIRTH, LIKELIHOOD = "Firth", "maximum likelihood"
@@ -59,22 +60,19 @@ class Inference:
     @staticmethod
     def of(fit: Fit) -> Inference:
         indicators = np.zeros(0, int) if fit.priors.l1 else missing_indicators(fit.encoding)
-        counts = count_rows(fit, indicators)
+        counts, reason = count_rows(fit, indicators), ""
         try:
-            if fit.priors.l1:
-                raise NoEstimate("L1 chose the terms from these rows")
             with np.errstate(all="ignore"):
-                model = fit_unshrunk(fit, indicators, counts)
-                known = Uncertainty(fit, model, counts.by_class.sum())
-                found = _with_estimates(
-                    _outline(fit, indicators, counts), known, indicators, counts
-                )
-        except NoEstimate as reason:
-            found = _without_estimates(fit, indicators, counts, str(reason))
+                found = _with_estimates(fit, indicators, counts)
+        except NoEstimate as error:
+            reason = str(error)
         except (NotFiniteError, np.linalg.LinAlgError):  # the model that predicts is still sound
-            found = _without_estimates(
-                fit, indicators, counts, "the unpenalised fit did not converge"
-            )
+            reason = "the unpenalised fit did not converge"
+        if reason:
+            found = replace(_outline(fit, indicators, counts), caveat=f"no test: {reason}")
+            if fit.priors.is_likelihood and not counts.left_out:  # the classifier is unshrunk
+                contrasts = contrast_matrix(fit.priors.outputs)
+                found.estimates = fit.encoding.to_user_units @ fit.coefficients @ contrasts
         return found if found.distribution else replace(found, posterior=ModelPosterior.of(fit))
 
     def to_saved(self) -> dict[str, Any]:
@@ -108,36 +106,31 @@ def _outline(fit: Fit, indicators: Array, counts: RowCounts) -> Inference:
     )
 
 
-def _without_estimates(fit: Fit, indicators: Array, counts: RowCounts, reason: str) -> Inference:
-    found = replace(_outline(fit, indicators, counts), caveat=f"no test: {reason}")
-    if fit.priors.is_likelihood and not counts.left_out:  # the classifier itself is unshrunk
-        contrasts = contrast_matrix(fit.priors.outputs)
-        found.estimates = fit.encoding.to_user_units @ fit.coefficients @ contrasts
-    return found
-
-
-def _with_estimates(
-    found: Inference, known: Uncertainty, indicators: Array, counts: RowCounts
-) -> Inference:
-    fit, model = known.fit, known.model
-    found.estimates = np.where(known.is_free[known.columns, None], known.estimates, np.nan)
+def _with_estimates(fit: Fit, indicators: Array, counts: RowCounts) -> Inference:
+    model, aliased = fit_unshrunk(fit, indicators, counts)
+    known, found = Uncertainty(fit, model, counts.by_class.sum()), _outline(fit, indicators, counts)
+    found.estimates = np.where(model.is_free[known.columns, None], known.estimates, np.nan)
     found.errors, found.profiles = known.errors, known.profiles
     found.degrees_of_freedom, found.widening = known.degrees_of_freedom, known.widening
     found.clusters = known.sandwich.clusters if known.sandwich else None
-    found.caveat = _caveat(fit, found.clusters)
-    found.log_likelihood = model.likelihood.log_likelihood(model.maximum)
+    found.caveat, found.log_likelihood = _caveat(fit, found.clusters), model.log_likelihood()
     if fit.weight_kind == "counts":
-        found.aic = 2 * (known.parameters - found.log_likelihood)
-    found.column_sums, found.distribution = counts.column_sums, JointEstimate.of(known, counts)
+        found.aic = 2 * (model.parameters - found.log_likelihood)
+    has_rows = model.is_free[: fit.encoding.size] | counts.column_sums.any(axis=1)
+    has_rows[[column for column, parts in aliased.items() if len(parts) > 1]] = True
+    found.column_sums, found.distribution = counts.column_sums, JointEstimate.of(known, has_rows)
 
-    _note_terms(found, known, indicators)
+    _note_terms(found, known, aliased, indicators)
     for effect in np.unique(fit.encoding.sources).tolist():
         test, reason = known.test(effect)
         found.tests[effect] = np.array(test)
         _add(found.effect_notes, effect, reason)
     for term in found.joint:
-        found.joint[term], description = known.joint_row(effect := int(known.effects[term]))
-        _add(found.notes, term, description)
+        effect, is_binary = int(known.effects[term]), fit.priors.outputs == 1
+        found.joint[term] = (
+            found.tests[effect][2:] if is_binary else known.p_values_by_class(effect)
+        )
+        _add(found.notes, term, known.describe(effect))
         if np.isnan(found.joint[term]).any():
             _add(found.notes, term, known.why_untested(effect))
     return found
@@ -157,15 +150,19 @@ def _caveat(fit: Fit, clusters: int | None) -> str:
     return "; ".join(notes)
 
 
-def _note_terms(found: Inference, known: Uncertainty, indicators: Array) -> None:
-    model, names = known.model, known.fit.encoding.coefficient_names
-    is_noted = np.isin(known.columns, [*model.aliased, *indicators]) | known.is_separating
+def _note_terms(
+    found: Inference, known: Uncertainty, aliased: Dependencies, indicators: Array
+) -> None:
+    encoding, sizes = known.fit.encoding, found.column_sums.sum(axis=1)
+    is_noted = np.isin(known.columns, [*aliased, *indicators]) | known.is_separating
     for term in np.flatnonzero(is_noted).tolist():
         column, effect = int(known.columns[term]), int(known.effects[term])
-        if column in model.references:
+        names, reference = encoding.coefficient_names, encoding.references[column]
+        lacks_reference = reference >= 0 and not sizes[reference]
+        if lacks_reference and column == np.argmax(sizes * (encoding.references == reference)):
             _add(found.notes, term, NEW_REFERENCE)
-        elif column in model.aliased:
-            parts = model.aliased[column]
+        elif column in aliased:
+            parts = aliased[column]
             others = listing(names[part] for part in parts if part != INTERCEPT)
             note = f"redundant: {'a copy' if is_copy(parts) else 'a combination'} of {others}"
             note = note if others else "constant" + " in the complete rows" * bool(found.left_out)
@@ -176,12 +173,12 @@ def _note_terms(found: Inference, known: Uncertainty, indicators: Array) -> None
             note = f"separating; {NOT_PROFILED}" if is_wald else "separating"
             _add(found.notes, term, note)
             _add(found.effect_notes, effect, note)
-        elif not known.is_free[column]:
+        elif not known.model.is_free[column]:
             _add(found.notes, term, LEFT_OUT)
-    if model.random_effects:
+    if known.model.means:
         _add(found.notes, len(known.columns) - 1, AVERAGE_LEVEL)
-    for term, reason in known.untested.items():
-        _add(found.notes, term, reason)
+    for term in np.flatnonzero(known.untested).tolist():
+        _add(found.notes, term, known.untested[term])
 
 
 def _add(notes: dict[int, str], key: int, note: str) -> None:

@@ -11,8 +11,8 @@ import numpy as np
 from scipy.special import chdtrc, fdtrc
 
 from minilearn.engine import Array
+from minilearn.tables.fitting.aliasing import GRAM_TOL
 
-EIGENVALUE_TOL = 1e-10  # relative to the largest eigenvalue; a smaller one is rounding
 # Information below this multiple of the prior's precision is rounding, as when the other terms
 # already account for every level of a random effect.
 INFORMATION_TOL = 1e-4
@@ -37,7 +37,7 @@ def chi2_test(chi2: float, df: float, error_df: float = np.inf) -> Test:
 def wald_test(estimates: Array, covariance: Array, error_df: float) -> Test:
     errors = np.sqrt(covariance.diagonal())
     values, vectors = np.linalg.eigh(covariance / errors / errors[:, None])
-    if not values[0] > EIGENVALUE_TOL * values[-1]:
+    if not values[0] > GRAM_TOL * values[-1]:
         return Test()
     return chi2_test(np.sum((estimates / errors @ vectors) ** 2 / values), len(values), error_df)
 

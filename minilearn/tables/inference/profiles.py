@@ -7,20 +7,26 @@ stored at a few points and interpolated, as R's `confint` does for a GLM.
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.interpolate import CubicHermiteSpline
 
-from minilearn.engine import Array, NotFiniteError
+from minilearn.engine import Array, NotFiniteError, budgets
 from minilearn.solvers import Minimum
 from minilearn.tables.inference.joint_tests import Test, chi2_test
+from minilearn.tables.inference.likelihood import Likelihood
 from minilearn.tables.inference.random_effects import VARIATIONAL_TOL
-from minilearn.tables.inference.unshrunk import Unshrunk
 
 TOL = 1e-6  # in log-likelihood, for each fit along the profile
 # The profile is measured in steps of this size in its signed root, as far as a 99.9% interval.
 ROOT_STEP, LAST_ROOT, MAX_POINTS = 0.7, 3.3, 15
+# A profile repeats the fit about a dozen times, and a fit that took many steps needs both more and
+# slower repeats. So the cost of all profiles is judged by their number, times the multiplications
+# of a step, times the square of the steps. Within this limit they take a few seconds at most.
+MAX_PROFILE_WORK = 4 * 10**10
 
 
 @dataclass
@@ -36,7 +42,7 @@ class Profile:
     p_value: float
 
     @staticmethod
-    def of(model: Unshrunk, combination: Array) -> Profile:
+    def of(model: Likelihood, combination: Array) -> Profile:
         """For the coefficient `combination @ parameters`."""
         points = [point for side in (-1, 1) for point in _one_side(model, combination, side)]
         roots, values, slopes = np.array(sorted(points)).T
@@ -54,7 +60,22 @@ class Profile:
         return float(spline(inside) + beyond * spline(inside, 1))
 
 
-def _one_side(model: Unshrunk, combination: Array, side: int) -> list[tuple[float, float, float]]:
+def profiles_of(model: Likelihood, terms: dict[int, Any]) -> dict[int, list[Profile]]:
+    """For each term, a profile of each row of its sparse matrix, unless that takes too long."""
+    unpenalised = np.sum(model.posterior.free & (model.posterior.penalty.diagonal == 0))
+    work = model.rows.shape[0] * unpenalised**2 + model.posterior.dense_size**3
+    # Python's overhead counts too, and a variational step takes several passes.
+    work += budgets.CHEAP_WORK * (4 if model.variational else 1)
+    work *= len(model.maximum.values) ** 2 * sum(rows.shape[0] for rows in terms.values())
+    profiles: dict[int, list[Profile]] = {}
+    if work <= MAX_PROFILE_WORK:
+        for term, rows in terms.items():
+            with suppress(NotFiniteError, np.linalg.LinAlgError):
+                profiles[term] = [Profile.of(model, row) for row in rows.toarray()]
+    return profiles
+
+
+def _one_side(model: Likelihood, combination: Array, side: int) -> list[tuple[float, float, float]]:
     """The (root, value, slope) of points below the estimate if `side` is -1, or above it if 1."""
     found, root, estimate = model.maximum, 0.0, combination @ model.maximum.refined
     distance = ROOT_STEP * np.sqrt(model.posterior.variances(combination[None])[0])
@@ -78,23 +99,23 @@ def _one_side(model: Unshrunk, combination: Array, side: int) -> list[tuple[floa
     raise NotFiniteError("The profile could not be followed.")
 
 
-def likelihood_ratio_test(model: Unshrunk, combinations: Array) -> Test:
+def likelihood_ratio_test(model: Likelihood, combinations: Array) -> Test:
     """The penalised likelihood-ratio test that `combinations @ parameters` is 0."""
     found = _maximum_at(model, combinations, np.zeros(len(combinations)), model.maximum)
     return chi2_test(_statistic(model, found), len(combinations))
 
 
-def _maximum_at(model: Unshrunk, constraints: Array, values: Array, near: Minimum) -> Minimum:
+def _maximum_at(model: Likelihood, constraints: Array, values: Array, near: Minimum) -> Minimum:
     """The maximum under `constraints @ parameters == values`, starting from a nearby maximum."""
-    hessian = model.likelihood.posterior(near.vector)
+    hessian = model.posterior_at(near.vector)
     normals = hessian.solve(constraints.T)
     shortfall = values - constraints @ near.vector
     start = near.vector + normals @ np.linalg.solve(constraints @ normals, shortfall)
-    tol = VARIATIONAL_TOL if model.likelihood.variational else TOL
-    return model.likelihood.maximise(start, hessian, tol, constraints)
+    tol = VARIATIONAL_TOL if model.variational else TOL
+    return model.maximise(start, hessian, tol, constraints)
 
 
-def _statistic(model: Unshrunk, found: Minimum) -> float:
+def _statistic(model: Likelihood, found: Minimum) -> float:
     """Twice the penalised log-likelihood that a constraint costs."""
     best, constrained = (fit.value - fit.decrement for fit in (model.maximum, found))
     return max(2 * model.rows.total * (constrained - best), 0)

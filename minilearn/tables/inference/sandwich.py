@@ -23,51 +23,47 @@ import pandas as pd
 from scipy import sparse
 
 from minilearn.engine import Array, Batch, Rows, in_pieces, matrix
+from minilearn.tables.fitting.aliasing import GRAM_TOL
 from minilearn.tables.fitting.logistic import logits, probabilities, residuals
-from minilearn.tables.inference.unshrunk import Unshrunk
+from minilearn.tables.inference.likelihood import Likelihood
 
 TINY = np.finfo(float).tiny  # keeps 0 / 0 out of rows whose probability has rounded to 0 or 1
-HASH_TOL = 1e-12  # a smaller variance among the hashes of cluster labels is rounding
 
 
-@dataclass
 class Sandwich:
-    entries: Array  # the indices in the parameter vector that it covers
-    matrix: Array  # their covariance
-    clusters: int | None
-    degrees_of_freedom: Array  # for each given combination: its effective clusters less 1
-    widening: Array  # for each given combination: the factor for its error, at least 1
+    """The covariance `matrix` of some `entries` of the parameter vector."""
 
-    @staticmethod
-    def of(
-        model: Unshrunk, entries: Array, combinations: Any, count: float, parameters: float
-    ) -> Sandwich:
-        """`combinations` of the parameters are the rows of a sparse matrix. N is `count`."""
+    def __init__(self, model: Likelihood, entries: Array, combinations: Any, count: float) -> None:
+        """N is `count`. `combinations` of the parameters are the rows of a sparse matrix.
+
+        Each gets its `degrees_of_freedom`, and a `widening` of at least 1 for its error.
+        """
         posterior, coefficients, rows = model.posterior, model.coefficients, model.rows
         outputs, chosen = coefficients.shape[1], combinations[:, entries]
         selection = sparse.eye_array(coefficients.size, format="csc")[:, entries].toarray()
         direct = bread = posterior.solve(selection) / rows.total
-        precisions, cells = posterior.penalty.diagonal * rows.total, outputs * len(entries)
-        df, widening = np.full(chosen.shape[0], np.inf), np.ones(chosen.shape[0])
-        clusters = None
+        self.entries, self.clusters, cells = entries, None, outputs * len(entries)
         if rows.head.groups is None:
             meat = rows.sum(partial(in_pieces, partial(_row_meat, coefficients, bread), cells))
         else:
-            nested = _nested_levels(rows, coefficients, precisions[::outputs] * model.is_level)
-            is_level = model.is_level.repeat(outputs)[entries]
-            direct = bread * ~np.outer(nested.repeat(outputs) > 0, ~is_level)
+            # `direct` lacks what passes through the nested levels' deviations from their means.
+            nested = _nested_levels(rows, coefficients, model.precisions * model.is_level)
+            inverse = np.divide(1, model.precisions, out=0 * nested, where=nested > 0)
+            through = np.outer(inverse.repeat(outputs), ~model.is_level.repeat(outputs)[entries])
+            direct = bread - through * posterior.prior_times(bread)
             of_rows = partial(_cluster_sums, coefficients, bread, direct, nested[:-1], chosen)
             sums = ClusterSums(*rows.sum(partial(in_pieces, of_rows, cells)).merged())
-            meat, clusters = sums.influences.T @ sums.influences, len(sums.labels)
-        groups, prior = clusters or count, (direct.T * precisions) @ direct
-        correction = groups / max(groups - 1, 1) * (count - 1) / max(count - parameters, 1)
-        covariance = correction * meat + prior
-        if clusters:
-            df = sums.parts.sum(axis=0) ** 2 / np.sum(sums.parts**2, axis=0) - 1
+            meat, self.clusters = sums.influences.T @ sums.influences, len(sums.labels)
+        groups, prior = self.clusters or count, direct.T @ posterior.prior_times(direct)
+        correction = groups / max(groups - 1, 1) * (count - 1) / max(count - model.parameters, 1)
+        self.matrix = correction * meat + prior
+        self.degrees_of_freedom = np.full(chosen.shape[0], np.inf)
+        self.widening = np.ones(chosen.shape[0])
+        if self.clusters:
+            self.degrees_of_freedom = sums.parts.sum(axis=0) ** 2 / (sums.parts**2).sum(axis=0) - 1
             visible = sums.visible_fraction(bread[entries], chosen)
             unbiased = _variances(chosen, meat + prior) / visible
-            widening = np.sqrt(np.fmax(unbiased / _variances(chosen, covariance), 1))
-        return Sandwich(entries, covariance, clusters, df, widening)
+            self.widening = np.sqrt(np.fmax(unbiased / _variances(chosen, self.matrix), 1))
 
     def covariance(self, combinations: Any) -> Array:
         """The covariance of the rows of a sparse matrix, each of which combines parameters."""
@@ -140,7 +136,7 @@ def _nested_levels(rows: Rows, coefficients: Array, precisions: Array) -> Array:
         return precisions
     sums = np.pad(rows.sum(partial(_hash_moments, coefficients)), [(0, 1), (0, 0)])  # and the bias
     count, first, second, curvature = sums.T
-    is_nested = (precisions > 0) & (second * count - first**2 <= HASH_TOL * count**2)
+    is_nested = (precisions > 0) & (second * count - first**2 <= GRAM_TOL * count**2)
     return np.divide(curvature, precisions, out=0 * precisions, where=is_nested)
 
 
@@ -171,7 +167,7 @@ def _row_meat(coefficients: Array, bread: Array, block: Batch) -> Array:
 def _cluster_sums(
     coefficients: Array, bread: Array, direct: Array, nested: Array, combinations: Any, block: Batch
 ) -> PartialSums:
-    """`direct` is the bread without the rows of the levels that lie within one cluster."""
+    """`direct` is the bread without the levels that lie within one cluster."""
     p, weights = probabilities(block.x, coefficients), block.weights[:, None]
     direct_changes = _logit_changes(direct, p.shape[1], block)
     changes = _logit_changes(bread, p.shape[1], block) if nested.any() else direct_changes

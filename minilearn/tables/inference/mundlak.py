@@ -1,0 +1,207 @@
+"""Mundlak's within-between model: a level's effect may depend on its means of the other columns.
+
+A column that is correlated with the levels' effects is then estimated from its variation within
+levels alone. The textbook adds the means M to the design matrix. It is the same model, and much
+quicker, to make them the prior mean of the levels' effects: `b ~ N(M g, s²)`, with g unknown.
+Integrating g out leaves the usual ridge on b, except that it all but vanishes along M's columns.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import linalg, sparse
+
+from minilearn.engine import Array, Batch, Encoded, Rows, matrix
+from minilearn.solvers import Posterior
+from minilearn.tables.fitting.aliasing import GRAM_TOL
+from minilearn.tables.fitting.logistic import contrast_matrix
+from minilearn.tables.fitting.priors.evidence import WEAKEST
+from minilearn.tables.terms.kinds import LEVEL_SCALE
+
+WEAKEST_PRECISION = WEAKEST * LEVEL_SCALE**2  # of the prior on a level's effect
+
+
+class RandomEffect(NamedTuple):
+    """A column whose levels keep a prior. Its last level may be a pool of rare values."""
+
+    span: slice  # the levels' columns of the design matrix
+    has_pool: bool
+
+    def indicators(self, x: Any) -> Any:
+        """Its columns of the design matrix x, as a sparse matrix."""
+        return matrix(matrix(x).columns(np.arange(self.span.start, self.span.stop))).sparse()
+
+    def is_pooled(self, x: Any) -> Array:
+        if not self.has_pool:
+            return np.zeros(x.shape[0], bool)
+        return matrix(matrix(x).columns(np.array([self.span.stop - 1]))).dense()[:, 0] > 0
+
+
+class LevelMeans(NamedTuple):
+    """How the unpenalised columns of the design matrix go with one random effect's levels."""
+
+    effect: RandomEffect
+    levels: int  # those that have rows
+    constant: Array  # the columns that are constant within every level but the pool
+    varying: Array  # the other columns
+    basis: Array  # of the levels' effects that the means of the `varying` columns can explain
+
+    @staticmethod
+    def of(effect: RandomEffect, columns: Array, totals: tuple[Array, ...]) -> LevelMeans:
+        """From the effect's `_level_sums` of these columns."""
+        weights, sums, squares = totals
+        is_real = weights > 0
+        is_real[-1] &= not effect.has_pool
+        means = sums[is_real] / weights[is_real, None]
+        varies = squares - weights[is_real] @ means**2 > GRAM_TOL * squares
+        means = means[:, varies] - np.average(means[:, varies], 0, weights[is_real])
+        means /= np.sqrt(squares[varies] / weights.sum() * len(means))
+        values, vectors = np.linalg.eigh(means.T @ means)
+        kept = values > GRAM_TOL
+        basis = np.zeros((len(weights), kept.sum() + effect.has_pool))
+        basis[is_real, : kept.sum()] = means @ vectors[:, kept]
+        if effect.has_pool:  # its effect is not drawn from the distribution of single levels
+            basis[-1, -1] = 1
+        return LevelMeans(
+            effect, len(means) + effect.has_pool, columns[~varies], columns[varies], basis
+        )
+
+    def without_aliased(self, posterior: Posterior, outputs: int) -> LevelMeans:
+        """With an orthonormal basis of only the effects that no other term can take over.
+
+        The means of age are aliased, for example, if a column for the visit explains its changes.
+        """
+        if not self.basis.size:
+            return self
+        entries = self._entries(self.basis, len(posterior.vector), _contrast_basis(outputs)[:, :1])
+        covariance = entries.T @ posterior.solve(entries)
+        variances, vectors = linalg.eigh(covariance, self.basis.T @ self.basis)
+        ridge = posterior.penalty.diagonal[self.effect.span.start * outputs]
+        aliased = vectors[:, 1 / variances - ridge < GRAM_TOL * (1 + ridge)]
+        # Keep the combinations of means that give no weight to the aliased ones.
+        kept = np.linalg.qr(vectors.T @ aliased, "complete")[0][:, aliased.shape[1] :]
+        return self._replace(basis=self.basis @ (vectors @ kept))
+
+    def relief(self, precisions: Array, outputs: int) -> Array:
+        """The K for which `precisions * (I - K K^T)` is the precision matrix of Mundlak's prior.
+
+        Each standardised mean keeps the weakest prior, in case the means separate the classes.
+        """
+        precision = max(precisions[self.effect.span.start * outputs], WEAKEST_PRECISION)
+        remaining = WEAKEST_PRECISION / len(self.basis) / precision
+        basis = self.basis * np.sqrt(1 - remaining)
+        return self._entries(basis, len(precisions), _contrast_basis(outputs))
+
+    def _entries(self, basis: Array, size: int, contrasts: Array) -> Array:
+        """Each column of `basis` as a parameter vector of this size, for each of the contrasts."""
+        span, outputs = self.effect.span, len(contrasts)
+        vectors = np.zeros((size, basis.shape[1] * contrasts.shape[1]))
+        vectors[span.start * outputs : span.stop * outputs] = np.kron(basis, contrasts)
+        return vectors
+
+
+def _contrast_basis(outputs: int) -> Array:
+    return np.linalg.qr(contrast_matrix(outputs))[0]
+
+
+def level_means(
+    rows: Rows, effects: list[RandomEffect], columns: Array, numbers: int
+) -> list[LevelMeans]:
+    """For these `columns` of the design matrix, whose first `numbers` columns are dense."""
+    totals = rows.sum(partial(_level_sums, effects, columns, numbers))
+    return [LevelMeans.of(effect, columns, sums) for effect, sums in zip(effects, totals)]
+
+
+def _level_sums(
+    effects: list[RandomEffect], columns: Array, numbers: int, block: Batch
+) -> tuple[Any, ...]:
+    """For each effect: each level's weight and sums, and the sums of squares outside the pool."""
+    x, totals = matrix(block.x), []
+    dense = matrix(x.columns(columns[columns < numbers])).dense()
+    others = matrix(x.columns(columns[columns >= numbers])).sparse()
+    for effect in effects:
+        levels = (effect.indicators(block.x).T * block.weights).tocsr()
+        sums = np.hstack([levels @ dense, (levels @ others).toarray()])
+        weights = block.weights * ~effect.is_pooled(block.x)
+        squares = np.append(weights @ dense**2, weights @ others**2)
+        totals.append((levels.sum(axis=1), sums, squares))
+    return tuple(totals)
+
+
+def with_pool_slopes(means: list[LevelMeans], batch: Batch) -> Batch:
+    """The batch with a copy of the varying columns for each pool, which is 0 in all other rows.
+
+    A pooled row is in effect a level by itself, so it says nothing about slopes within levels.
+    """
+    if isinstance(batch.x, Encoded):
+        return batch._replace(x=batch.x.with_columns(partial(_pooled_cells, means)))
+    return batch._replace(x=np.hstack([batch.x, _pooled_cells(means, batch.x).toarray()]))
+
+
+def _pooled_cells(means: list[LevelMeans], x: Any) -> Any:
+    parts = []
+    for of_effect in means:
+        pooled = np.flatnonzero(of_effect.effect.is_pooled(x))
+        cells = matrix(matrix(matrix(x).take(pooled)).columns(of_effect.varying)).sparse()
+        parts.append(sparse.eye_array(x.shape[0], format="csr")[pooled].T @ cells)
+    return sparse.hstack(parts, "csr")
+
+
+@dataclass
+class AddedTerms:
+    """The function of a `Penalty`: the sum of `terms`, less Mundlak's `|root^T v|² / 2`."""
+
+    terms: list[Any]  # `product` leaves out their curvature, which BFGS updates learn
+    root: Array
+
+    def value(self, vector: Array) -> float:
+        relieved = np.sum((vector @ self.root) ** 2) / 2
+        return sum(term.value(vector) for term in self.terms) - relieved
+
+    def gradient(self, vector: Array) -> Array:
+        return sum(term.gradient(vector) for term in self.terms) + self.product(vector, vector)
+
+    def product(self, vector: Array, directions: Array) -> Array:
+        return -self.root @ (self.root.T @ directions)
+
+
+class MundlakPosterior(Posterior):
+    """The posterior under `AddedTerms`. Woodbury's identity adds `W W^T` to the inverse Hessian."""
+
+    @property
+    def root(self) -> Array:
+        function = self.penalty.function
+        return function.root if isinstance(function, AddedTerms) else self.vector[:, None][:, :0]
+
+    @cached_property
+    def added(self) -> Array:
+        """The matrix W."""
+        if not self.root.size:
+            return self.root
+        solved = super().precondition(self.root)
+        capacitance = np.eye(solved.shape[1]) - self.root.T @ solved
+        return solved @ np.linalg.inv(np.linalg.cholesky(capacitance)).T
+
+    def precondition(self, gradient: Array) -> Array:
+        return super().precondition(gradient) + self.added @ (self.added.T @ gradient)
+
+    def covariance(self, combinations: Any) -> Array:
+        added = combinations @ self.added
+        return super().covariance(combinations) + added @ added.T / self.total
+
+    def variances(self, combinations: Any) -> Array:
+        added = combinations @ self.added
+        return super().variances(combinations) + np.sum(added**2, axis=1) / self.total
+
+    def prior_times(self, directions: Array) -> Array:
+        """The prior's precision matrix times each column of `directions`."""
+        return self.total * self.penalty.product(self.vector, directions)
+
+    def without_means(self, combinations: Any, estimate: Array) -> tuple[Array, Array]:
+        """The combinations' estimates and variances under the plain ridge, by one Newton step."""
+        estimate = estimate - super().precondition(self.root @ (estimate @ self.root))
+        return combinations @ estimate, super().variances(combinations)
