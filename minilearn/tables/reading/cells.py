@@ -16,7 +16,9 @@ MISSING_TEXTS = {"", "?"}  # missing in any column
 MISSING_NUMBERS = MISSING_TEXTS | {"-", "--", "\u2013", "\u2014", ".", "na", "n/a", "n.a.", "#n/a"}
 MISSING_NUMBERS |= {"<na>", "nan", "nat", "null", "none", "missing", "unknown"}
 MISSING_NUMBERS |= {"#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}  # failed formulas
+BOOLEANS = {"true": "1", "false": "0"}
 FEW_CELLS = 16  # up to this many, a Python loop is faster than one call to pandas
+SAMPLED_CELLS, DISTINCT_FRACTION = 20_000, 0.9  # see `are_mostly_distinct`
 
 
 def is_missing(value: Any) -> bool:
@@ -100,6 +102,12 @@ def factorize(values: Any) -> tuple[Array, Any]:
             f"Each cell of the argument must be a string, a date or a number ({error}). "
             "Spread lists and dicts over columns of their own."
         ) from None
+
+
+def are_mostly_distinct(values: Any) -> bool:
+    """Whether nearly all cells of a sample differ, so that it does not pay to hash them all."""
+    sample = values[:: len(values) // SAMPLED_CELLS + 1]
+    return len(factorize(sample)[1]) > DISTINCT_FRACTION * len(sample)
 
 
 def map_cells(function: Callable[[Any], Any], values: Any, dtype: Any) -> Array:

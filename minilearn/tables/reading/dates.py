@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import re
 from datetime import UTC, date, datetime, timedelta
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from minilearn.engine import Array
-from minilearn.tables.reading.cells import as_text
+from minilearn.tables.reading.cells import as_text, map_cells
 
 DAY = 86400.0  # seconds
 # %y takes a year of two digits or of four, and %Y only one of four.
@@ -21,8 +22,6 @@ FORMATS = (
     *("%m.%d.%y", "%d.%m.%y", "%Y.%m.%d"),
     *("%d %b %y", "%b %d %y", "%Y %b %d", "%b %y", "%Y %b"),
 )
-# strptime's %p depends on the locale, so AM and PM are both rewritten as "m" before parsing.
-TIME_FORMATS = ("%H:%M:%S", "%H:%M", "%H:%M:%S.%f", "%I:%M:%Sm", "%I:%Mm")
 POSIX_FIRST_YEAR = 1969  # two-digit years are first read as strptime reads them: 1969 to 2068
 # A column of two-digit years may reach a little into the future, as due dates do. It may reach
 # further only if it would otherwise begin more than a lifetime ago.
@@ -30,14 +29,20 @@ YEARS_AHEAD, LIFETIME = 5, 120
 
 _ISO = r"[1-9][0-9]{3}-[0-9]{2}-[0-9]{2}(?:[ T][0-9]{2}:[0-9]{2}:[0-5][0-9])?"
 _TIME = r"[ ,T]+([0-9]+:[0-9:.]+(?: ?[AaPp][Mm])?(?: ?(?:Z|UTC|GMT|[-+][0-9:]+))?)"
-_DURATION = re.compile(r"-?\d+ days \+?\d\d:\d\d:[\d.]+")
-_PUNCTUATION = {form: re.sub("%.", "_", form) for form in FORMATS}
+_TIME_FIELDS = re.compile(
+    r"(\d\d?):(\d\d?)(?::(\d\d?)(\.\d+)?)? ?([AP]M)? ?(?:Z|UTC|GMT|([-+].+))?"
+)
+_DATE_FIELDS = {"%d": r"(?P<day>\d\d?)", "%m": r"(?P<month>\d\d?)", "%b": r"m(?P<month>\d+)"}
+_DATE_FIELDS |= {"%y": r"(?P<year>\d\d|\d{4})", "%Y": r"(?P<year>\d{4})"}
+PATTERNS = {
+    form: re.compile(re.sub("%.", lambda field: _DATE_FIELDS[field[0]], re.escape(form)))
+    for form in (*FORMATS, *(form.replace("%y", "%Y") for form in FORMATS))
+}
 _MONTHS = "january february march april may june july august september october november december"
 _WEEKDAYS = "monday tuesday wednesday thursday friday saturday sunday"
 _MONTH_NUMBERS = {word: k for k, m in enumerate(_MONTHS.split(), 1) for word in (m, m[:3])}
 _MONTH_NUMBERS["sept"] = 9
 _FILLERS = {"st", "nd", "rd", "th", "of", "at"} | {w for d in _WEEKDAYS.split() for w in (d, d[:3])}
-_EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
 
 
 def as_date(value: Any) -> float:
@@ -46,25 +51,24 @@ def as_date(value: Any) -> float:
         value = value.start_time if isinstance(value, pd.Period) else pd.Timestamp(value)
         return float(days(np.array([value.to_datetime64()]))[0])
     text = as_text(value).replace("/", "-") if isinstance(value, str | date) else ""
-    try:
-        time = datetime.fromisoformat(text if text[4:5] == "-" else "")  # 20090524 is a number
-    except ValueError:
-        return math.nan
-    time = time if time.tzinfo else time.replace(tzinfo=UTC)
-    return (time - _EPOCH) // _MICROSECOND / 1e6 / DAY
+    return _iso_seconds(text) / DAY if text[4:5] == "-" else math.nan  # 20090524 is a number
 
 
 def as_duration(value: Any) -> float:
     """The days of a duration object or of the text that pandas writes for it, and otherwise NaN."""
     value = value if isinstance(value, timedelta | np.timedelta64) else as_text(value)
-    if isinstance(value, str) and not _DURATION.fullmatch(value):
+    if isinstance(value, str) and not re.fullmatch(r"-?\d+ days \+?\d\d:\d\d:[\d.]+", value):
         return math.nan
     return float(days(pd.to_timedelta([value], errors="coerce"))[0])
 
 
 def days(times: Any) -> Array:
     """An array of datetimes or timedeltas, of any resolution or zone, to the microsecond."""
-    return _microseconds(times) / 1e6 / DAY
+    dtype = f"{times.dtype.kind}8[us]"
+    if isinstance(times.dtype, pd.ArrowDtype):
+        times = np.asarray(times.__arrow_array__())
+    times = np.asarray(times, dtype)  # in UTC, if they have a zone
+    return np.where(np.isnat(times), np.nan, times.view(np.int64)) / 1e6 / DAY
 
 
 def iso_dates(texts: pd.Series) -> Array:
@@ -74,33 +78,23 @@ def iso_dates(texts: pd.Series) -> Array:
 
 
 def likely_formats(value: Any) -> list[str]:
-    """The FORMATS that have this cell's punctuation."""
-    punctuation = re.sub(r"\w+", "_", _normalised(re.sub(_TIME, "", as_text(value))))
-    return [form for form in FORMATS if _PUNCTUATION[form] == punctuation]
+    """The FORMATS that have this cell's fields and punctuation."""
+    text = _normalised(re.sub(_TIME, "", as_text(value)))
+    return [form for form in FORMATS if text and PATTERNS[form].fullmatch(text)]
 
 
 def spelled_dates(texts: pd.Series, form: str, first_year: int) -> Array:
     """The days of dates in one format, each with or without a time. Other cells are NaN.
 
-    A two-digit year is taken to lie in the hundred years from `first_year`.
+    A two-digit year is taken to lie in the hundred years from `first_year`. Dates and times are
+    parsed apart, because each of them repeats far more often than the whole cell does.
     """
-    codes, distinct = pd.factorize(texts.str.replace(_TIME, "", regex=True))
-    dates = [_normalised(text) for text in distinct.tolist()]
-    if "%y" in form:
-        dates = [_with_century(text, form, first_year) for text in dates]
-    total = _parse([*dates, ""], form.replace("%b", "m%m").replace("%y", "%Y"))[codes]
-    has_time = texts.str.contains(":", regex=False, na=False).to_numpy(bool) & ~np.isnan(total)
-    if has_time.any():
-        codes, times = pd.factorize(
-            texts[has_time].str.replace(f"^.*?{_TIME}.*", r"\1", regex=True)
-        )
-        total[has_time] += _times_of_day(times)[codes]
-    return total / 1e6 / DAY
-
-
-def has_short_years(texts: pd.Series) -> bool:
-    """Whether any of these dates lacks four digits before its time, as a two-digit year does."""
-    return not texts.str.contains("^[^:]*[0-9]{4}", na=True).all()
+    dates = texts.str.replace(_TIME, "", regex=True)
+    seconds = map_cells(partial(_seconds_of_date, form, first_year), dates, float)
+    has_time = texts.str.contains(":", regex=False, na=False).to_numpy(bool) & ~np.isnan(seconds)
+    times = texts[has_time].str.replace(f"^.*?{_TIME}.*", r"\1", regex=True)
+    seconds[has_time] += map_cells(_seconds_of_time, times, float)
+    return seconds / DAY
 
 
 def first_year_for(days: Array) -> int:
@@ -137,35 +131,30 @@ def _normalised(text: str) -> str:
     return " ".join(word if word.isdigit() else f"m{_MONTH_NUMBERS[word]}" for word in words)
 
 
-def _with_century(text: str, form: str, first_year: int) -> str:
-    """A normalised date, with a year of two digits written in full."""
-    is_first = form.startswith("%y")
-    year, neighbour = (text[:2], text[2:3]) if is_first else (text[-2:], text[-3:-2])
-    if not year.isdecimal() or neighbour.isalnum():
-        return text
-    in_full = first_year + (int(year) - first_year) % 100
-    return f"{in_full}{text[2:]}" if is_first else f"{text[:-2]}{in_full}"
+def _seconds_of_date(form: str, first_year: int, text: Any) -> float:
+    if not (match := PATTERNS[form].fullmatch(_normalised(text))):
+        return math.nan
+    year, month, day = match["year"], match["month"], match.groupdict().get("day", 1)
+    if len(year) == 2:
+        year = str(first_year + (int(year) - first_year) % 100)
+    return _iso_seconds(f"{year}-{month:0>2}-{day:0>2}")
 
 
-def _times_of_day(texts: pd.Index) -> Array:
-    """Microseconds since midnight in UTC."""
-    texts = texts.str.replace(" ", "").str.replace("UTC|GMT", "Z", regex=True)
-    is_afternoon = np.asarray(texts.str.contains("[Pp][Mm]"), bool)
-    texts = texts.str.replace("[AaPp][Mm]", "m", regex=True)
-    found = np.full(len(texts), np.nan)
-    for form in (time + zone for zone in ("", "%z") for time in TIME_FORMATS):
-        if (left := np.isnan(found)).any():
-            found[left] = _parse("1970-01-01 " + texts[left], "%Y-%m-%d " + form)
-    return found + is_afternoon * (1e6 * DAY / 2)
+def _seconds_of_time(text: Any) -> float:
+    """Seconds since midnight in UTC. strptime is not used, because its %p depends on the locale."""
+    if not (match := _TIME_FIELDS.fullmatch(str(text).upper())):
+        return math.nan
+    hour, minute, second, fraction, am_or_pm, zone = match.groups("")
+    if am_or_pm:
+        if not 1 <= int(hour) <= 12:
+            return math.nan
+        hour = str(int(hour) % 12 + 12 * (am_or_pm == "PM"))
+    return _iso_seconds(f"1970-01-01 {hour:0>2}:{minute:0>2}:{second:0>2}{fraction}{zone or 'Z'}")
 
 
-def _parse(texts: Any, form: str) -> Array:
-    return _microseconds(pd.to_datetime(texts, format=form, errors="coerce", utc=True))
-
-
-def _microseconds(times: Any) -> Array:
-    dtype = f"{times.dtype.kind}8[us]"
-    if isinstance(times.dtype, pd.ArrowDtype):
-        times = np.asarray(times.__arrow_array__())
-    times = np.asarray(times, dtype)  # in UTC, if they have a zone
-    return np.where(np.isnat(times), np.nan, times.view(np.int64))
+def _iso_seconds(text: str) -> float:
+    try:
+        time = datetime.fromisoformat(text)
+    except ValueError:
+        return math.nan
+    return (time if time.tzinfo else time.replace(tzinfo=UTC)).timestamp()

@@ -7,29 +7,23 @@ disagree, or if one reading fits all but a few stray cells.
 from __future__ import annotations
 
 import re
-import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from itertools import permutations
 from typing import Any
 
 import numpy as np
 
 from minilearn.engine import Array, listing
-from minilearn.tables.reading import amounts, dates
-from minilearn.tables.reading.cells import as_array, as_list, as_strings, as_text, is_missing_number
+from minilearn.tables.reading import cells, dates
+from minilearn.tables.reading.cells import as_text, is_missing_number
 from minilearn.tables.reading.levels import Counts
-from minilearn.tables.reading.readings import NUMBER, PLAIN, Reading
+from minilearn.tables.reading.readings import NUMBER, Reading, likely_readings
 
-SAMPLED_CELLS = 20_000
-PROBED_CELLS = 100  # are tried first, because nearly every wrong reading fails on them
+PROBED_CELLS = 500  # distinct values, on which readings are tried first and strays are counted
+COMMONEST_CELLS = 20  # of those, which suggest the readings to try
 POINT_CURRENCIES = {"$", "£", "¥", "₹"}  # $1,200 is never a dollar and twenty cents
 FLOAT_DIGITS = 16  # a float64 keeps no more, so longer runs of digits are codes
-
-# Telling levels from numbers or dates that have a few stray words among them:
-COMMONEST_CELLS = 20  # if these are all words, the column holds levels
-JUDGED_CELLS = 500  # distinct values, which are enough to judge by
 # A column holds levels if its words exceed both this count and this fraction of its other values.
 FEW_STRAYS, STRAY_FRACTION = 3, 0.25
 # Up to this many distinct integers are levels, if they are mixed with a word such as "never", or
@@ -47,10 +41,11 @@ def count_texts(values: Any, weights: Array | None) -> Counts:
     If a long column plainly holds many different numbers or dates, those of a sample will do.
     Counting them all would take longer than parsing them, and parsing reports any stray cell.
     """
-    if (step := len(values) // SAMPLED_CELLS) > 1:
+    step = len(values) // cells.SAMPLED_CELLS + 1
+    if step > 1 and cells.are_mostly_distinct(values):
         sample = Counts.of(values[::step], None if weights is None else weights[::step])
         with suppress(_Unclear):
-            if len(sample.values) > SAMPLED_CELLS / 2 and _choose("", sample.values):
+            if _choose("", sample.values):
                 return sample
     return Counts.of(values, weights)
 
@@ -77,55 +72,49 @@ def choose_readings(columns: Iterable[tuple[Any, Array]]) -> list[Reading | None
 
 
 def _choose(name: Any, distinct: Array) -> Reading | None:
-    if not (unread := _first_present(distinct)):
+    probe, parsed = _present(distinct[:: len(distinct) // PROBED_CELLS + 1]), {}
+    if not (tried := _try_readings(probe)):
         return None
-    parsed = dict.fromkeys(_readings_for(*unread), np.empty(0))
-    for cells in (distinct[:: len(distinct) // PROBED_CELLS + 1], distinct):
-        for reading in list(parsed):
-            parsed[reading] = reading.parse(cells)
-            if failed := _first_present(cells[np.isnan(parsed[reading])]):
-                unread = failed
-                del parsed[reading]
+    for reading in (reading for reading in tried if not np.isnan(tried[reading]).any()):
+        numbers = reading.parse(distinct)
+        if len(unread := _present(distinct[np.isnan(numbers)])):
+            probe = np.append(probe, unread[:1])
+        else:
+            parsed[_with_years(reading, distinct, numbers)] = numbers
     if not parsed:
-        _refuse_strays(name, distinct, unread)
+        _refuse_strays(name, probe)
         return None
     first = next(iter(parsed))
     if not first.formats:  # as read_csv itself would take it: 1.234 is never a thousand
         return None if first == NUMBER and _are_codes(distinct) else first
     readings = [reading for reading in parsed if reading.kind == first.kind]
-    for a, b in permutations(readings, 2):
-        if not (is_larger := np.abs(parsed[a]) > np.abs(parsed[b])).any():
-            continue
-        has_only_thousands = not (np.abs(parsed[a]) < np.abs(parsed[b])).any()
-        if a == first and first.prefix in POINT_CURRENCIES and has_only_thousands:
-            return first
-        rivals = [_with_years(r, distinct, parsed[r]) for r in readings if r in (a, b)]
-        raise _Unclear(_ambiguity(name, distinct[is_larger.argmax()], rivals))
-    agreeing = replace(first, formats=tuple(reading.formats[0] for reading in readings))
-    return _with_years(agreeing, distinct, parsed[first])
+    for other in readings[1:]:
+        excess = np.abs(parsed[first]) - np.abs(parsed[other])
+        if (differs := np.abs(excess) > 0).any():
+            if first.prefix in POINT_CURRENCIES and not (excess < 0).any():
+                return first
+            raise _Unclear(_ambiguity(name, distinct[differs.argmax()], [first, other]))
+    return replace(first, formats=tuple(reading.formats[0] for reading in readings))
 
 
-def _with_years(reading: Reading, cells: Array, days: Array) -> Reading:
+def _present(values: Array) -> Array:
+    return values[[not is_missing_number(value) for value in values]]
+
+
+def _try_readings(values: Array) -> dict[Reading, Array]:
+    """The numbers that each likely reading finds in these values."""
+    likely = (reading for value in values[:COMMONEST_CELLS] for reading in likely_readings(value))
+    return {reading: reading.parse(values) for reading in dict.fromkeys(likely)}
+
+
+def _with_years(reading: Reading, values: Array, days: Array) -> Reading:
     """The reading with the century of its two-digit years, or else held to four digits."""
+    if "%y" not in "".join(reading.formats):
+        return reading
     is_date = ~np.isnan(days)
-    if "%y" in "".join(reading.formats) and dates.has_short_years(as_strings(cells[is_date])):
-        return replace(reading, first_year=dates.first_year_for(days[is_date]))
-    return replace(reading, formats=tuple(form.replace("%y", "%Y") for form in reading.formats))
-
-
-def _readings_for(cell: Any) -> list[Reading]:
-    """Every reading that may fit this cell, the plain ones first."""
-    if isinstance(cell, str) and not any(map(str.isdigit, cell)):  # only "true", "inf" and the like
-        return [] if np.isnan(amounts.as_number(cell)) else [NUMBER]
-    found = [reading for reading in PLAIN.values() if not np.isnan(reading.parse_cell(cell))]
-    if affixes := amounts.affixes(cell):
-        found += [Reading("number", (decimal,), *affixes) for decimal in amounts.THOUSANDS]
-    return found + [Reading("date", (form,)) for form in dates.likely_formats(cell)]
-
-
-def _first_present(values: Any) -> list[Any]:
-    """A list of the first cell that is not missing, or an empty one."""
-    return next(([cell] for cell in values if not is_missing_number(cell)), [])
+    if cells.as_strings(values[is_date]).str.contains("^[^:]*[0-9]{4}").all():
+        return replace(reading, formats=(reading.formats[0].replace("%y", "%Y"),))
+    return replace(reading, first_year=dates.first_year_for(days[is_date]))
 
 
 def _are_codes(numbers: Iterable[Any]) -> bool:
@@ -158,34 +147,24 @@ def _ambiguity(name: Any, cell: str, readings: list[Reading]) -> str:
     )
 
 
-def _refuse_strays(name: Any, distinct: Array, unread: list[Any]) -> None:
-    """Raise if nearly all cells parse: the column holds numbers or dates, with a few bad cells."""
-    if not any(map(_readings_for, distinct[:COMMONEST_CELLS])):
-        return
-    if len(distinct) > JUDGED_CELLS:  # chosen by a hash, so that the order of rows does not matter
-        hashes = [zlib.crc32(ascii(cell).encode()) for cell in distinct]
-        distinct = distinct[np.argpartition(hashes, JUDGED_CELLS)[:JUDGED_CELLS]]
-    cells = sorted((cell for cell in as_list(distinct) if not is_missing_number(cell)), key=str)
-    if not (parsed := _parse_where_possible(cells)):
-        return
-    best = max(parsed, key=lambda reading: len(parsed[reading]))
-    strays = [cell for cell in cells if cell not in parsed[best]]
+def _refuse_strays(name: Any, values: Array) -> None:
+    """Raise if nearly all values parse: the column holds numbers or dates, with a few bad cells."""
+    best, numbers = _best_reading(values)
+    is_read = ~np.isnan(numbers)
+    strays = values[~is_read]
     # Two ways of writing may be a mix of sources, as with kg and lb. More are codes: 1A to 30F.
-    second_best = max(sum(cell in numbers for cell in strays) for numbers in parsed.values())
-    words, readable = len(strays) - second_best, len(parsed[best]) + second_best
+    words = np.isnan(_best_reading(strays)[1]).sum()
+    readable = len(values) - words
     if words > max(min(FEW_STRAYS, readable), readable * STRAY_FRACTION):
         return
-    strays = strays or unread
-    if best.kind == "number":
-        are_whole = all(number.is_integer() for number in parsed[best].values())
-        have_digits = all(re.search(r"\d", as_text(cell)) for cell in strays)
-        are_bounds = have_digits and second_best <= FEW_STRAYS
-        most_levels = MAX_LEVELS_WITH_BOUNDS if are_bounds else MAX_LEVELS_WITH_WORDS
-        repeats_header = as_text(name) in map(as_text, strays)
-        if are_whole and not repeats_header and len(parsed[best]) <= most_levels:
-            return
-        if best == NUMBER and _are_codes(parsed[best]):
-            return
+    if best == NUMBER and _are_codes(values[is_read]):
+        return
+    texts = [as_text(cell) for cell in strays]
+    are_bounds = all(re.search(r"\d", text) for text in texts) and len(strays) - words <= FEW_STRAYS
+    are_whole = best.kind == "number" and all(number.is_integer() for number in numbers[is_read])
+    most_levels = MAX_LEVELS_WITH_BOUNDS if are_bounds else MAX_LEVELS_WITH_WORDS
+    if are_whole and is_read.sum() <= most_levels and as_text(name) not in texts:  # not a header
+        return
     held = "dates" if best.kind == "date" else best
     convert = "parse_dates= and date_format=" if best.kind == "date" else "converters="
     raise _Unclear(
@@ -196,14 +175,7 @@ def _refuse_strays(name: Any, distinct: Array, unread: list[Any]) -> None:
     )
 
 
-def _parse_where_possible(cells: list[Any]) -> dict[Reading, dict[Any, float]]:
-    """For each reading that fits any of these cells, the number in each cell that it fits."""
-    likely: dict[Reading, list[Any]] = {}
-    for cell in cells:
-        for reading in _readings_for(cell):
-            likely.setdefault(reading, []).append(cell)
-    parsed = {
-        reading: {c: x for c, x in zip(tried, reading.parse(as_array(tried))) if not np.isnan(x)}
-        for reading, tried in likely.items()
-    }
-    return {reading: numbers for reading, numbers in parsed.items() if numbers}
+def _best_reading(values: Array) -> tuple[Reading, Array]:
+    """The reading that fits the most values, and the numbers that it finds."""
+    tried = _try_readings(values) or {NUMBER: np.full(len(values), np.nan)}
+    return min(tried.items(), key=lambda item: np.isnan(item[1]).sum())

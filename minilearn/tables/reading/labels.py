@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,13 @@ from sklearn.exceptions import DataConversionWarning
 
 from minilearn.engine import Array, inputs, listing, to_pandas
 from minilearn.tables.reading.cells import as_text, is_blank, is_missing, map_cells
-from minilearn.tables.reading.levels import UNSEEN, Counts, Spellings, merge_spellings
+from minilearn.tables.reading.levels import (
+    UNSEEN,
+    USUAL_FRACTION,
+    Counts,
+    Spellings,
+    merge_spellings,
+)
 
 MAX_CLASSES = 1000
 PROPORTIONS = (
@@ -20,8 +26,8 @@ PROPORTIONS = (
     "its failures: fit(pd.concat([X, X]), np.repeat([1, 0], len(X)), "
     "sample_weight=np.concatenate([n * y, n * (1 - y)]))."
 )
+SAVED_KEYS = ("codes", "exact", "classes", "shares", "last")  # for the fields of `Labels`
 AFFIRMATIVE = {"yes", "y", "true", "t", "1", "positive", "pos"}  # these name a positive class
-USUAL_FRACTION = 0.9  # a spelling is a class's usual one if this fraction of its rows have it
 
 
 class NotClasses(ValueError):
@@ -79,14 +85,12 @@ class Contrasts(NamedTuple):
     base: Any
 
 
-@dataclass
-class Labels:
+@dataclass(eq=False)
+class Labels(Spellings):
     """The classes of y. They are numbered in sorted order, as scikit-learn's metrics expect."""
 
     classes: Array  # the usual spelling of each in training
     fractions: Array  # each class's fraction of the training weight
-    codes: dict[str, int]  # the class number of every spelling
-    exact: bool  # y was a pandas categorical, so spellings are not tidied
     last: int | None = None  # if that was ordered, the number of the class that it puts last
 
     @staticmethod
@@ -95,50 +99,47 @@ class Labels:
         values, exact = counts.values.tolist(), isinstance(dtype, pd.CategoricalDtype)
         if not exact:
             _check_discrete(values)
-        groups = merge_spellings(counts, "y", exact)  # for each class, the weight of each spelling
-        if len(groups) < 2:
+        texts, class_of = merge_spellings(counts, "y", exact)
+        if len(texts) < 2:
             raise NotClasses(f"y holds one class, {listing(values[:1])}. It needs two or more.")
-        if len(groups) > MAX_CLASSES:
+        if len(texts) > MAX_CLASSES:
             raise NotClasses(
                 f"y holds more than {MAX_CLASSES:,} classes, such as {listing(values, 3)}. "
                 "Check that it is the label column, and merge the rare classes."
             )
-        names = _class_names(groups)
+        weights = np.bincount(class_of, counts.weights)
+        commonest = np.unique(class_of, return_index=True)[1]
+        names = counts.values[commonest].tolist()
+        if (counts.weights[commonest] < USUAL_FRACTION * weights).any():
+            names = _tidied(names, texts)
         try:
             order = sorted(range(len(names)), key=names.__getitem__)
         except TypeError:  # a mixture of text and numbers
             order = sorted(range(len(names)), key=lambda k: str(names[k]))
-        names, groups = [names[k] for k in order], [groups[k] for k in order]
         if isinstance(dtype, np.dtype) and dtype.kind in "biuf":
-            classes = np.array(names, dtype)
+            classes = np.array(names, dtype)[order]
         else:
             is_numeric = len(set(map(type, names))) == 1 and type(names[0]) in (bool, int, float)
-            classes = np.fromiter(names, type(names[0]) if is_numeric else object)
-        fractions = np.array([sum(group.values()) for group in groups]) / counts.total
-        codes = {as_text(value, exact): k for k, group in enumerate(groups) for value in group}
+            classes = np.fromiter(names, type(names[0]) if is_numeric else object)[order]
+        numbers = np.argsort(order)[class_of].tolist()
+        codes = {as_text(value, exact): number for value, number in zip(values, numbers)}
         is_ordered = exact and dtype.ordered and len(classes) == 2
-        last = int(dtype.categories.get_indexer(names).argmax()) if is_ordered else None
-        return Labels(classes, fractions, codes, exact, last)
+        last = int(dtype.categories.get_indexer(classes).argmax()) if is_ordered else None
+        return Labels(codes, exact, classes, weights[order] / counts.total, last)
 
     def to_saved(self) -> dict[str, Any]:
-        return {
-            "classes": self.classes,
-            "shares": self.fractions,
-            "codes": self.codes,
-            "exact": self.exact,
-            "last": self.last,
-        }
+        return {key: getattr(self, field.name) for key, field in zip(SAVED_KEYS, fields(self))}
 
     @staticmethod
     def from_saved(saved: dict[str, Any]) -> Labels:
-        return Labels(*(saved[key] for key in ("classes", "shares", "codes", "exact", "last")))
+        return Labels(*(saved[key] for key in SAVED_KEYS))
 
     def number_of(self, positive: Any = None) -> int:
         """The positive class's index in `classes`. Unless one is named, it is the last in order."""
         if positive is None:
             return 1 if self.last is None else self.last
         check_two_classes("positive", len(self.classes))
-        if (k := Spellings(self.codes, self.exact)(positive)) == UNSEEN:
+        if (k := self.code_of(positive)) == UNSEEN:
             raise ValueError(
                 f"positive is {positive!r}, but the classes are {listing(self.classes)}. "
                 "Use one of them."
@@ -155,7 +156,7 @@ class Labels:
     def swapped(self) -> Labels:
         """Two classes, numbered the other way round."""
         codes = {text: 1 - k for text, k in self.codes.items()}
-        return Labels(self.classes[::-1], self.fractions[::-1], codes, self.exact)
+        return Labels(codes, self.exact, self.classes[::-1], self.fractions[::-1])
 
     def contrasts(self, positive: Any = None) -> Contrasts:
         """The log-odds of the positive class against the other, or of each against the first."""
@@ -167,7 +168,7 @@ class Labels:
 
     def read(self, y: Any) -> Array:
         """Each label's class number, or UNSEEN."""
-        return map_cells(Spellings(self.codes, self.exact), y, np.int16)
+        return map_cells(self.code_of, y, np.int16)
 
     def unknown(self, y: Any, unseen: Array) -> ValueError:
         """The error for the labels that the mask `unseen` marks."""
@@ -189,17 +190,9 @@ def _check_discrete(values: list[Any]) -> None:
         )
 
 
-def _class_names(groups: list[dict[Any, float]]) -> list[Any]:
-    """Each class's usual spelling, or tidied spellings if some class has no usual one.
-
-    Tidied names are put in lower case if that is needed for them to sort alphabetically.
-    """
-    names = [next(iter(group)) for group in groups]
-    if all(
-        group[name] >= USUAL_FRACTION * sum(group.values()) for name, group in zip(names, groups)
-    ):
-        return names
-    names = [as_text(name) if isinstance(name, str) else name for name in names]
-    lower = [name.lower() if isinstance(name, str) else name for name in names]
-    is_alphabetical = sorted(map(str, names)) == sorted(map(str, names), key=str.lower)
-    return names if is_alphabetical or len(set(lower)) < len(names) else lower
+def _tidied(names: list[Any], texts: Array) -> list[Any]:
+    """Each class's normalised text, in lower case if only that makes them sort alphabetically."""
+    lower = [text.lower() for text in texts]
+    if lower != sorted(lower) and len(set(lower)) == len(lower):
+        texts = np.array(lower, object)
+    return [text if isinstance(name, str) else name for name, text in zip(names, texts)]

@@ -6,20 +6,14 @@ import warnings
 import zlib
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from minilearn.engine import Array, listing
-from minilearn.tables.reading.cells import (
-    as_array,
-    as_list,
-    as_text,
-    factorize,
-    is_blank,
-    map_cells,
-)
+from minilearn.tables.reading import cells
+from minilearn.tables.reading.cells import as_text
 
 UNSEEN = -1  # the code of a value that belongs to no level
 MISSING, OTHER = "(missing)", "(other)"  # the names of the blank level and of the pool
@@ -59,7 +53,7 @@ class Counts:
     @staticmethod
     def of(values: Any, weights: Array | None = None, rows: Array | None = None) -> Counts:
         """`rows` is the number of rows that each cell stands for, if that is not 1."""
-        codes, distinct = factorize(values)
+        codes, distinct = cells.factorize(values)
         codes += 1  # missing values now have the code 0
         rows = weights > 0 if rows is None and weights is not None else rows
         rows = np.bincount(codes, rows, len(distinct) + 1)
@@ -68,9 +62,9 @@ class Counts:
         if len(kept) > MOST_COUNTED:  # break ties at random, to list values from all over
             np.random.default_rng(0).shuffle(kept)
         kept = kept[np.argsort(-weights[kept], kind="stable")[:MOST_COUNTED]]
-        cells = np.full(len(kept), None, object)
-        cells[kept > 0] = as_array(as_list(distinct.take(kept[kept > 0] - 1)))
-        return Counts(cells, weights[kept], rows[kept].astype(int), float(weights.sum()))
+        listed = np.full(len(kept), None, object)
+        listed[kept > 0] = cells.as_array(cells.as_list(distinct.take(kept[kept > 0] - 1)))
+        return Counts(listed, weights[kept], rows[kept].astype(int), float(weights.sum()))
 
     def __add__(self, other: Counts) -> Counts:
         both = Counts.of(
@@ -84,30 +78,22 @@ class Counts:
 def loose_form(text: str) -> str:
     """The text without its case, final full stop or leading zeros, and with booleans as digits."""
     text = text.casefold().removesuffix(".")
-    if text.isdigit():
-        return text.lstrip("0") or "0"
-    return {"true": "1", "false": "0"}.get(text, text)
+    return (text.lstrip("0") or "0") if text.isdigit() else cells.BOOLEANS.get(text, text)
 
 
-def merge_spellings(counts: Counts, name: str, exact: bool) -> list[dict[Any, float]]:
-    """Group the values into levels. Each group maps its values to their weights, heaviest first."""
-    by_text: dict[str, dict[Any, float]] = {}
-    weighted = zip(counts.values.tolist(), counts.weights.tolist())
-    for value, weight in sorted(weighted, key=lambda item: (-item[1], str(item[0]))):
-        by_text.setdefault(as_text(value, exact), {})[value] = weight
-    by_loose_form: dict[str, list[str]] = {}
-    for text in by_text:
-        by_loose_form.setdefault(text if exact else loose_form(text), []).append(text)
-    groups = []
-    kept_apart: list[str] = []
-    for texts in by_loose_form.values():
-        if len(texts) == 1:
-            groups.append(by_text[texts[0]])
-        elif _case_is_accidental({text: sum(by_text[text].values()) for text in texts}):
-            groups.append({v: w for text in texts for v, w in by_text[text].items()})
+def merge_spellings(counts: Counts, name: str, exact: bool) -> tuple[Array, Array]:
+    """Each level's usual spelling, in sorted order, and the level of each of the counted values."""
+    texts = [as_text(value, exact) for value in counts.values]
+    by_loose_form: dict[str, dict[str, float]] = {}
+    for text, weight in zip(texts, counts.weights.tolist()):
+        weights = by_loose_form.setdefault(text if exact else loose_form(text), {})
+        weights[text] = weights.get(text, 0) + weight
+    usual, kept_apart = dict[str, str](), list[str]()
+    for weights in by_loose_form.values():
+        if _are_one_word(weights):
+            usual |= dict.fromkeys(weights, max(sorted(weights), key=weights.__getitem__))
         else:
-            groups += [by_text[text] for text in texts]
-            kept_apart += texts
+            kept_apart += weights
     # Among identifiers, some differ only in case by chance, and that deserves no warning.
     if kept_apart and len(counts.values) < counts.weights.sum() / 2:
         warnings.warn(
@@ -115,10 +101,10 @@ def merge_spellings(counts: Counts, name: str, exact: bool) -> list[dict[Any, fl
             "merge them, use .str.lower(); to confirm them, use .astype('category').",
             stacklevel=2,
         )
-    return groups
+    return np.unique(cells.as_array([usual.get(text, text) for text in texts]), return_inverse=True)
 
 
-def _case_is_accidental(weights: dict[str, float]) -> bool:
+def _are_one_word(weights: dict[str, float]) -> bool:
     """Whether spellings are one word, as Yes and YES are, and not codes such as AA, Aa and aa."""
     word = loose_form(next(iter(weights)))
     if word in SHORT_WORDS or max(weights.values()) >= USUAL_FRACTION * sum(weights.values()):
@@ -132,11 +118,12 @@ def _case_is_accidental(weights: dict[str, float]) -> bool:
     return len(unusual) <= (1 if len(letters) > LONGEST_CODE else 0)
 
 
+@dataclass(eq=False)
 class Spellings:
     """Finds a cell's code by its text, or else by its loose form if only one level has that."""
 
-    def __init__(self, codes: dict[str, int], exact: bool) -> None:
-        self.codes, self.exact = codes, exact
+    codes: dict[str, int]  # the level of each spelling
+    exact: bool  # the column was a pandas categorical, whose values are not normalised
 
     @cached_property
     def by_letters(self) -> dict[str, int]:
@@ -147,7 +134,7 @@ class Spellings:
                 found[loose] = UNSEEN
         return found
 
-    def __call__(self, value: Any) -> int:
+    def code_of(self, value: Any) -> int:
         text = as_text(value, self.exact)
         if text in self.codes:
             return self.codes[text]
@@ -156,31 +143,28 @@ class Spellings:
 
 
 @dataclass(eq=False)
-class Levels:
+class Levels(Spellings):
     """How the cells of one column are read as the codes of levels."""
 
     names: list[str]
     fractions: Array  # of the training weight, for each level
-    codes: dict[str, int]  # the level of each spelling, both normalised and as it was written
     has_pool: bool  # the last level takes every value that is not in `codes`
     rare_fraction: float  # of new rows, that are expected to have a value which is not in `codes`
-    exact: bool  # the column was a pandas categorical, whose values are not normalised
     is_ordered: bool
     outlines: list[Any]  # only in files of formats 1 and 2: see `_has_outline`
 
-    @cached_property
-    def spellings(self) -> Spellings:
-        return Spellings(self.codes, self.exact)
+    def spellings(self, value: Any) -> int:  # SHIM
+        return self.code_of(value)
 
-    def find(self, value: Any) -> int:
-        """The code of a cell's level, or UNSEEN."""
-        code = self.spellings(value)
+    def read(self, values: Any) -> Array:
+        """The code of each cell's level, or UNSEEN."""
+        return cells.map_cells(self._code_or_pool, values, np.min_scalar_type(-len(self.names) - 1))
+
+    def _code_or_pool(self, value: Any) -> int:
+        code = self.code_of(value)
         if code == UNSEEN and (self.has_pool or (self.outlines and self._has_outline(value))):
             return len(self.names) - 1
         return code
-
-    def read(self, values: Any) -> Array:
-        return map_cells(self.find, values, np.min_scalar_type(-len(self.names) - 1))
 
     def _has_outline(self, value: Any) -> bool:
         """Format 2 knew a pooled value by its ends and its length, and format 1 by a checksum."""
@@ -194,15 +178,6 @@ class Levels:
     @staticmethod
     def from_saved(saved: dict[str, Any]) -> Levels:
         return Levels(*(saved[field.name] for field in fields(Levels)))
-
-
-class _Group(NamedTuple):
-    """The values that spell one level."""
-
-    texts: list[str]  # normalised, with the usual one first
-    values: dict[Any, float]
-    weight: float
-    observations: float
 
 
 def learn_levels(
@@ -221,55 +196,57 @@ def learn_levels(
     observations = counts.weights if weight_kind == "counts" else counts.rows
     recurs = observations >= max(2, min_count)
     if not min_count:  # blanks alone must not turn every name in the column into a level
-        recurs &= ~is_blank(counts.values)
+        recurs &= ~cells.is_blank(counts.values)
     matches = observations[recurs] @ (observations[recurs] - 1.0)
     is_identifier = matches < FEWEST_MATCHES * max(counts.total, observations.sum())
     if is_identifier and not is_named and len(counts.values) > 1:
         return None, IDENTIFIER
     min_count = min_count if recurs.any() else 0  # one pool of all the rows would be a constant
     exact = isinstance(dtype, pd.CategoricalDtype)
-    count_of, groups = dict(zip(counts.values.tolist(), observations.tolist())), []
-    for values in merge_spellings(counts, f"column {name!r}", exact):
-        texts = list(dict.fromkeys(as_text(value, exact) for value in values))
-        groups.append(_Group(texts, values, sum(values.values()), sum(count_of[v] for v in values)))
-    if len(groups) == 1:
-        return None, "empty" if groups[0].texts == [""] else "constant"
-    groups.sort(key=lambda group: (-group.weight, group.texts[0]))
-    kept = [group for group in groups if group.observations >= min_count][:max_levels]
+    texts, level_of = merge_spellings(counts, f"column {name!r}", exact)
+    if len(texts) == 1:
+        return None, "constant" if texts[0] else "empty"
+    weights, observations = (
+        np.bincount(level_of, counts.weights),
+        np.bincount(level_of, observations),
+    )
+    heaviest = np.argsort(-weights, kind="stable")
+    kept = heaviest[observations[heaviest] >= min_count][:max_levels]
     if len(kept) > MOST_LEVELS:
         raise ValueError(
             f"Column {name!r} has more than {MOST_LEVELS:,} levels, which is the limit. Pool the "
             f"rarer ones with max_levels={MOST_LEVELS} or a higher min_count, or drop the column."
         )
-    kept = groups if len(groups) == len(kept) + 1 else kept  # a pool of one would be no gain
+    kept = heaviest if len(texts) == len(kept) + 1 else kept  # a pool of one would be no gain
     if is_ordered := exact and bool(dtype.ordered):
         ranks = {as_text(value, exact): rank for rank, value in enumerate(dtype.categories)}
-        kept = sorted(kept, key=lambda group: ranks.get(group.texts[0], len(ranks)))
+        kept = kept[np.argsort([ranks.get(text, len(ranks)) for text in texts[kept]])]
 
-    names, weights = [g.texts[0] or MISSING for g in kept], [g.weight for g in kept]
+    names, fractions = [text or MISSING for text in texts[kept]], weights[kept] / counts.total
+    code_of_level = {level: code for code, level in enumerate(kept.tolist())}
+    found = zip(counts.values, level_of.tolist())
+    by_value = {value: code_of_level[level] for value, level in found if level in code_of_level}
+    codes = {as_text(value, exact): code for value, code in by_value.items()}
     reason = f"{len(kept):,} levels"
-    if merged := [group.texts for group in kept if len(group.texts) > 1]:
-        reason += "; spellings merged: " + "; ".join(listing(texts) for texts in merged[:3])
-    if pooled := len(groups) - len(kept):
-        names, weights = [*names, OTHER], [*weights, counts.total - sum(weights)]
-        reason += f"; {pooled:,} rare ones pooled as one more, {OTHER}"
-    # Good and Turing's estimate: the rows whose value the other rows would not have made a level.
-    is_rare = [group.observations < max(min_count, 1) + 1 for group in kept] + [True] * bool(pooled)
-    fractions = np.array(weights) / counts.total
-    rare = float(fractions[is_rare].sum())
-    codes = _codes(kept, exact)
-    return Levels(names, fractions, codes, pooled > 0, rare, exact, is_ordered, []), reason
-
-
-def _codes(groups: list[_Group], exact: bool) -> dict[str, int]:
-    """The level of each spelling, and of what another CSV reader makes of the same file."""
-    codes = {text: code for code, group in enumerate(groups) for text in group.texts}
+    if merged := [text for text, code in codes.items() if text and text != names[code]]:
+        reason += f"; spellings merged with a more usual one: {listing(merged)}"
     if not exact:  # SQL cannot normalise text, so it needs the spellings as they were written
-        for code, group in enumerate(groups):
-            codes |= {value.strip(): code for value in group.values if isinstance(value, str)}
-    find = Spellings(codes, exact=False)
+        codes |= {value.strip(): code for value, code in by_value.items() if isinstance(value, str)}
+    # Good and Turing's estimate: the rows whose value the other rows would not have made a level.
+    rare = fractions[observations[kept] < max(min_count, 1) + 1].sum()
+    if pooled := len(texts) - len(kept):
+        names, fractions = [*names, OTHER], np.append(fractions, 1 - fractions.sum())
+        rare += fractions[-1]
+        reason += f"; {pooled:,} rare ones pooled as one more, {OTHER}"
+    codes |= _synonyms(codes)
+    return Levels(codes, exact, names, fractions, pooled > 0, float(rare), is_ordered, []), reason
+
+
+def _synonyms(codes: dict[str, int]) -> dict[str, int]:
+    """The level of each word that another CSV reader makes of the same file, if that is new."""
+    find = Spellings(codes, exact=False).code_of
     synonyms = dict.fromkeys(READ_AS_MISSING, find(""))
     for yes, no in READ_AS_BOOLEANS:
         if UNSEEN not in (find(yes), find(no)):
             synonyms |= {"True": find(yes), "true": find(yes), "False": find(no), "false": find(no)}
-    return codes | {text: code for text, code in synonyms.items() if code != UNSEEN == find(text)}
+    return {text: code for text, code in synonyms.items() if code != UNSEEN == find(text)}

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from minilearn.tables import sql
-from minilearn.tables.reading import amounts, dates
+from minilearn.tables.reading import dates, readings
 from minilearn.tables.reading.cells import MISSING_NUMBERS
 from minilearn.tables.reading.levels import READ_AS_MISSING, UNSEEN, Levels
 from minilearn.tables.reading.readings import Reading
@@ -114,7 +114,7 @@ def _is_typed(cell: str) -> str:
 
 
 def _amount(text: str, reading: Reading, parts: Parts) -> str:
-    """An amount such as ($1,200.50) or 50 m², in the forms that `amounts.as_amount` reads."""
+    """An amount such as ($1,200.50) or 50 m², in the forms that `Reading` reads."""
     units = {c: unicodedata.normalize("NFKC", c) for c in UNIT_SIGNS}
     changes = {c: normal for c, normal in units.items() if normal in reading.suffix}
     # < and > stand for the currency and the unit, since a unit may hold a digit, as m2 does.
@@ -127,7 +127,7 @@ def _amount(text: str, reading: Reading, parts: Parts) -> str:
     sign = sql.Joins().lookup(f"REPLACE(REPLACE({text}, {digits}, '#'), ' ', '')", signs, "NULL")
     # If training left the decimal mark open, Python reads 1.5 and 1,5, and refuses 1.500.
     decimal, is_open = reading.formats[0], len(reading.formats) > 1
-    marks = dict.fromkeys(amounts.THOUSANDS[decimal] + "\u2019", "_") | {decimal: "."}
+    marks = dict.fromkeys(readings.THOUSANDS[decimal] + "\u2019", "_") | {decimal: "."}
     marks |= {",": ".", ".": "."} if is_open else {}
     number = _replaced(digits, {"_": "?", "g": "?"} | marks)
     # In the shape, each digit is 0 and each group of thousands or lakhs is g: 1,234.5 is 0g.0.
@@ -194,7 +194,7 @@ def as_level(levels: Levels, cell: str, parts: Parts, joins: sql.Joins) -> str:
     """
     if any("\0" in spelling for spelling in levels.codes):
         raise NotInSql("has a level with a NUL character, which SQL cannot hold. Remove it.")
-    by_form = {k: DOUBTFUL if c == UNSEEN else c for k, c in levels.spellings.by_letters.items()}
+    by_form = {k: DOUBTFUL if c == UNSEEN else c for k, c in levels.by_letters.items()}
     booleans = {word: by_form[digit] for word, digit in BOOLEANS.items() if digit in by_form}
     # pandas reads n/a as missing, and a database may hold Yes or Y as true. Such a word is in doubt
     # unless training has given it a code.
@@ -213,7 +213,7 @@ def as_level(levels: Levels, cell: str, parts: Parts, joins: sql.Joins) -> str:
     value, by_value = _values(forms, cell, text, parts)
     if value:
         if any(number % 1 for number in by_value):  # SQLite's text of a fraction has lost digits
-            codes = {k: c for k, c in codes.items() if amounts.as_number(k) not in by_value}
+            codes = {k: c for k, c in codes.items() if readings.as_number(k) not in by_value}
         # A new whole number is surely no level. A new fraction may be a level that was rounded.
         if_new = f"CASE WHEN {value} = FLOOR({value}) THEN {unknown} ELSE {DOUBTFUL} END"
         found = joins.lookup(value, by_value, if_new)
@@ -273,7 +273,7 @@ def _values(
         if not np.isnan(days := [dates.as_date(day + form.upper()) for form in forms]).any():
             value = _days(f"('{day}' || {text})", parts)
             return parts.name(2, value), _unambiguous(days, forms.values())
-    if not np.isfinite(numbers := np.array([amounts.as_number(form) for form in forms])).all():
+    if not np.isfinite(numbers := np.array([readings.as_number(form) for form in forms])).all():
         return "", {}
     codes = np.where(np.abs(numbers) >= EXACT_FLOATS, DOUBTFUL, list(forms.values()))
     # A fraction may have been a float32 in training, or may be one in the database.
