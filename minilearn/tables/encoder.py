@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from minilearn.engine import (
@@ -46,15 +46,15 @@ class TakesTables(BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan, tags.input_tags.sparse = True, not self._has_curves
+        tags.input_tags.allow_nan, tags.input_tags.sparse = True, self._curves is False
         return tags
 
     @property
-    def _has_curves(self) -> bool:
-        """`curves` is True, False, or the name or position of one column or of several."""
+    def _curves(self) -> Any:
+        """True, False, or the name or position of one column or of several."""
         if isinstance(self.curves, bool | np.bool_):
             return bool(self.curves)
-        return self.curves is not None and np.size(self.curves) > 0
+        return self.curves if self.curves is not None and np.size(self.curves) else False
 
     @property
     def n_features_in_(self) -> int:
@@ -89,11 +89,10 @@ class TakesTables(BaseEstimator):
         return pd.DataFrame(columns, pd.Index(encoding.names, name="column", tupleize_cols=False))
 
     def _survey(self, data: TrainingRows, standardize: bool, **more: Any) -> Survey:
-        is_switch = isinstance(self.curves, bool | np.bool_) or not self._has_curves
-        curves = self._has_curves if is_switch else self.curves
         most = None if self.max_levels is None else check_count("max_levels", self.max_levels)
         least = None if self.min_count is None else check_amount("min_count", self.min_count)
-        return survey(data, Settings(self.categorical, curves, standardize, least, most, **more))
+        settings = Settings(self.categorical, self._curves, standardize, least, most, **more)
+        return survey(data, settings)
 
     def _warn_of_leaks(self, found: Survey, rows: int) -> None:
         encoding = found.encoding
@@ -190,13 +189,6 @@ class TableEncoder(TransformerMixin, TakesTables):
         check_is_fitted(self)
         encoding = self.encoding_
         if input_features is not None:
-            names = list(input_features)
-            if hasattr(self, "feature_names_in_") and names != encoding.given_names:
-                raise ValueError("input_features is not equal to feature_names_in_. Pass None.")
-            if len(names) != len(encoding.names):
-                raise ValueError(
-                    f"input_features should have length equal to number of features "
-                    f"({len(encoding.names)}), got {len(names)}."
-                )
-            encoding = replace(encoding, given_names=names)
+            names = OneToOneFeatureMixin.get_feature_names_out(self, input_features)  # checks them
+            encoding = replace(encoding, given_names=names.tolist())
         return np.array(encoding.coefficient_names, dtype=object)[encoding.reported]

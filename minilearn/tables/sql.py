@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-LONGEST_SUM = 100  # each + nests an expression deeper, and SQLite and DuckDB stop at 1,000
 LONGEST_CASE = 100  # a lookup with more keys is a join
 MOST_JOINS = 60  # in one SELECT; SQLite allows 64 tables
 
@@ -50,8 +49,8 @@ def real(value: float | str) -> str:
 
 
 def total(parts: Sequence[str], plus: str = " + ") -> str:
-    """The sum of the parts. A long sum is split in halves, to keep the expression shallow."""
-    if len(parts) <= LONGEST_SUM:
+    """The sum, split in halves. Each + nests deeper, and SQLite and DuckDB stop at 1,000 levels."""
+    if len(parts) <= 2:
         return plus.join(parts) or real(0)
     half = len(parts) // 2
     return f"({total(parts[:half], plus)}){plus}({total(parts[half:], plus)})"

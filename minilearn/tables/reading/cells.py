@@ -17,19 +17,15 @@ MISSING_NUMBERS = MISSING_TEXTS | {"-", "--", "\u2013", "\u2014", ".", "na", "n/
 MISSING_NUMBERS |= {"<na>", "nan", "nat", "null", "none", "missing", "unknown"}
 MISSING_NUMBERS |= {"#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}  # failed formulas
 BOOLEANS = {"true": "1", "false": "0"}
+EXACT = 2**53  # a float holds every whole number below this
 FEW_CELLS = 16  # up to this many, a Python loop is faster than one call to pandas
-SAMPLED_CELLS, DISTINCT_FRACTION = 20_000, 0.9  # see `are_mostly_distinct`
-
-
-def is_missing(value: Any) -> bool:
-    return value is None or value is pd.NA or value != value
+SAMPLED_CELLS = 20_000  # of a long column, which show how often its cells repeat
+DISTINCT_FRACTION = 0.9  # cells hardly repeat if they have this many values for each row
 
 
 def is_missing_number(value: Any) -> bool:
     """Whether the cell is a missing value in a column of numbers, dates or durations."""
-    if isinstance(value, str):
-        return as_text(value).lower() in MISSING_NUMBERS
-    return is_missing(value)
+    return as_text(value).lower() in MISSING_NUMBERS
 
 
 def is_blank(values: Any) -> Array:
@@ -46,7 +42,7 @@ def as_text(value: Any, exact: bool = False) -> str:
     because one blank cell makes pandas read the code 1 as 1.0.
     """
     if not isinstance(value, str):
-        if is_missing(value):
+        if value is None or value is pd.NA or value != value:
             return ""
         if isinstance(value, float | np.floating):
             return str(int(value) if float(value).is_integer() else float(value))

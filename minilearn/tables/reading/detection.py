@@ -23,7 +23,6 @@ from minilearn.tables.reading.readings import NUMBER, Reading, likely_readings
 PROBED_CELLS = 500  # distinct values, on which readings are tried first and strays are counted
 COMMONEST_CELLS = 20  # of those, which suggest the readings to try
 POINT_CURRENCIES = {"$", "£", "¥", "₹"}  # $1,200 is never a dollar and twenty cents
-FLOAT_DIGITS = 16  # a float64 keeps no more, so longer runs of digits are codes
 # A column holds levels if its words exceed both this count and this fraction of its other values.
 FEW_STRAYS, STRAY_FRACTION = 3, 0.25
 # Up to this many distinct integers are levels, if they are mixed with a word such as "never", or
@@ -117,18 +116,14 @@ def _with_years(reading: Reading, values: Array, days: Array) -> Reading:
     return replace(reading, first_year=dates.first_year_for(days[is_date]))
 
 
-def _are_codes(numbers: Iterable[Any]) -> bool:
-    """Whether all are digits, and padded with zeros (not just a stray 007) or very long."""
-    lengths, padded = set(), set()
-    for text in map(as_text, numbers):
-        if text.isdigit():
-            lengths.add(len(text))
-            if text[0] == "0" and len(text) > 1:
-                padded.add(len(text))
-        elif not is_missing_number(text):
-            return False
-    is_padded = bool(padded) and (len(lengths) == 1 or max(padded) > len("007"))
-    return is_padded or max(lengths) > FLOAT_DIGITS
+def _are_codes(numbers: Array) -> bool:
+    """Whether all are digits, and padded with zeros (not just a stray 007) or too long a number."""
+    if not all(as_text(number).isdigit() or is_missing_number(number) for number in numbers):
+        return False
+    texts = [text for text in map(as_text, numbers) if text.isdigit()]
+    padded = max((len(text) for text in texts if text.startswith("0")), default=0)
+    is_padded = padded > len("007") or (padded > 1 and all(len(text) == padded for text in texts))
+    return is_padded or max(map(float, texts)) > cells.EXACT
 
 
 def _ambiguity(name: Any, cell: str, readings: list[Reading]) -> str:

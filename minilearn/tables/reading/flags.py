@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from minilearn.engine import Array
+from minilearn.tables.reading.cells import DISTINCT_FRACTION
 
 ROW_NUMBERS = "likely row numbers"
 OUTLIERS = "some values lie far out"
@@ -17,9 +18,7 @@ _ID = r"(?i:(.*[ _.])?id|id[ _].*)|.*[a-z]I[dD]"
 _KEY = re.compile(_ID + r"|(?i:unnamed: [\d.]+|index|level_0|row[ _]?(id|names?|num|number|no)?)")
 _CODE = re.compile(_ID + r"|(?i:(.*[ _.])?(zip5?|(zip|post|postal)[ _]?code|fips|plz))|.*[a-z]Zip")
 
-DISTINCT_FRACTION = 0.9  # a column that is named like a key has this many values for each row
-FEWEST_ROWS = 20  # to flag row numbers under any other name
-FEWEST_MINORITY_ROWS = 10  # outside the largest class. With fewer, a perfect split may be luck
+FEWEST_ROWS = 10  # with fewer, row numbers or a perfect split of the classes may be luck
 MISTAKES = 0.01  # for each minority row, that a column may make and still give the label away
 ROWS_PER_VALUE = 5  # with fewer, the rows of a value often have one class by chance
 
@@ -53,7 +52,7 @@ def give_label_away(x: Array, classes: Array) -> Array:
     """
     found, rows = np.zeros(len(x), bool), len(classes)
     minority, k = rows - np.bincount(classes).max(initial=0), int(classes.max(initial=0)) + 1
-    if minority < FEWEST_MINORITY_ROWS:
+    if minority < FEWEST_ROWS:
         return found
     order = np.argsort(x, axis=1)
     x, sorted_classes = np.take_along_axis(x, order, 1), classes[order]

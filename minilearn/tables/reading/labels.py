@@ -11,7 +11,7 @@ import pandas as pd
 from sklearn.exceptions import DataConversionWarning
 
 from minilearn.engine import Array, inputs, listing, to_pandas
-from minilearn.tables.reading.cells import as_text, is_blank, is_missing, map_cells
+from minilearn.tables.reading.cells import as_text, is_blank, map_cells
 from minilearn.tables.reading.levels import (
     UNSEEN,
     USUAL_FRACTION,
@@ -172,8 +172,7 @@ class Labels(Spellings):
 
     def unknown(self, y: Any, unseen: Array) -> ValueError:
         """The error for the labels that the mask `unseen` marks."""
-        labels = pd.unique(np.asarray(y, object)[unseen])
-        found = [label for label in labels if not is_missing(label)]
+        found = pd.Index(y, dtype=object)[unseen].dropna().unique()
         return ValueError(
             f"y holds {listing(found)}, but the classes in training were {listing(self.classes)}. "
             "Spell the labels as they were then, or drop those rows."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
@@ -118,6 +119,14 @@ def _are_one_word(weights: dict[str, float]) -> bool:
     return len(unusual) <= (1 if len(letters) > LONGEST_CODE else 0)
 
 
+def unambiguous(pairs: Iterable[tuple[Any, int]], conflict: int) -> dict[Any, int]:
+    """The code that goes with each key, or `conflict` for a key that has several."""
+    found: dict[Any, int] = {}
+    for key, code in pairs:
+        found[key] = code if found.get(key, code) == code else conflict
+    return found
+
+
 @dataclass(eq=False)
 class Spellings:
     """Finds a cell's code by its text, or else by its loose form if only one level has that."""
@@ -126,20 +135,16 @@ class Spellings:
     exact: bool  # the column was a pandas categorical, whose values are not normalised
 
     @cached_property
-    def by_letters(self) -> dict[str, int]:
+    def _by_loose_form(self) -> dict[str, int]:
         """The code of each loose form, or UNSEEN where several levels share the form."""
-        found: dict[str, int] = {}
-        for text, code in self.codes.items():
-            if found.setdefault(loose := loose_form(text), code) != code:
-                found[loose] = UNSEEN
-        return found
+        return unambiguous(((loose_form(text), code) for text, code in self.codes.items()), UNSEEN)
 
     def code_of(self, value: Any) -> int:
         text = as_text(value, self.exact)
         if text in self.codes:
             return self.codes[text]
         is_literal = self.exact and isinstance(value, str)
-        return UNSEEN if is_literal else self.by_letters.get(loose_form(text), UNSEEN)
+        return UNSEEN if is_literal else self._by_loose_form.get(loose_form(text), UNSEEN)
 
 
 @dataclass(eq=False)

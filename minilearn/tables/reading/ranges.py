@@ -7,7 +7,7 @@ the middle third of a column's distinct values, so that repeating a code does no
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from minilearn.engine import Array, is_sparse, matrix
 
 FENCE = 15  # widths of the middle third, which for a normal column is 13 standard deviations
 FEWEST_CELLS = 10  # that are neither 0 nor missing. A column with fewer has no fences
-JOINED_ROWS = 32
+JOINED_ROWS = 32  # see `_reduce_rows`
 
 
 def unbounded(columns: int) -> Array:
@@ -42,22 +42,18 @@ class Extremes:
 
 
 def _reduce_rows(function: np.ufunc, x: Array) -> Array:
-    """`function.reduce(x)`. NumPy is twice as fast on long rows, so short ones are joined first."""
+    """`function.reduce(x)`. NumPy is much faster on long rows, so short ones are joined first."""
     if x.flags.c_contiguous and (joined := len(x) // JOINED_ROWS * JOINED_ROWS) and x.size:
         partial = function.reduce(x[:joined].reshape(-1, JOINED_ROWS, x.shape[1]))
         x = np.concatenate([partial, x[joined:]])
     return function.reduce(x, initial=np.nan)
 
 
-class Fences(NamedTuple):
-    """Both are infinite for a column that has too few values to judge."""
+def fences_of(sample: Any) -> tuple[Array, Array]:
+    """The fences of a dense or sparse sample, and its least and greatest value within them.
 
-    fences: Array
-    usual: Array  # the least and the greatest value of the sample that lie within the fences
-
-
-def fences_of(sample: Any) -> Fences:
-    """From a dense or sparse sample of the rows, with NaN for missing values."""
+    Both are infinite for a column that has too few values to judge.
+    """
     values, columns, nonzero, present = _distinct_values(sample)
     fences, usual = unbounded(sample.shape[1]), unbounded(sample.shape[1])
     distinct = np.bincount(columns, minlength=sample.shape[1])
@@ -76,7 +72,7 @@ def fences_of(sample: Any) -> Fences:
     below = np.bincount(columns[values < fences[0, columns]], minlength=len(distinct))
     above = np.bincount(columns[values > fences[1, columns]], minlength=len(distinct))
     usual[:, judged] = values[first + below[judged]], values[last - above[judged]]
-    return Fences(fences, usual)
+    return fences, usual
 
 
 def _distinct_values(sample: Any) -> tuple[Array, Array, Array, Any]:

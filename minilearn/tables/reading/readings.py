@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from minilearn.engine import Array
+from minilearn.engine import Array, listing
 from minilearn.tables.reading import cells, dates
 
 THOUSANDS = {".": ", '", ",": ". '"}  # for each decimal mark, the separators that go with it
@@ -23,10 +23,6 @@ _AFFIXES = re.compile(
     r"[-+(]?([A-Z]{0,2}[$€£¥₹]|USD|EUR|GBP|CHF|JPY|INR|CAD|AUD|)[-( ]*[\d.,' ]*\d\)? ?"
     r"([%$€£¥₹]|(?:[^\W\d_]|[°/]){1,8}[23]?|)\)?"
 )
-
-
-class UnreadableCell(ValueError):
-    """Its arguments are the position of the first such cell, and the cell."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +44,11 @@ class Reading:
         """The reading of a typed column. None for text, objects and categoricals."""
         return Reading(_DTYPE_KINDS[dtype.kind]) if dtype.kind in _DTYPE_KINDS else None
 
-    def read(self, values: Any) -> Array:
-        """The column in float64, with NaN for missing values. Dates and durations are in days."""
+    def read(self, values: Any, first_row: int = 0) -> Array:
+        """The column in float64, with NaN for missing values. Dates and durations are in days.
+
+        The message about a cell that cannot be read is meant to follow the column's name.
+        """
         values = cells.as_array(values)
         if _DTYPE_KINDS.get(values.dtype.kind) == self.kind:
             return np.asarray(values, float) if self.kind == "number" else dates.days(values)
@@ -60,7 +59,8 @@ class Reading:
             numbers[left] = plain.parse(values[left])
             is_missing = cells.map_cells(cells.is_missing_number, values[left], bool)
             if len(unread := left[np.isnan(numbers[left]) & ~is_missing]):
-                raise UnreadableCell(int(unread[0]), *cells.as_list(values[unread[:1]]))
+                cell = listing(cells.as_list(values[unread[:1]]))
+                raise ValueError(f"holds {self}, but row {first_row + unread[0]} has {cell}.")
         return numbers
 
     def parse(self, values: Any) -> Array:

@@ -11,11 +11,10 @@ import pandas as pd
 from sklearn.utils import check_array
 
 from minilearn.engine import Array, inputs, is_sparse, listing, to_pandas
-from minilearn.tables.reading.cells import FEW_CELLS, as_array, is_arrow_dictionary, is_blank
-from minilearn.tables.reading.readings import NUMBER, Reading, UnreadableCell
+from minilearn.tables.reading.cells import EXACT, FEW_CELLS, as_array, is_arrow_dictionary, is_blank
+from minilearn.tables.reading.readings import NUMBER, Reading
 
 PREAMBLES = ("sep=", "```")  # the first lines of Excel's files, and of a table copied from Markdown
-EXACT = 2**53  # a float holds every whole number below this
 
 
 class Table:
@@ -84,15 +83,10 @@ class Table:
                 return self.X.to_numpy(np.float32 if dtypes == {np.dtype("float32")} else float)
         matrix, problems = np.empty((self.rows, len(columns)), order="F"), []
         for j, i in enumerate(columns):
-            reading = readings.get(j, NUMBER)
             try:
-                matrix[:, j] = reading.read(self.column(i))
-            except UnreadableCell as error:
-                row, cell = error.args
-                problems.append(
-                    f"Column {self.name(i)!r} holds {reading}, but row {self.first_row + row} has "
-                    f"{listing([cell])}."
-                )
+                matrix[:, j] = readings.get(j, NUMBER).read(self.column(i), self.first_row)
+            except ValueError as problem:
+                problems.append(f"Column {self.name(i)!r} {problem}")
         if problems:
             raise ValueError(
                 "\n".join(problems) + " Write such cells as in training, or see read_csv's "

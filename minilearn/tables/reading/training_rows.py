@@ -39,10 +39,10 @@ class TrainingRows:
         They are scaled to add up to the effective sample size, so that they bring no more evidence
         than the rows hold.
         """
-        rows = self.rows if weights is None else self.rows.map(partial(_with_weights, weights))
-        rows = rows.map(partial(_scaled, self.count / self.total))  # so that squares stay finite
+        # The first scaling keeps the squares of the weights finite.
+        rows = self.rows.map(partial(_reweighted, weights, self.count / self.total))
         by_class = pd.concat(rows.reduce(_class_sums)).groupby(level=0, sort=False).sum()
-        scaled = rows.map(partial(_scaled, 1 / design_effect(*by_class.to_numpy().T)))
+        scaled = rows.map(partial(_reweighted, None, 1 / design_effect(*by_class.to_numpy().T)))
         return TrainingRows(scaled, self.count, self.total, "sampling", copies)
 
 
@@ -120,21 +120,16 @@ def _totals(batch: Batch) -> tuple[int, float, int, list[Any]]:
 
 def _class_sums(batch: Batch) -> list[pd.DataFrame]:
     """Each label's sum of weights and of squared weights. Without labels there is one class."""
-    weights = _weights(batch)
-    labels = np.zeros(len(weights)) if batch.y is None else np.asarray(batch.y)
-    return [pd.DataFrame({1: weights, 2: weights**2}).groupby(labels, sort=False).sum()]
+    labels = np.zeros(batch.x.shape[0]) if batch.y is None else np.asarray(batch.y)
+    weights = pd.Series(batch.weights)
+    return [pd.concat([weights, weights**2], axis=1).groupby(labels, sort=False).sum()]
 
 
-def _weights(batch: Batch) -> Array:
-    return np.ones(batch.x.shape[0]) if batch.weights is None else batch.weights
-
-
-def _scaled(factor: float, batch: Batch) -> Batch:
-    return batch._replace(weights=factor * _weights(batch))
-
-
-def _with_weights(weights: Array, batch: Batch) -> Batch:
-    return batch._replace(weights=weights[batch.first_row :][: batch.x.shape[0]])
+def _reweighted(all_weights: Array | None, factor: float, batch: Batch) -> Batch:
+    """The batch with its part of `all_weights`, or else with its own weights, times `factor`."""
+    count = batch.x.shape[0]
+    weights = batch.weights if all_weights is None else all_weights[batch.first_row :][:count]
+    return batch._replace(weights=factor * (np.ones(count) if weights is None else weights))
 
 
 def _copied(batch: Batch) -> Batch:
