@@ -12,8 +12,7 @@ import numpy as np
 from minilearn.engine.checks import Array, NotFiniteError, listing
 from minilearn.engine.forward import EVALUATION
 from minilearn.engine.links import Output, output_of
-from minilearn.engine.matrix import matrix
-from minilearn.engine.moments import Moments
+from minilearn.engine.matrix import Moments, matrix
 from minilearn.engine.primitives import sigmoid, softmax, weighted_sum
 from minilearn.engine.rows import Batch, InMemory
 from minilearn.losses import BCELoss, CrossEntropyLoss, Loss, ZeroOneLoss, row_losses

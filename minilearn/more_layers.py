@@ -10,8 +10,7 @@ import numpy as np
 from minilearn import refusals
 from minilearn.engine.checks import Array, Seed, check_amount, check_count, check_fraction
 from minilearn.engine.forward import current
-from minilearn.engine.frames import to_pandas
-from minilearn.engine.inputs import column_names
+from minilearn.engine.inputs import column_names, to_pandas
 from minilearn.engine.matrix import is_sparse
 from minilearn.engine.primitives import dropout, look_up
 from minilearn.engine.sources import column_moments

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,14 +11,14 @@ import numpy as np
 
 from minilearn import refusals
 from minilearn.engine import inputs, sources
+from minilearn.engine.budgets import HEAD_ROWS
 from minilearn.engine.calling import columns_for
 from minilearn.engine.checks import Array, is_built_in
 from minilearn.engine.forward import EVALUATION, Call, ForwardPass, Mode
 from minilearn.engine.layout import Layout, layout_of
 from minilearn.engine.links import Output, output_of
 from minilearn.engine.matrix import matrix
-from minilearn.engine.rows import Batch, Rows
-from minilearn.engine.stream import Stream
+from minilearn.engine.rows import Batch, InMemory, Rows
 from minilearn.engine.watch import Reachable
 from minilearn.losses import Loss, row_losses
 
@@ -51,22 +52,14 @@ def checked_data(model: Any, loss: Loss, X: Any, y: Any, weights: Any) -> Data:
     """The user's data as `Rows` for this model and loss. Prepared `Rows` count as checked."""
     layout, columns = layout_of(model), None
     is_stream = y is None and weights is None and not (hasattr(X, "shape") or isinstance(X, Rows))
-    rows = Stream(X) if is_stream else sources.rows_of(X, y, weights)
-    if is_new := not rows.total:
+    rows = sources.Stream(X) if is_stream else sources.rows_of(X, y, weights)
+    if not rows.total:
         columns = columns_for(model, rows.example)
-        rows = rows.map(partial(sources.as_numeric, columns)).prepared()
-        if len(rows.shape) == 2 and model.input_width not in (None, rows.shape[1]):
-            raise ValueError(
-                f"X has shape {rows.shape}, but the model takes {model.input_width} columns. "
-                f"Pass those columns, or begin the model with Linear({rows.shape[1]}, ...)."
-            )
-        _check_cells(columns, rows.head)
+        rows = rows.map(PartChecker(model, loss, columns)).prepared()
     head = rows.head
     with np.errstate(all="ignore"):
         output, rows.widest = _try_model(layout, loss, head)
         rows.work = layout.size
-        if is_new:
-            rows.require(partial(_check_block, columns, loss, output.shape[1]))
         is_noisy = not layout.is_built_in and _check_model(layout, head)
         if not is_built_in(loss):
             _check_loss(layout, loss, output, head.y)
@@ -86,13 +79,34 @@ def match_columns(objective: Any, remember: bool = False) -> None:
         objective.model.columns = columns
 
 
-def _check_cells(columns: list[Any] | None, block: Batch) -> None:
-    inputs.check_finite(block.x, "X", block.first_row, columns)
+@dataclass
+class PartChecker:
+    """Turns a part of the data into numbers, and refuses bad cells and labels in it."""
 
+    model: Any
+    loss: Loss
+    columns: list[Any] | None
+    outputs: int = 0  # the model's, which are found from the first part
 
-def _check_block(columns: list[Any] | None, loss: Loss, outputs: int, block: Batch) -> None:
-    _check_cells(columns, block)
-    loss.check(block.y, outputs)
+    @np.errstate(all="ignore")
+    def __call__(self, part: Batch) -> Batch:
+        part, width = sources.as_numeric(self.columns, part), self.model.input_width
+        if part.x.ndim == 2 and width not in (None, part.x.shape[1]):
+            raise ValueError(
+                f"X has shape {part.x.shape}, but the model takes {width} columns. "
+                f"Pass those columns, or begin the model with Linear({part.x.shape[1]}, ...)."
+            )
+        if not self.outputs:
+            inputs.check_total(len(part.y), 1)
+            head = part.block(slice(0, min(HEAD_ROWS, len(part.y))))
+            inputs.check_finite(head.x, "X", head.first_row, self.columns)
+            self.outputs = _try_model(layout_of(self.model), self.loss, head)[0].shape[1]
+        InMemory(part).sum(self._check_block)
+        return part
+
+    def _check_block(self, block: Batch) -> None:
+        inputs.check_finite(block.x, "X", block.first_row, self.columns)
+        self.loss.check(block.y, self.outputs)
 
 
 def _try_model(layout: Layout, loss: Loss, head: Batch) -> tuple[Array, int]:
