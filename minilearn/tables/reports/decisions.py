@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -20,9 +19,8 @@ DEFAULT_THRESHOLD = 0.5  # the threshold at which the likelier class is predicte
 
 def check_threshold(threshold: Any, classes: int) -> float:
     """The threshold as a float, if it suits a model of this many classes."""
-    if isinstance(threshold, bool) or not (
-        isinstance(threshold, Real) and 0 <= float(threshold) <= 1
-    ):
+    is_number = isinstance(threshold, Real) and not isinstance(threshold, bool)
+    if not (is_number and 0 <= threshold <= 1):
         raise ValueError(f"threshold must be a probability from 0 to 1, not {threshold!r}.")
     if threshold != DEFAULT_THRESHOLD:
         check_two_classes("threshold", classes)
@@ -40,23 +38,22 @@ def cheapest_threshold(
     >>> cheapest_threshold(np.array([0, 1, 1]) == 1, np.array([0.6, 0.8, 0.9]), np.ones(3), 1, 1)
     0.7
     """
-    costs = (
-        check_amount("false_positive", false_positive),
-        check_amount("false_negative", false_negative),
-    )
-    if not all(costs):
+    false_positive = check_amount("false_positive", false_positive)
+    false_negative = check_amount("false_negative", false_negative)
+    if not (false_positive and false_negative):
         raise ValueError("Both costs must be above 0, or else one answer is best for every row.")
     is_positive, p, weights = (values[weights > 0] for values in (is_positive, p, weights))
     if is_positive.all() or not is_positive.any():
         raise ValueError("These rows hold one class, and a threshold needs both. Pass more rows.")
     # Each probability that the threshold passes turns its rows from positive to negative.
     ends, index = np.unique(np.append(p, [0, 1]), return_inverse=True)
-    changes = weights * np.where(is_positive, costs[1], -costs[0])
+    changes = weights * np.where(is_positive, false_negative, -false_positive)
     totals = np.cumsum(np.bincount(index[: len(p)], changes, len(ends)))
     rounding = np.finfo(float).resolution * np.abs(changes).sum()
     best = np.flatnonzero(totals <= totals.min() + rounding)
     # Of the best intervals, take the ideal threshold if one holds it, or else the nearest middle.
-    low, high, ideal = ends[best], np.append(ends, 1)[best + 1], costs[0] / sum(costs)
+    low, high = ends[best], np.append(ends, 1)[best + 1]
+    ideal = false_positive / (false_positive + false_negative)
     middle = np.where((low + high) / 2 < high, (low + high) / 2, low)
     candidates = np.where((low <= ideal) & (ideal < high), ideal, middle)
     return float(candidates[np.argmin(np.abs(candidates - ideal))])
@@ -79,7 +76,6 @@ def _at_threshold(
     return getattr(Confusion.of(y == positive, predicted, sample_weight, 2), metric)()
 
 
-@dataclass(repr=False, eq=False)
 class Evaluation:
     """`scores` has a row for each metric, and `by_class` has each class's precision and recall.
 
@@ -88,47 +84,36 @@ class Evaluation:
     classes, each against the rest.
     """
 
-    scores: pd.DataFrame
-    by_class: pd.DataFrame
-    confusion: pd.DataFrame
-    positive: Any
-    threshold: float | None
+    def __init__(self, measured: Scores, labels: Labels, positive: int, threshold: float) -> None:
+        """`positive` is the positive class's number in `labels`. `measured` has it as class 1."""
+        counts = measured.confusion if positive else measured.confusion[::-1, ::-1]
+        counts = counts.astype(int) if (counts == counts.round()).all() else counts
+        classes = pd.Index(labels.classes, name="class")
+        self.confusion = pd.DataFrame(counts, classes.rename("true"), classes.rename("predicted"))
+        precision = counts.diagonal() / self.confusion.sum(axis=0)
+        recall = counts.diagonal() / self.confusion.sum(axis=1)
+        rates = counts.sum(axis=1) / counts.sum()
+        by_class = {"precision": precision, "recall": recall, "base_rate": rates}
+        self.by_class = pd.DataFrame(by_class, classes)
+
+        # The baseline gives every row the classes' fractions in training as its probabilities.
+        self.positive, self.threshold = None, None
+        answer, precision = labels.fractions.argmax(), rates[rates > 0].mean()
+        if len(classes) == 2:
+            self.positive, self.threshold = labels.classes.tolist()[positive], threshold
+            answer = positive if labels.fractions[positive] > threshold else 1 - positive
+            precision = rates[positive]
+        scores = {
+            "accuracy": (measured("accuracy"), rates[answer]),
+            "log_loss": (measured("log_loss"), -rates @ np.log(labels.fractions)),
+            "roc_auc": (measured("roc_auc"), 0.5),
+            "average_precision": (_average_precision(measured), precision),
+        }
+        self.scores = pd.DataFrame(scores, ["model", "base_rate"]).T
 
     @staticmethod
-    def of(measured: Scores, labels: Labels, positive: int, threshold: float) -> Evaluation:
-        """`positive` is the positive class's number in `labels`. `measured` has it as class 1."""
-        counts, is_binary = measured.confusion, len(labels.classes) == 2
-        counts = counts if positive else counts[::-1, ::-1]
-        confusion = Confusion(counts)
-        rates = confusion.true / counts.sum()
-        # The baseline gives every row the classes' fractions in training as its probabilities.
-        answer = int(labels.fractions.argmax())
-        if is_binary:
-            answer = positive if labels.fractions[positive] > threshold else 1 - positive
-        baseline = {
-            "accuracy": rates[answer],
-            "log_loss": -rates @ np.log(labels.fractions),
-            "roc_auc": 0.5,
-        }
-        model = {name: measured(name) for name in baseline}
-        model["average_precision"] = _average_precision(measured)
-        baseline["average_precision"] = rates[positive] if is_binary else rates[rates > 0].mean()
-        with np.errstate(invalid="ignore"):  # a class that is never predicted has no precision
-            precision, recall = confusion.hits / [confusion.predicted, confusion.true]
-        return Evaluation(
-            pd.DataFrame({"model": model, "base_rate": baseline}),
-            pd.DataFrame(
-                {"precision": precision, "recall": recall, "base_rate": rates},
-                pd.Index(labels.classes, name="class"),
-            ),
-            pd.DataFrame(
-                counts.astype(int) if (counts == counts.round()).all() else counts,
-                pd.Index(labels.classes, name="true"),
-                pd.Index(labels.classes, name="predicted"),
-            ),
-            labels.classes.tolist()[positive] if is_binary else None,
-            threshold if is_binary else None,
-        )
+    def of(*arguments: Any) -> Evaluation:  # TEMP
+        return Evaluation(*arguments)
 
     def __repr__(self) -> str:
         tables = f"{self.scores.round(4)}\n\n{self.by_class.round(4)}\n\n{self.confusion}"

@@ -56,10 +56,9 @@ def term_statistics(results: Results, alpha: float) -> dict[str, Array]:
     df = np.inf if inference.degrees_of_freedom is None else inference.degrees_of_freedom
     widening = 1 if inference.widening is None else inference.widening
     p_values, low, high = wald(coef, errors * widening, df, alpha)
+    quantiles = ndtri([alpha / 2, 1 - alpha / 2])
     for term, profiles in inference.profiles.items():
-        ends = [
-            [profile.value_at(side * ndtri(alpha / 2)) for profile in profiles] for side in (1, -1)
-        ]
+        ends = [[profile.value_at(z) for profile in profiles] for z in quantiles]
         low[term], high[term] = np.sort(results.sign * np.array(ends), axis=0)
         p_values[term] = [profile.p_value for profile in profiles]
     for term, joint in inference.joint.items():
@@ -99,7 +98,7 @@ def _number_notes(results: Results) -> defaultdict[int, list[str]]:
         if isinstance(term, Indicator):
             is_left_out = term.missing is not None and term.column in results.inference.missing
             fate = "and those rows are left out" if is_left_out else "with an indicator"
-            notes[term.column].append(f"{100 * term.share:.3g}% {term.case}, {fate}")
+            notes[term.column].append(f"{term.note}, {fate}")
     for j in np.flatnonzero(np.isfinite(numbers.bounds).any(axis=0) & is_straight).tolist():
         low, high = numbers.bounds[:, j]
         notes[numbers.columns[j]].append(f"clipped to between {low:.4g} and {high:.4g}")

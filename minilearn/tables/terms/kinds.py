@@ -185,6 +185,7 @@ class Indicator(Term):
         self.means, self.suffixes = np.array([share], float), [f"=({case})"]
         # A far-off code stands for a missing value, unless most rows have it, as 999 for "never".
         self.missing = 0 if case == MISSING or share < 0.5 else None
+        self.note = f"{100 * share:.3g}% {case}"
         self._beyond = np.nextafter(fence, _DIRECTIONS[case])
 
     def basis(self, cells: Cells) -> tuple[Array, Array]:

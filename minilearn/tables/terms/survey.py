@@ -22,7 +22,7 @@ from minilearn.tables.reading.ranges import Extremes, fences_of, unbounded
 from minilearn.tables.reading.readings import NUMBER, Reading
 from minilearn.tables.reading.table import Table
 from minilearn.tables.reading.training_rows import TrainingRows
-from minilearn.tables.terms.base import INDICATOR_SCALE, LARGE_SAMPLE_ROWS, Cells, Term
+from minilearn.tables.terms.base import INDICATOR_SCALE, LARGE_SAMPLE_ROWS, Cells
 from minilearn.tables.terms.drift import Baseline, refuse_infinity
 from minilearn.tables.terms.encoding import Encoding, find_column
 from minilearn.tables.terms.kinds import FAR_ABOVE, FAR_BELOW, MISSING, Category, Curve, Indicator
@@ -32,7 +32,6 @@ KEY = "an identifier, by its name and values; rename it to use it"
 
 SAMPLE_ROWS = 4000  # for flags and fences. Curves take a large sample
 INFLATION = 3  # values beyond the fences are far if they multiply the standard deviation by this
-FAR_CODE_COUNT = 5  # far values get an indicator if this many lie on one side
 RAMPS, FEWEST_RAMPS = 20, 4  # the linear pieces of a curve, with plenty of room and with little
 FAR_OFF = 30  # standard deviations from 0, beyond which a column is centred to keep its digits
 
@@ -43,7 +42,7 @@ class Settings(NamedTuple):
     categorical: Any
     curves: Any  # True, False, or the columns that get a curve
     standardize: bool
-    min_count: float | None
+    min_count: Any  # a number, or None for the default
     max_levels: int | None
     reference: Any = None
     clips: bool = True  # False for maximum likelihood, which neither clips nor pools
@@ -58,6 +57,8 @@ class Survey(NamedTuple):
 
 
 def survey(data: TrainingRows, settings: Settings) -> Survey:
+    if settings.min_count is None:
+        settings = settings._replace(min_count=2 if settings.clips else 0)
     table, reasons = Table(data.rows.example), dict[int, str]()
     names, by_name = [table.name(i) for i in range(table.width)], table.names is not None
     numeric, counts, labels = _kinds_of_columns(data.rows, table, settings, reasons)
@@ -71,10 +72,12 @@ def survey(data: TrainingRows, settings: Settings) -> Survey:
     draw = partial(_draw, labels, sample_size / data.count)
     numbers = NumberSurvey(rows, {i: names[i] for i in numeric}, reasons, draw)
     numbers.flag_suspects()
-    far = numbers.far_values(settings.clips)
+    far = numbers.far_values(settings.clips, settings.min_count)
     curves = numbers.curves(curved, _room(settings, labels, categories)) if curved else []
-    terms: list[Term] = [*curves, *numbers.missing_values(), *far, *categories.values()]
-    terms.sort(key=lambda term: term.columns)
+    indicators = numbers.missing_values() + far
+    for indicator in indicators:
+        _note(reasons, indicator.column, f"{indicator.note}, with an indicator")
+    terms = sorted([*curves, *indicators, *categories.values()], key=lambda term: term.column)
 
     # An array keeps even its useless columns, so that coefficient j belongs to column j.
     kept = np.flatnonzero(numbers.is_useful | (not by_name))
@@ -141,9 +144,7 @@ def _categories(
     asked = settings.reference or {}
     references = dict(zip(_positions(table, list(asked), "reference"), asked.values()))
     named = set(_positions(table, settings.categorical, "categorical"))
-    default_min_count = 2 if settings.clips else 0
-    min_count = default_min_count if settings.min_count is None else settings.min_count
-    categories = {}
+    min_count, categories = settings.min_count, {}
     for i, counts in counted.items():
         # Levels beyond the limit are pooled. They are refused if the user has asked for them all.
         max_levels = settings.max_levels or (None if i in named or not min_count else MOST_LEVELS)
@@ -240,8 +241,11 @@ class NumberSurvey:
             for column in np.array([*self.columns, *codes], int)[leaks].tolist():
                 _note(self.flags, column, flags.LEAK)
 
-    def far_values(self, clips: bool) -> list[Indicator]:
-        """Flag far values and clip them to the usual range. Those that recur get an indicator."""
+    def far_values(self, clips: bool, min_count: float) -> list[Indicator]:
+        """Flag far values and clip them to the usual range.
+
+        Those on one side get an indicator if they are as many as a level needs.
+        """
         std = matrix(clipped(self.values, self.usual)).moments(self.sample.weights).std
         is_judged = self.is_useful & np.isfinite(self.usual[0]) & (std > 0)
         if not len(suspects := np.flatnonzero(is_judged & (self.moments.std > INFLATION * std))):
@@ -251,18 +255,16 @@ class NumberSurvey:
         moments, beyond = self.rows.reduce(partial(_sum_over_blocks, measure))
         is_far = (self.moments.std[suspects] > INFLATION * moments.std) & beyond.any(axis=0)
         indicators = []
-        for k in np.flatnonzero(is_far):
-            j, column, fractions = suspects[k], self.columns[suspects[k]], beyond[:, k] / self.total
-            _note(self.flags, column, flags.OUTLIERS)
-            if not clips:
-                continue
-            self.bounds[:, j] = self.usual[:, j]
-            self.moments.mean[j], self.moments.squares[j] = moments.mean[k], moments.squares[k]
-            _note(self.reasons, column, f"{100 * fractions.sum():.3g}% far values are clipped")
-            for side in np.flatnonzero(beyond[:, k] >= FAR_CODE_COUNT):
-                case = (FAR_BELOW, FAR_ABOVE)[side]
-                indicators.append(Indicator(column, case, fractions[side], self.fences[side, j]))
-                _note(self.reasons, column, f"those {case} get an indicator")
+        for k, j in zip(np.flatnonzero(is_far), suspects[is_far]):
+            _note(self.flags, column := self.columns[j], flags.OUTLIERS)
+            if clips:
+                _note(self.reasons, column, "far values are clipped")
+                self.bounds[:, j] = self.usual[:, j]
+                self.moments.mean[j], self.moments.squares[j] = moments.mean[k], moments.squares[k]
+                sides = zip((FAR_BELOW, FAR_ABOVE), beyond[:, k], self.fences[:, j])
+                for case, weight, fence in sides:
+                    if weight and weight >= min_count:
+                        indicators.append(Indicator(column, case, weight / self.total, fence))
         self.values = clipped(self.values, self.bounds)
         return indicators
 
@@ -291,13 +293,8 @@ class NumberSurvey:
 
     def missing_values(self) -> list[Indicator]:
         """An indicator for each column that has missing values."""
-        indicators = []
-        for j in np.flatnonzero(self.missing_fraction * self.is_useful).tolist():
-            column, fraction = self.columns[j], self.missing_fraction[j]
-            note = f"{100 * fraction:.3g}% missing get the mean and an indicator"
-            _note(self.reasons, column, note)
-            indicators.append(Indicator(column, MISSING, fraction))
-        return indicators
+        chosen = np.flatnonzero(self.missing_fraction * self.is_useful)
+        return [Indicator(self.columns[j], MISSING, self.missing_fraction[j]) for j in chosen]
 
     def lines(self, kept: Array, readings: dict[int, Reading], standardize: bool) -> Numbers:
         """The linear terms of the numbers with the indices `kept`."""
