@@ -20,7 +20,7 @@ DEFAULT_THRESHOLD = 0.5  # the threshold at which the likelier class is predicte
 def check_threshold(threshold: Any, classes: int) -> float:
     """The threshold as a float, if it suits a model of this many classes."""
     is_number = isinstance(threshold, Real) and not isinstance(threshold, bool)
-    if not (is_number and 0 <= threshold <= 1):
+    if not (is_number and 0 <= float(threshold) <= 1):
         raise ValueError(f"threshold must be a probability from 0 to 1, not {threshold!r}.")
     if threshold != DEFAULT_THRESHOLD:
         check_two_classes("threshold", classes)
@@ -98,7 +98,7 @@ class Evaluation:
 
         # The baseline gives every row the classes' fractions in training as its probabilities.
         self.positive, self.threshold = None, None
-        answer, precision = labels.fractions.argmax(), rates[rates > 0].mean()
+        answer, precision = int(labels.fractions.argmax()), rates[rates > 0].mean()
         if len(classes) == 2:
             self.positive, self.threshold = labels.classes.tolist()[positive], threshold
             answer = positive if labels.fractions[positive] > threshold else 1 - positive

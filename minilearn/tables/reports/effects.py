@@ -79,12 +79,14 @@ def _summary_interval(results: Results, effect: int, contrast: int, design: Any)
     errors = np.sqrt(known.variances(rows, centre))
     _, low, high = wald(estimates, widening.max() * errors, df.min(), ALPHA)
 
-    is_paired = any(effect in pair for pair in encoding.effects[len(encoding.names) :])
-    if is_free.sum() == 1 and (term := terms[is_free][0]) in inference.profiles and not is_paired:
+    if is_free.sum() == 1 and (term := terms[is_free][0]) in inference.profiles:
+        combination = encoding.to_user_units[[term]].toarray()[0]
+        if np.delete(combination, columns).any():  # a product contributes to the term too
+            return np.array([low, high])
         # The effect is a multiple of this one term, and so is its profile-likelihood interval.
         column, found = encoding.reported[term], term_statistics(results, ALPHA)
         multiples = design.toarray()[:, columns == column] - encoding.means[column]
-        multiples /= encoding.to_user_units[term, column]
+        multiples /= combination[column]
         ends = np.array([found["ci_low"][term, contrast], found["ci_high"][term, contrast]])
         low, high = estimates + (multiples * (ends - found["coef"][term, contrast])).T
     return np.sort([low, high], axis=0)

@@ -114,6 +114,7 @@ class MonotoneConstraints:
         x = np.unique(np.concatenate([term.breakpoints(column) for term in terms]))
         x, sloped = x[np.isfinite(x)], [term for term in terms if term.kind != "indicator"]
         self.bounds, self.is_involved, self._rises = {}, np.zeros(encoding.size + 1, bool), []
+        self._pieces = len(x) - 1
         for term, span in terms.items():
             # A pair's rise is smallest at one of its other column's breakpoints.
             axes = [x if i == column else term.breakpoints(i) for i in term.columns]
@@ -128,7 +129,7 @@ class MonotoneConstraints:
 
     def tightest(self, vector: Array) -> Array:
         """For each piece, the row of A with the least `A β` over the other columns' values."""
-        rows = np.zeros((len(self._rises[0][1]), len(vector)))
+        rows = np.zeros((self._pieces, len(vector)))
         for span, rises in self._rises:
             rows[:, span] = rises[np.arange(len(rows)), (rises @ vector[span]).argmin(axis=1)]
         return rows

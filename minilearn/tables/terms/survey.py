@@ -166,7 +166,7 @@ def _categories(
 
 def _reference(name: Any, levels: Levels, value: Any) -> int:
     """The code of the level that the user has named, by its name or any of its spellings."""
-    code = levels.names.index(value) if value in levels.names else levels.spellings(value)
+    code = levels.names.index(value) if value in levels.names else levels.code_of(value)
     if code < 0:
         raise ValueError(
             f"The reference {value!r} is not a level of {name!r}, or is too rare to be kept. Use "
