@@ -86,13 +86,15 @@ class OnDask(Rows):
 
     def prepared(self) -> Self:
         """The steps are applied once, and their results are kept on the workers."""
-        rows = copy.copy(self)
+        rows, count = copy.copy(self), self.count
         rows.parts, rows.steps = self._submit(), ()
         rows.handle = rows.parts[0]
-        (_, rows.total, heads), samples = rows.reduce(partial(_summary_and_pilot, self.count))
-        inputs.check_total(self.count, rows.total)
+        (_, rows.total, heads), samples = rows.reduce(
+            lambda part: (summarise(part), part.sample_to_send(pilot_size(part.x.shape) / count))
+        )
+        inputs.check_total(count, rows.total)
         rows.head, rows._pilot_batch = Batch.concatenate(heads), Batch.concatenate(samples)
-        rows.shape = self.count, *rows.head.x.shape[1:]
+        rows.shape = count, *rows.head.x.shape[1:]
         return rows
 
     @property
@@ -205,7 +207,8 @@ def _partition_lengths(lazy: dict[str, Any], parts: list[dict[str, Any]]) -> lis
         lengths = [dict(zip(lazy, sizes)) for sizes in zip(*chunks)]
     else:
         client = _client(parts[0]["X"])
-        lengths = client.gather(client.map(_lengths, parts, pure=False))
+        tasks = client.map(lambda part: {n: x.shape[0] for n, x in part.items()}, parts, pure=False)
+        lengths = client.gather(tasks)
     for i, length in enumerate(lengths):
         for name, rows in length.items():
             if rows != length["X"]:
@@ -252,10 +255,6 @@ def _run(pickled: bytes, part: Any) -> Any:
     return part
 
 
-def _lengths(part: dict[str, Any]) -> dict[str, int]:
-    return {name: data.shape[0] for name, data in part.items()}
-
-
 def _as_batch(part_and_first_row: tuple[dict[str, Any], int]) -> Batch:
     part, first_row = part_and_first_row
     X = part["X"]
@@ -267,10 +266,6 @@ def _as_batch(part_and_first_row: tuple[dict[str, Any], int]) -> Batch:
                 "by position."
             )
     return Batch(X, part.get("y"), part.get("sample_weight"), first_row, part.get("clusters"))
-
-
-def _summary_and_pilot(count: int, part: Batch) -> tuple[Any, list[Any]]:
-    return summarise(part), part.sample_to_send(pilot_size(part.x.shape) / count)
 
 
 def _naming_partition(function: Callable[[Any], Any], part_and_index: tuple[Any, int]) -> Any:

@@ -154,7 +154,7 @@ class Rows:
             return summed / self.divisor(class_weights)
         if self.is_weighted and not recording.get() and not all(map(is_finite, summed[1].values())):
             # A row of weight 0 may be the cause, since 0 times NaN is NaN. Try without such rows.
-            summed = self.sum(partial(_on_weighted_rows, function), dtype)
+            summed = self.sum(lambda b: function(b.take(np.flatnonzero(b.weights))), dtype)
         divisor = self.divisor(class_weights)
         return summed[0] / divisor, {name: array / divisor for name, array in summed[1].items()}
 
@@ -162,13 +162,23 @@ class Rows:
         """`total`, times the mean of `class_weights(y)` if that is not None."""
         if class_weights(self.head.y) is None:
             return self.total
-        weighted, plain = self.sum(partial(_weights_of_classes, class_weights))
+
+        def weights(b: Batch) -> tuple[float, float]:
+            return weighted_sum(class_weights(b.y), b.weights), as_float(b.weights.sum())
+
+        weighted, plain = self.sum(weights)
         # A sum of 0 counts as 1. There is no `if`, because `jit` records only one branch.
         return self.total * (weighted + (weighted == 0)) / (plain + (plain == 0))
 
     def gather(self, function: BatchFunction) -> Any:
         """As `sum`, for lists that grow with the rows. Data outside memory is sampled first."""
-        return self.sum(partial(_on_sample, function, budgets.GATHERED_ROWS / self.shape[0]))
+        probability = budgets.GATHERED_ROWS / self.shape[0]
+
+        def on_sample(block: Batch) -> Any:
+            sample = block.sample(probability)
+            return function(sample) if len(sample.y) else None
+
+        return self.sum(on_sample)
 
     def sample(self, size: int, probability: BatchFunction | None = None) -> InMemory:
         """About `size` rows, whose weighted means estimate those of all the rows.
@@ -176,11 +186,15 @@ class Rows:
         If `probability(block)` is given, it sets each row's inclusion probability in place of
         `size`, and the weights are divided by it (the Horvitz-Thompson estimator).
         """
-        if probability:
-            parts = self.sum(partial(_weighted_sample, probability))
-            return self._subset(Batch.concatenate(parts), self.total)
-        parts = self.reduce(partial(Batch.sample_to_send, probability=size / self.shape[0]))
-        return self._subset(Batch.concatenate(parts))
+        if probability is None:
+            parts = self.reduce(partial(Batch.sample_to_send, probability=size / self.shape[0]))
+            return self._subset(Batch.concatenate(parts))
+
+        def weighted_sample(block: Batch) -> list[tuple[Any, ...]]:
+            inclusion = np.minimum(probability(block), 1)
+            return block._replace(weights=block.weights / inclusion).sample_to_send(inclusion)
+
+        return self._subset(Batch.concatenate(self.sum(weighted_sample)), self.total)
 
     @cached_property
     def pilot(self) -> InMemory:
@@ -293,21 +307,3 @@ def pilot_size(shape: tuple[int, ...]) -> int:
     """The rows of the pilot sample for data of this shape."""
     rows_in_memory = budgets.MEMORY_CELLS // max(1, math.prod(shape[1:]))
     return max(budgets.HEAD_ROWS, min(budgets.PILOT_ROWS, rows_in_memory))
-
-
-def _weighted_sample(probability: BatchFunction, block: Batch) -> list[tuple[Any, ...]]:
-    inclusion = np.minimum(probability(block), 1)
-    return block._replace(weights=block.weights / inclusion).sample_to_send(inclusion)
-
-
-def _on_sample(function: BatchFunction, probability: float, batch: Batch) -> Any:
-    sample = batch.sample(probability)
-    return function(sample) if sample.x.shape[0] else None
-
-
-def _on_weighted_rows(function: BatchFunction, block: Batch) -> Any:
-    return function(block.take(np.flatnonzero(block.weights)))
-
-
-def _weights_of_classes(class_weights: Any, block: Batch) -> tuple[float, float]:
-    return weighted_sum(class_weights(block.y), block.weights), as_float(block.weights.sum())

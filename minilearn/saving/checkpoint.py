@@ -160,10 +160,9 @@ class Resumption:
         ]:
             if stored and not any(_are_equal(settings, one) for one in stored):
                 found.append(f"{name} settings: {stored[0]} in the file, {settings} here")
+        penalties = saved["model"]["penalties"]
         for name, penalty in model["penalties"].items() if not found else ():
-            if not np.allclose(
-                penalty, saved["model"]["penalties"].get(name, np.nan), SAME_PENALTY, 0
-            ):
+            if not np.allclose(penalty, penalties.get(name, np.nan), SAME_PENALTY, 0):
                 found.append(f"{name}: another penalty in the file")
         left, self.states = list(saved["callbacks"]), []
         for callback in run.callbacks:

@@ -98,10 +98,7 @@ def read(path: PathLike) -> tuple[str, Any]:
     """The kind of file and its content. Nothing in the file is run or imported."""
     with open(path, "rb") as file, damage_reported(path):
         start = file.read(8)
-        length = int.from_bytes(start, "little")
-        if length > min(MAX_HEADER_BYTES, os.fstat(file.fileno()).st_size - 8):
-            raise ValueError("its header does not fit in it")
-        start += file.read(length)
+        start += file.read(min(int.from_bytes(start, "little"), MAX_HEADER_BYTES))
         header = json.loads(json.loads(start[8:])["__metadata__"]["minilearn"])
         if header["format"] > FORMAT:
             raise FileFormatError(
