@@ -102,9 +102,6 @@ class Matrix:
         """The rows of several matrices of this kind."""
         return np.concatenate(parts)
 
-    def beside(self, added: Any, transform: Any) -> Any:  # SHIM
-        return np.hstack([self.x, added(self.x) @ transform])
-
     def dense(self) -> Array:
         return self.x
 
@@ -160,9 +157,6 @@ class Matrix:
 
     def minus(self, offsets: Array) -> Any:
         return self.x - offsets
-
-
-Dense = Matrix  # SHIM
 
 
 def _product(a: Array, b: Array) -> Array:

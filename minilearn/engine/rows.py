@@ -201,10 +201,6 @@ class Rows:
         """A small sample, which shows the usual values of the data."""
         return self.sample(pilot_size(self.shape))
 
-    def require(self, check: BatchFunction) -> None:
-        """Call `check`, which raises an error for bad data, on every block."""
-        self.sum(check)
-
     def _minibatches(self, batch: Batch, size: int, weight: float, dtype: Any) -> Iterator[Rows]:
         """`batch` in slices of `size` rows. In their totals, each row counts as `weight`.
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -69,20 +68,11 @@ class Stream(Rows):
         self._mean_weight = self.total / count
         return result
 
-    def require(self, check: BatchFunction) -> None:  # SHIM
-        self.steps = (*self.steps, partial(_checked, check))
-        self.prepared()
-
     def batches(self, size: int | None, rng: np.random.Generator, dtype: Any) -> Iterable[Rows]:
         if size is not None:
             raise ValueError("A stream brings its own batches. Leave out batch_size.")
         for part in self._parts():
             yield from self._minibatches(part, len(part.y), self._mean_weight, dtype)
-
-
-def _checked(check: BatchFunction, batch: Batch) -> Batch:  # SHIM
-    check(batch.block())
-    return batch
 
 
 def as_numeric(columns: list[Any] | None, batch: Batch) -> Batch:
@@ -122,7 +112,7 @@ def as_input(X: Any, columns: list[Any] | None, width: int | None) -> Any:
 
 
 def column_moments(X: Any) -> Moments:
-    """Of data in any form that holds finite numbers."""
+    """The moments of each column of X, which may be in any form but must hold finite numbers."""
     moments = rows_of(X).reduce(_moments)
     inputs.check_total(int(moments.weight.max(initial=0)), 1)
     return moments
@@ -132,10 +122,9 @@ def _moments(batch: Batch) -> Moments:
     x = inputs.as_matrix(batch.x)
     if x.ndim > 2:
         raise ValueError(f"X has shape {x.shape}. Reshape it to (rows, columns) first.")
-    of_block = partial(_block_moments, inputs.column_names(batch.x))
+
+    def of_block(block: Batch) -> Moments:
+        inputs.check_finite(block.x, "X", block.first_row, inputs.column_names(batch.x))
+        return matrix(block.x).moments(block.weights)
+
     return InMemory(batch._replace(x=x[:, None] if x.ndim == 1 else x)).sum(of_block)
-
-
-def _block_moments(columns: list[Any] | None, block: Batch) -> Moments:
-    inputs.check_finite(block.x, "X", block.first_row, columns)
-    return matrix(block.x).moments(block.weights)

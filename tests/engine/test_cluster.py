@@ -153,7 +153,7 @@ def test_arrays_are_sampled_scaled_and_predicted_lazily():
     assert lazy.compute() == pytest.approx(models[0](X), abs=1e-6)
 
 
-def test_a_large_fit_takes_at_most_six_rounds_and_names_a_bad_cell(monkeypatch):
+def test_a_large_fit_takes_at_most_five_rounds_and_names_a_bad_cell(monkeypatch):
     def rows(seed):
         X = np.random.default_rng(seed).normal(size=(150_000, 40))
         return X, X[:, 0] + np.random.default_rng(seed + 9).logistic(size=len(X)) > 0
@@ -165,7 +165,7 @@ def test_a_large_fit_takes_at_most_six_rounds_and_names_a_bad_cell(monkeypatch):
     monkeypatch.setattr(OnDask, "reduce", lambda *given: rounds.append(1) or original(*given))
     here, there = logistic(40), logistic(40)
     ml.Trainer(there, ml.BCELoss(), ml.Newton()).fit(X, y)
-    assert 0 < len(rounds) <= 6
+    assert 0 < len(rounds) <= 5
     data = [np.concatenate(own) for own in zip(*map(rows, range(4)))]
     ml.Trainer(here, ml.BCELoss(), ml.Newton()).fit(*data)
     assert flat(there) == pytest.approx(flat(here), abs=1e-10)

@@ -1,2 +1,0 @@
-# SHIM
-from minilearn.engine.matrix import Moments  # noqa: F401

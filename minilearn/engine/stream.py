@@ -1,2 +1,0 @@
-# SHIM
-from minilearn.engine.sources import Stream  # noqa: F401
