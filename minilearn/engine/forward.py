@@ -54,7 +54,7 @@ class Variable:
         if (active := recording.get()) is None:
             self.stored, self.signature = value, signature_of(value)
         else:
-            active.write(self, value)
+            active.writes[self] = value
 
 
 def signature_of(value: Any) -> Any:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import ast
 import inspect
-import operator
 import pickle
 import random
 import sys
@@ -16,24 +16,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from autograd.tracer import isbox
 
-from minilearn.engine.compiler import Source, write_source
+from minilearn.engine import tracing
+from minilearn.engine.compiler import Source
 from minilearn.engine.forward import current
 from minilearn.engine.matrix import is_sparse
-from minilearn.engine.tracing import (
-    IN_PLACE,
-    CompileError,
-    Recording,
-    map_leaves,
-    prepare_autograd,
-    recording,
-    refuse,
-)
+from minilearn.engine.tracing import CompileError, Node, map_leaves, recording, refuse
 from minilearn.engine.watch import Reachable, Watch
 
-# Compiling takes about as long as 30 plain calls. It costs COST credits, each call earns one, and
-# without credit the plain function runs. So even a function that always changes is hardly slowed.
-COST, MAX_CREDIT = 256, 4096
-MAX_PROGRAMS = 32  # for different shapes of the arguments
+# A function keeps this many programs, for arguments of different shapes. Once it has compiled so
+# many, it compiles at most once in PAUSE calls, so even one that always changes is hardly slowed.
+MAX_PROGRAMS, PAUSE = 24, 256
 
 DRAWS = (
     "the function's own random draws, an iterator, or anything else that differs from call to "
@@ -57,12 +49,13 @@ def jit(function: Callable[..., Any]) -> Compiled:
     another shape, and after a change to anything that it refers to. What cannot be compiled, such
     as a Python branch on an array, is a `TypeError`. `source` holds the code of the latest call.
 
-    >>> step = jit(lambda x, y: np.exp(x) * y)
-    >>> step(np.zeros(2), 3.0)
-    array([3., 3.])
-    >>> print(step.source, end="")
+    >>> step = jit(lambda x, y: np.exp(x).sum() * y)
+    >>> float(step(np.zeros(2), 3.0))
+    6.0
+    >>> print(step.source)
     def step(x, y):
-        return np.exp(x) * y
+        result = np.exp(x).sum() * y
+        return result
     """
     return Compiled(function)
 
@@ -71,7 +64,7 @@ class Program(NamedTuple):
     """The code for arguments of one shape. If `function` is None, the plain function runs."""
 
     function: Callable[..., Any] | None
-    source: str
+    text: str
     watch: Watch  # the program holds while this is unchanged
     generators: list[Any]  # the bit generators that it draws from
 
@@ -84,17 +77,23 @@ class Compiled:
     """
 
     # In slots, these are no part of what an outer `jit` watches.
-    __slots__ = ("__dict__", "after", "context", "credit", "ignored", "programs", "source")
+    __slots__ = ("__dict__", "after", "calls", "compiles", "context", "ignored", "programs", "text")
     __wrapped__: Callable[..., Any]
 
     def __init__(self, function: Any, after: int | None = None, ignored: tuple[type, ...] = ()):
         update_wrapper(self, function, updated=())
-        self.after, self.ignored, self.credit, self.source = after, ignored, MAX_CREDIT, ""
+        self.after, self.ignored, self.text = after, ignored, ""
+        self.calls = self.compiles = 0
         self.programs: dict[Any, Program] = {}
         # Programs run in this context, which is quicker to enter than np.errstate. What NumPy would
         # warn of is an error in it, and so is left to the plain function. The trainer never warns.
         self.context = Context()
         self.context.run(np.seterr, all="raise" if after is None else "ignore", under="ignore")
+
+    @property
+    def source(self) -> str:
+        """The code of the latest call. `ast.unparse` drops the brackets that it does not need."""
+        return ast.unparse(ast.parse(self.text)) or self.text
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs:
@@ -103,7 +102,7 @@ class Compiled:
         # Inside a gradient or a recording, the plain function runs, so that they see what it does.
         is_nested = current.get() is not None or recording.get() is not None
         if not (kwargs or is_nested) and (program := self._program_for(args)):
-            function, self.source, _, generators = program
+            function, self.text, _, generators = program
             states = generators and [generator.state for generator in generators]
             try:
                 if function:
@@ -115,15 +114,15 @@ class Compiled:
 
     def _program_for(self, args: tuple[Any, ...]) -> Program | None:
         key = tuple([(a.shape, a.dtype) if type(a) is np.ndarray else _key(a) for a in args])
-        self.credit += 1
+        self.calls += 1
         if (program := self.programs.get(key)) and program.watch.is_unchanged():
             return program
-        if self.after:
-            self.after -= 1
+        is_due = (
+            self.calls > (self.after or 0) and self.compiles < MAX_PROGRAMS + self.calls // PAUSE
+        )
+        if not is_due or any(map(isbox, args)):
             return None
-        if self.credit < COST or any(map(isbox, args)):
-            return None
-        self.credit = min(self.credit, MAX_CREDIT) - COST
+        self.compiles += 1
         try:
             program = _compile(self.__wrapped__, args, self.ignored)
         except CompileError:
@@ -132,17 +131,14 @@ class Compiled:
             program = Program(None, "", Watch(), [])
         except Exception:
             return None  # the plain function raises it too, after all that it does before
-        self.programs = (self.programs if len(self.programs) < MAX_PROGRAMS else {}) | {
-            key: program
-        }
+        if len(self.programs) >= MAX_PROGRAMS:
+            self.programs.clear()
+        self.programs[key] = program
         return program
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         """As a method, it is given `self`."""
         return self if instance is None else MethodType(self, instance)
-
-    def __repr__(self) -> str:
-        return f"jit({getattr(self, '__name__', self.__wrapped__)})"
 
     def __reduce__(self) -> Any:
         """A copy compiles its own copy of the function. A decorated function is found by name."""
@@ -162,8 +158,8 @@ def _key(argument: Any) -> Any:
         return kind
     if isinstance(argument, int | str | range):
         return kind, argument
-    if isinstance(argument, tuple | list | dict):
-        items = argument.items() if isinstance(argument, dict) else enumerate(argument)
+    if kind is dict or isinstance(argument, tuple | list):
+        items = argument.items() if kind is dict else enumerate(argument)
         return kind, *[(name, _key(item)) for name, item in items]
     if not hasattr(kind, "shape"):
         return id(argument)
@@ -174,43 +170,47 @@ def _key(argument: Any) -> Any:
 
 def _compile(function: Any, args: tuple[Any, ...], ignored: tuple[type, ...]) -> Program:
     """Record twice. Anything that differs in the second recording would differ in every call."""
-    first, _ = _record(function, args)
+    first = _record(function, args)
     settings = map_leaves(lambda leaf: None if _is_traced(leaf) else leaf, args)
     watch = Reachable([function, settings], ignored)
     if not (watch.is_complete and watch.is_unchanged()):
         return Program(None, UNWATCHED, Watch(), [])
-    states = _states(watch.generators)
-    source, variables = _record(function, args)
-    if states != _states(watch.generators) or (watch.calls_next and watch.has_iterator):
-        refuse(DRAWS)
+    before = _outcome(first, watch)
+    source = _record(function, args)
     if not watch.is_unchanged():
         refuse(CHANGES)
-    if source.text != first.text or _constants(source) != _constants(first):
+    if _outcome(source, watch) != before or (watch.calls_next and watch.has_iterator):
         refuse(DRAWS)
-    for variable in variables:
+    if source.recording.writes.keys() != first.recording.writes.keys():
+        refuse("a model or an optimizer that is made in the function. Make it outside")
+    for variable in *source.recording.reads, *source.recording.writes:
         watch.add_container(vars(variable))
-    used = [item for item in source.namespace.values() if isinstance(item, np.random.Generator)]
-    return Program(source.define(), source.text, watch, [rng.bit_generator for rng in used])
+    exec(source.text, namespace := source.namespace)
+    used = [rng.bit_generator for rng in namespace.values() if type(rng) is np.random.Generator]
+    return Program(namespace[source.name], source.text, watch, used)
 
 
-def _states(generators: list[Any]) -> bytes:
-    return pickle.dumps((generators, np.random.get_state(), random.getstate()))  # noqa: NPY002
-
-
-def _constants(source: Source) -> list[bytes]:
-    values = source.namespace.values()
-    return [value.tobytes() for value in values if isinstance(value, np.ndarray | np.generic)]
+def _outcome(source: Source, watch: Reachable) -> tuple[Any, ...]:
+    """The code and its constants, and the state in which the call left the random generators."""
+    constants = [c for c in source.namespace.values() if isinstance(c, np.ndarray | np.generic)]
+    states = pickle.dumps((watch.generators, np.random.get_state(), random.getstate()))  # noqa: NPY002
+    return source.text, [constant.tobytes() for constant in constants], states
 
 
 @np.errstate(all="ignore")
-def _record(function: Any, args: tuple[Any, ...]) -> tuple[Source, set[Any]]:
-    """Call the function on tracers, which changes no variable. Return its code and variables."""
-    prepare_autograd()
-    active = Recording()
+def _record(function: Any, args: tuple[Any, ...]) -> Source:
+    """Call the function on tracers, which changes no variable, and write its code."""
+    tracing.prepare_autograd()
+    active = tracing.Recording()
     names = [*inspect.signature(function).parameters, *["argument"] * len(args)]
-    inputs = [active.input(argument, name) for argument, name in zip(args, names)]
-    given = [*map(_unpacked, inputs, args)]
-    before, _alive = map_leaves(id, given), map_leaves(lambda leaf: leaf, given)
+    inputs = [Node(None, (), {}, name=name) for name in names[: len(args)]]
+    tracers = list(map(active.tracers, inputs, args))
+
+    def argument(tracer: Any) -> Any:
+        return tracing.read_only(tracer) if _is_traced(tracer.example) else tracer.example
+
+    given = map_leaves(argument, tracers)
+    before = map_leaves(id, given)
     token = recording.set(active)
     try:
         result = function(*given)
@@ -221,22 +221,6 @@ def _record(function: Any, args: tuple[Any, ...]) -> tuple[Source, set[Any]]:
     if map_leaves(id, given) != before:
         refuse(CHANGES)
     if any(array.tobytes() != cells for array, cells in active.constants.values()):
-        refuse(IN_PLACE)
-    name, nodes = getattr(function, "__name__", ""), [tracer.node for tracer in inputs]
-    source = write_source(name if name.isidentifier() else "step", active, nodes, result)
-    return source, {*active.reads, *active.writes}
-
-
-def _unpacked(tracer: Any, argument: Any) -> Any:
-    """The argument with a tracer in place of each array and float in it."""
-    if not isinstance(argument, tuple | list | dict):
-        tracer.is_shared = True
-        return tracer if _is_traced(argument) else argument
-    items = {}
-    for key in argument if isinstance(argument, dict) else range(len(argument)):
-        example = tracer.recording.input(argument[key]).node.example
-        item = tracer.recording.add(operator.getitem, (tracer, key), {}, example)
-        items[key] = _unpacked(item, argument[key])
-    if isinstance(argument, dict):
-        return items
-    return getattr(argument, "_make", type(argument))(items.values())
+        refuse(tracing.IN_PLACE)
+    name = getattr(function, "__name__", "")
+    return Source(name if name.isidentifier() else "step", active, inputs, result)

@@ -10,8 +10,9 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from functools import partial, wraps
+from dataclasses import dataclass
+from functools import partial, partialmethod, wraps
+from types import EllipsisType, NoneType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -29,6 +30,10 @@ DATA_DEPENDENT = {
     "nonzero", "setdiff1d", "setxor1d", "trim_zeros", "union1d", "unique", "unique_all",
     "unique_counts", "unique_inverse", "unique_values",
 }  # fmt: skip
+# On an array, these operators are the ufuncs that autograd calls, and are easier to read.
+OPERATORS = {np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul}
+OPERATORS |= {np.divide: operator.truediv, np.matmul: operator.matmul}
+LITERALS = (bool, int, float, str, slice, NoneType, EllipsisType)  # `repr` gives their source code
 
 USES_VALUE = (
     "a Python branch on, or a Python use of, a value that varies between calls: an array, a float "
@@ -54,7 +59,7 @@ class CompileError(TypeError):
     """The function does something that a recording could not repeat."""
 
 
-def refuse(what: str, *_: Any, **__: Any) -> NoReturn:
+def refuse(what: str) -> NoReturn:
     error = CompileError(f"jit cannot follow {what}.")
     if active := recording.get():
         active.refusal = error
@@ -84,45 +89,46 @@ class Node:
     function: Any  # a string is the name of a method of the first argument
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    example: Any  # the value that it had while it was recorded
-    name: str = ""  # a name for it in the source code
     is_effect: bool = False  # it must run in each call, even if its result is not used
+    name: str = ""  # a name for it in the source code
 
 
-@dataclass
 class Recording:
     """The operations of one call, in order, and the variables that the call read and wrote."""
 
-    nodes: list[Node] = field(default_factory=list)
-    reads: dict[Any, Any] = field(default_factory=dict)  # the tracers for each variable's value
-    writes: dict[Any, Any] = field(default_factory=dict)
-    constants: dict[int, tuple[Any, bytes]] = field(default_factory=dict)  # arrays, as first seen
-    refusal: CompileError | None = None
+    def __init__(self) -> None:
+        self.nodes: dict[Any, Node] = {}  # by operation and arguments, so that none is repeated
+        self.reads: dict[Any, Node] = {}
+        self.writes: dict[Any, Any] = {}
+        self.constants: dict[int, tuple[Any, bytes]] = {}  # arrays, and their cells when first seen
+        self.refusal: CompileError | None = None
 
-    def input(self, value: Any, name: str = "") -> Tracer:
-        if isinstance(value, np.ndarray):
-            value = value.view()
-            value.flags.writeable = False  # so that recording can never damage the real array
-        return Tracer(Node(None, (), {}, value, name), self, is_shared=True)
+    def add(
+        self, function: Any, args: Any, kwargs: Any, example: Any, is_effect: bool = False
+    ) -> Any:
+        """Note an operation, and return tracers for its result, of which `example` is one."""
+        arguments = map_leaves(self.node_of, (args, kwargs))
+        node = Node(function, arguments[0], arguments[1], is_effect)
+        key = node if is_effect else (function, repr(map_leaves(_identity, arguments)))
+        return self.tracers(self.nodes.setdefault(key, node), example)
+
+    def tracers(self, node: Node, example: Any) -> Any:
+        """A tracer for the node. For a tuple, list or dict, the same nest of tracers."""
+        item = lambda key: self.add(operator.getitem, (node, key), {}, example[key])  # noqa: E731
+        if type(example) is dict:
+            return {key: named(item(key), str(key)) for key in example}
+        if isinstance(example, tuple | list):
+            return getattr(example, "_make", type(example))(map(item, range(len(example))))
+        return Tracer(node, self, example)
 
     def read(self, variable: Any) -> Any:
         if variable in self.writes:
             return self.writes[variable]
-        if variable not in self.reads:
-            self.reads[variable] = map_leaves(self.input, variable.stored)
-        return self.reads[variable]
-
-    def write(self, variable: Any, value: Any) -> None:
-        for leaf in value.values() if type(value) is dict else [value]:
-            if type(leaf) is Tracer:
-                leaf.is_shared = True
-        self.writes[variable] = value
-
-    def add(self, function: Any, args: Any, kwargs: Any, example: Any, **options: Any) -> Tracer:
-        args, kwargs = map_leaves(self.node_of, (args, kwargs))
-        node = Node(function, args, kwargs, example, **options)
-        self.nodes.append(node)
-        return Tracer(node, self)
+        stored = variable.stored
+        if type(stored) is dict and any(type(v) in (list, dict) for v in stored.values()):
+            refuse("an optimizer's state that nests lists or dicts. Give each array a key")
+        node = self.reads.setdefault(variable, Node(getattr, (variable, "stored"), {}))
+        return map_leaves(read_only, self.tracers(node, stored))
 
     def node_of(self, leaf: Any) -> Any:
         """A tracer's node. Anything else is a constant, and stands for itself."""
@@ -138,7 +144,18 @@ class Recording:
 recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
 
-def record(function: Any, *args: Any, **kwargs: Any) -> Any:
+def _identity(leaf: Any) -> Any:
+    return leaf if type(leaf) in LITERALS else f"object {id(leaf)}"
+
+
+def read_only(tracer: Tracer) -> Tracer:
+    """Forbid changes in place to an array that may share its memory with another."""
+    if isinstance(tracer.example, np.ndarray):
+        tracer.example.setflags(write=False)
+    return tracer
+
+
+def record(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Apply the function to the tracers' examples, note that, and return tracers for the result."""
     tracers: list[Tracer] = []
 
@@ -146,53 +163,50 @@ def record(function: Any, *args: Any, **kwargs: Any) -> Any:
         if type(leaf) is not Tracer:
             return leaf
         tracers.append(leaf)
-        return leaf.node.example
+        return read_only(leaf).example  # the result may be a view of it
 
     examples, options = map_leaves(example_of, (args, kwargs))
-    if function in STATIC:
-        return function(*examples, **options)
     name = getattr(function, "__name__", function)
     if name in DATA_DEPENDENT or (function is np.where and len(args) == 1):
         refuse(SHAPE_VARIES)
     if "out" in kwargs:
         refuse(IN_PLACE)
-    if isinstance(function, str):
-        result = getattr(examples[0], function)(*examples[1:], **options)
-    else:
-        result = function(*examples, **options)
+    called = getattr(type(examples[0]), function) if isinstance(function, str) else function
+    result = called(*examples, **options)
     if result is None:
         refuse(IN_PLACE)
-    traced = tracers[0].recording.add(function, args, kwargs, result)
-    if isinstance(result, tuple | list):
-        items = [record(operator.getitem, traced, i) for i in range(len(result))]
-        for tracer in (*tracers, *items):
-            tracer.is_shared = True
-        return getattr(result, "_make", type(result))(items)
-    if isinstance(result, np.ndarray):
-        for tracer in tracers:
-            if result.base is not None or result is tracer.node.example:  # a view
-                tracer.is_shared = traced.is_shared = True
-    return traced
+    if function in STATIC or name == "parse_einsum_input":  # autograd needs only its subscripts
+        return result
+    first = tracers[0]
+    if function is operator.mul and len(tracers) == 1 and _is_alike(first.example, result):
+        factor = args[1] if args[0] is first else args[0]
+        if np.all(factor == 1):  # the backward pass starts from ones
+            return Tracer(first.node, first.recording, result)
+    return first.recording.add(function, args, kwargs, result)
+
+
+def _is_alike(a: Any, b: Any) -> bool:
+    """Whether two values have the same type, shape and layout in memory."""
+    names = "__class__", "shape", "dtype", "strides"
+    return all(getattr(a, name, None) == getattr(b, name, None) for name in names)
 
 
 class Tracer:
-    """Stands in for an array or a number while a function is recorded."""
+    """Stands in for an array or a number. `example` is its value in the call that is recorded."""
 
-    __slots__ = ("__weakref__", "is_shared", "node", "recording")
-
-    def __init__(self, node: Node, recording: Recording, is_shared: bool = False) -> None:
+    def __init__(self, node: Node, recording: Recording, example: Any) -> None:
         self.node, self.recording = node, recording
-        self.is_shared = is_shared  # another array may have the same memory
+        self.example = example.view() if isinstance(example, np.ndarray) else example
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """`isinstance` then takes the same branch as it does for the real value."""
-        return type(self.node.example)
+        return type(self.example)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        attribute = getattr(self.node.example, name)
+        attribute = getattr(self.example, name)
         if name in ("shape", "ndim", "size", "dtype"):
             return attribute
         if name in ("item", "tolist", "tobytes"):
@@ -203,8 +217,11 @@ class Tracer:
         if any(map(isbox, args)):
             return NotImplemented  # autograd goes first, and calls back with its values
         if method == "at":  # autograd uses it for the gradient of indexing
-            return _in_place(ufunc.at, *args)
-        return record(ufunc if method == "__call__" else getattr(ufunc, method), *args, **kwargs)
+            return _in_place(args[0], ufunc.at, *args[1:])
+        function = ufunc if method == "__call__" else getattr(ufunc, method)
+        if isinstance(self.example, np.ndarray) and not kwargs:
+            function = OPERATORS.get(function, function)
+        return record(function, *args, **kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return record(function, *args, **kwargs)
@@ -216,26 +233,33 @@ class Tracer:
         return record(operator.getitem, self, index)
 
     def __len__(self) -> int:
-        return len(self.node.example)
+        return len(self.example)
 
     def __iter__(self) -> Any:
         return (self[i] for i in range(len(self)))
 
-    def __repr__(self) -> str:
-        return f"Tracer(shape={np.shape(self)})"
+    def _refuse(self, what: str, *_: Any, **__: Any) -> NoReturn:
+        refuse(what)
+
+    __bool__ = __float__ = __int__ = __round__ = partialmethod(_refuse, USES_VALUE)
+    __format__ = __str__ = __contains__ = __hash__ = __bool__  # type: ignore[assignment]
+    __array__ = __index__ = partialmethod(_refuse, CONVERTS)
+    __setitem__ = partialmethod(_refuse, IN_PLACE)
 
 
-def _binary(function: Any, left: Any, right: Any) -> Any:
-    return NotImplemented if isbox(left) or isbox(right) else record(function, left, right)
+def _operate(tracer: Tracer, function: Any, *others: Any, is_reflected: bool = False) -> Any:
+    if any(map(isbox, others)):
+        return NotImplemented
+    return record(function, *others, tracer) if is_reflected else record(function, tracer, *others)
 
 
-def _in_place(function: Any, target: Any, *args: Any) -> Any:
-    """Change a copy, and let the tracer stand for that copy from now on."""
+def _in_place(target: Any, function: Any, *args: Any) -> Any:
+    """Change a copy, and let the tracer stand for that copy. autograd adds up gradients so."""
     if any(map(isbox, args)) or not isinstance(target, np.ndarray):
         return NotImplemented  # a number cannot change, so Python goes on with a = a + b
-    if type(target) is not Tracer or target.is_shared:
+    if type(target) is not Tracer or not target.example.flags.writeable:
         refuse(IN_PLACE)
-    target.node = record(changed_copy, function, target, *args).node
+    vars(target).update(vars(record(changed_copy, function, target, *args)))
     return target
 
 
@@ -244,42 +268,27 @@ def changed_copy(function: Any, array: Any, *args: Any) -> Any:
     return copy
 
 
-def _define_operators() -> None:
-    def define(name: str, function: Callable[..., Any], first: Any, swap: bool = False) -> None:
-        def method(*args: Any, **kwargs: Any) -> Any:
-            return function(first, *(args[::-1] if swap else args), **kwargs)
-
-        setattr(Tracer, f"__{name}__", method)
-
-    for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or"):
-        define(name, _binary, getattr(operator, f"__{name}__"))
-        define(f"r{name}", _binary, getattr(operator, f"__{name}__"), swap=True)
-        define(f"i{name}", _in_place, getattr(operator, f"__i{name}__"))
-    for name in ("lt", "le", "gt", "ge", "eq", "ne", "xor"):
-        define(name, _binary, getattr(operator, name))
-    for name in ("neg", "pos", "abs", "invert"):
-        define(name, record, getattr(operator, name))
-    for name in ("bool", "float", "int", "round", "format", "str", "contains", "hash"):
-        define(name, refuse, USES_VALUE)
-    define("index", refuse, CONVERTS)
-    define("array", refuse, CONVERTS)
-    define("setitem", refuse, IN_PLACE)
+for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or"):
+    operation = getattr(operator, f"__{name}__")
+    setattr(Tracer, f"__{name}__", partialmethod(_operate, operation))
+    setattr(Tracer, f"__r{name}__", partialmethod(_operate, operation, is_reflected=True))
+    setattr(Tracer, f"__i{name}__", partialmethod(_in_place, getattr(operator, f"i{name}")))
+for name in ("lt", "le", "gt", "ge", "eq", "ne", "xor", "neg", "pos", "abs", "invert"):
+    setattr(Tracer, f"__{name}__", partialmethod(_operate, getattr(operator, name)))
 
 
 class _TracerSpace(ArrayVSpace):
     """autograd adds gradients into the zeros of this space, so they must be traced too."""
 
     def __init__(self, tracer: Tracer) -> None:
-        super().__init__(tracer.node.example)
-        self.zeros = lambda: tracer.recording.add(
-            np.zeros, (self.shape, self.dtype), {}, np.zeros(self.shape, self.dtype)
-        )
+        super().__init__(tracer.example)
+        arguments = self.shape, self.dtype
+        self.zeros = lambda: tracer.recording.add(np.zeros, arguments, {}, np.zeros(*arguments))
 
     def __eq__(self, other: Any) -> bool:
         return (self.shape, self.dtype) == (other.shape, other.dtype)
 
 
-_define_operators()
 ArrayBox.register(Tracer)
 VSpace.register(Tracer, _TracerSpace)
 
@@ -288,8 +297,10 @@ def opaque(function: Callable[..., Any]) -> Callable[..., Any]:
     """Record the function as one call. It may then look at its arguments' values."""
 
     @wraps(function)
-    def recorded(*args: Any) -> Any:
-        return record(function, *args) if Tracer in map(type, args) else function(*args)
+    def recorded(*args: Any, **kwargs: Any) -> Any:
+        if recording.get() is not None and Tracer in map(type, args):
+            return record(function, *args, **kwargs)
+        return function(*args, **kwargs)
 
     return recorded
 
@@ -298,10 +309,9 @@ _prepared: set[Any] = set()
 
 
 def prepare_autograd() -> None:
-    """Have the primitives that no tracer can enter recorded as one call each.
+    """Make the primitives that no tracer can enter `opaque`. For real arrays, nothing changes.
 
-    They are SciPy's, the user's own, and the few of autograd's that call `np.array`. For real
-    arrays, nothing changes.
+    They are SciPy's, the user's own, and the few of autograd's that call `np.array`.
     """
     converters = [
         *(numpy_vjps.dot_adjoint_0, numpy_vjps.dot_adjoint_1, numpy_wrapper.parse_einsum_input),
@@ -310,18 +320,12 @@ def prepare_autograd() -> None:
     for primitive in {*trace_primitives_map.values(), *converters} - _prepared:
         _prepared.add(primitive)
         cell = primitive.__closure__[primitive.__code__.co_freevars.index("f_raw")]
-        module = getattr(function := cell.cell_contents, "__module__", None) or "numpy"
+        module = getattr(cell.cell_contents, "__module__", None) or "numpy"
         is_traceable = module.startswith(("numpy", "autograd")) and "scipy" not in module
-        if primitive in converters or not (is_traceable or isinstance(function, np.ufunc)):
-            cell.cell_contents = partial(_as_one_call, function)
-
-
-def _as_one_call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if Tracer not in map(type, args):
-        return function(*args, **kwargs)
-    if function.__name__ == "parse_einsum_input":  # its caller needs only the subscripts
-        return function(*[a.node.example if type(a) is Tracer else a for a in args])
-    return record(function, *args, **kwargs)
+        if primitive in converters or not (
+            is_traceable or isinstance(cell.cell_contents, np.ufunc)
+        ):
+            cell.cell_contents = opaque(cell.cell_contents)
 
 
 def effect(function: Callable[..., Any], example: Any = None) -> Callable[..., Any]:

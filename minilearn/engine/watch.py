@@ -3,23 +3,15 @@
 from __future__ import annotations
 
 import dis
-import operator
+import gc
 import random
 import sys
+import types
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from functools import lru_cache, partial
-from operator import call, is_
-from types import (
-    BuiltinMethodType,
-    CellType,
-    CodeType,
-    FunctionType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-)
+from functools import partial
+from operator import call, getitem, is_
 from typing import Any
 
 import numpy as np
@@ -29,17 +21,11 @@ from minilearn.engine.budgets import BLOCK_CELLS
 from minilearn.engine.tracing import Tracer
 
 # The functions and classes of these packages are taken never to change.
-LIBRARIES = {
-    "minilearn",
-    "numpy",
-    "scipy",
-    "autograd",
-    "pandas",
-    "sklearn",
-    *sys.stdlib_module_names,
-}
-LIBRARIES.discard("__main__")
+LIBRARIES = {"minilearn", "numpy", "scipy", "autograd", "pandas", "sklearn"}
+LIBRARIES |= sys.stdlib_module_names - {"__main__"}
 IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, range, np.generic, np.dtype)
+# These hold other objects, and always the same ones.
+HOLDERS = (tuple, frozenset, partial, property, staticmethod, classmethod, types.MethodType)
 # Comparing more objects, or more cells of arrays, in each call would cost more than jit saves.
 MAX_OBJECTS, MAX_CELLS = 10_000, BLOCK_CELLS
 
@@ -71,11 +57,11 @@ class Watch:
         self._copies.append(copy := container.copy())
         if isinstance(copy, set):
             return copy
-        items = list(copy.items() if isinstance(copy, dict) else enumerate(copy))
-        for key, value in items:
+        items = dict(copy if isinstance(copy, dict) else enumerate(copy))
+        for key, value in items.items():
             if not _equal_means_same(value):  # an equal list in its place would go unwatched
-                self.add_reference(partial(operator.getitem, container, key))
-        return [value for _, value in items]
+                self.add_reference(partial(getitem, container, key))
+        return items.values()
 
     def add_reference(self, getter: Callable[[], Any]) -> Any:
         """Watch which object `getter` returns, and return that object."""
@@ -127,9 +113,9 @@ class Reachable(Watch):
             if _is_library(item.__module__):
                 return ()
             return [*self.add_container(vars(item)), *item.__bases__]
-        if isinstance(item, FunctionType):
+        if isinstance(item, types.FunctionType):
             return self._visit_function(item)
-        if isinstance(item, ModuleType):
+        if isinstance(item, types.ModuleType):
             return ()  # its attributes are watched where a function names them
         if isinstance(item, np.random.Generator | np.random.RandomState | random.Random):
             self.generators.append(item)
@@ -140,40 +126,38 @@ class Reachable(Watch):
         self.has_iterator |= hasattr(type(item), "__next__")
         if isinstance(item, ContextVar):
             return [self.add_reference(partial(item.get, None))]
-        if isinstance(item, MethodType | BuiltinMethodType):
-            return item.__self__, getattr(item, "__func__", None)
-        if isinstance(item, partial):
-            return item.func, item.args, item.keywords
-        if isinstance(item, property | staticmethod | classmethod):
-            return [item.fget if isinstance(item, property) else item.__func__]
-        found = [type(item), *(item if isinstance(item, tuple | frozenset) else ())]
+        if isinstance(item, types.BuiltinMethodType):
+            return [item.__self__]
+        found = [type(item), *(gc.get_referents(item) if isinstance(item, HOLDERS) else ())]
         if isinstance(item, list | dict | set | deque):
             found += self.add_container(item)
         if hasattr(item, "__dict__"):
             found += self.add_container(vars(item))
         for kind in type(item).__mro__:
             for name, slot in () if _is_library(kind.__module__) else vars(kind).items():
-                if isinstance(slot, MemberDescriptorType):
+                if isinstance(slot, types.MemberDescriptorType):
                     found.append(self.add_reference(partial(getattr, item, name, None)))
         return found
 
-    def _visit_function(self, function: FunctionType) -> Iterable[Any]:
-        cells = [_getter_of(cell) for cell in function.__closure__ or ()]
-        if _is_library(function.__globals__.get("__name__", "")):  # it may wrap a user's function
+    def _visit_function(self, function: types.FunctionType) -> Iterable[Any]:
+        cells = [cell for cell in function.__closure__ or () if cell != types.CellType()]
+        if _is_library(function.__globals__.get("__name__")):  # it may wrap a user's function
             if function not in primitive_vjps:
-                return [cell() for cell in cells]
+                return [cell.cell_contents for cell in cells]
             raw = vars(function)["fun"]  # of a primitive. A user's comes with the user's own rules.
             is_users = not _is_library(getattr(raw, "__module__", None) or "numpy")
             return [raw, primitive_vjps[function]] if is_users else []
-        global_names, names = _names_in(function.__code__)
+        instructions = list(_named_instructions(function.__code__))
+        names = {instruction.argval for instruction in instructions}
+        global_names = {i.argval for i in instructions if "GLOBAL" in i.opname}
         self.calls_next |= "next" in global_names
-        variables = [partial(function.__globals__.get, name) for name in global_names]
-        found = [*map(self.add_reference, cells + variables)]
+        found = [self.add_reference(partial(getattr, cell, "cell_contents")) for cell in cells]
+        found += [self.add_reference(partial(function.__globals__.get, n)) for n in global_names]
         found += [sys.modules[name] for name in names if name in sys.modules]  # imported inside it
         for module in found:  # this also visits what it appends, as for package.config.weight
-            for name in names & vars(module).keys() if isinstance(module, ModuleType) else ():
+            for name in names & vars(module).keys() if isinstance(module, types.ModuleType) else ():
                 value = vars(module)[name]
-                is_code = callable(value) or isinstance(value, ModuleType)
+                is_code = callable(value) or isinstance(value, types.ModuleType)
                 if not (is_code and _is_library(module.__name__)):
                     self.add_reference(partial(vars(module).get, name))
                     found += [] if any(value is old for old in found) else [value]
@@ -181,26 +165,14 @@ class Reachable(Watch):
         return [*found, *attributes, function.__defaults__, function.__kwdefaults__]
 
 
-def _getter_of(cell: Any) -> Callable[[], Any]:
-    is_empty = cell == CellType()  # the variable has no value yet
-    return (
-        partial(operator.eq, cell, CellType())
-        if is_empty
-        else partial(getattr, cell, "cell_contents")
-    )
-
-
 def _is_library(module: Any) -> bool:
     return str(module).partition(".")[0] in LIBRARIES
 
 
-@lru_cache(maxsize=1024)
-def _names_in(code: CodeType) -> tuple[set[str], set[str]]:
-    """The global variables that the code and the functions inside it use, and all their names."""
-    instructions = dis.get_instructions(code)
-    global_names = {i.argval for i in instructions if i.opname in ("LOAD_GLOBAL", "STORE_GLOBAL")}
-    names = set(code.co_names)
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            global_names, names = map(set.union, (global_names, names), _names_in(inner))
-    return global_names, names
+def _named_instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    """Each use of a global variable or an attribute, in the code and the functions inside it."""
+    for instruction in dis.get_instructions(code):
+        if instruction.opcode in dis.hasname:
+            yield instruction
+        elif isinstance(instruction.argval, types.CodeType):
+            yield from _named_instructions(instruction.argval)
