@@ -9,28 +9,27 @@ from __future__ import annotations
 
 import itertools
 import re
-import sys
 import uuid
 from collections.abc import Callable, Sequence
-from functools import partial, wraps
-from importlib import import_module
+from functools import cache, partial, wraps
 from types import FunctionType
 from typing import Any
 
 import autograd.numpy as anp
 import numpy as np
-from autograd.core import JVPNode, VJPNode, backward_pass, primitive_vjps
+from autograd.core import VJPNode, backward_pass, primitive_vjps
 from autograd.extend import primitive
 from autograd.tracer import box_types, isbox, new_box, notrace_primitives
 
 from minilearn.engine.checks import Array
-from minilearn.engine.tracing import as_float, getval, map_leaves, named, recording
+from minilearn.engine.tracing import as_float, getval, map_leaves, named, opaque, recording
 
 Function = Callable[[list[Any]], Any]  # of a list of arrays
 
 # A trace inside another needs a higher level, and autograd's own levels count from 0. So ours rise
 # from -1, by a tiny amount for each trace that is started.
-_traces = itertools.count(1)
+_levels = itertools.count(-1 + 2.0**-50, 2.0**-50)
+# NumPy's own errors do not say why it cannot take a value that autograd is tracing.
 HINTS = (
     (
         "ArrayBox.*item assignment|converted to a scalar index",
@@ -74,12 +73,14 @@ def vjp(function: Function, arrays: Sequence[Any]) -> tuple[Any, Callable[[Any],
 
 def _trace(function: Function, arrays: Sequence[Any]) -> tuple[Any, float, Callable[..., Any]]:
     """Call the function on boxes. Return its result, their level, and the backward pass."""
-    level = next(_traces) * 2.0**-50 - 1
+    level = next(_levels)
     found: dict[int, Any] = {}
     try:
         result = function([new_box(a, level, _leaf(found, i)) for i, a in enumerate(arrays)])
     except (TypeError, ValueError, AttributeError) as error:
-        _add_hint(error)
+        hint = next((hint for signs, hint in HINTS if re.search(signs, str(error))), None)
+        if hint and hint not in getattr(error, "__notes__", ()):
+            error.add_note(hint)
         raise
 
     def backward(end: Any, cotangent: Any) -> list[Any]:
@@ -122,51 +123,33 @@ def hvp(function: Function, arrays: Sequence[Array]) -> Callable[[Array], list[A
     return lambda v: backward(v.reshape(np.shape(result)))
 
 
-def _add_hint(error: Exception) -> None:
-    """NumPy's own errors do not say why it cannot take a value that autograd is tracing."""
-    hint = next((hint for signs, hint in HINTS if re.search(signs, str(error))), None)
-    if hint and hint not in getattr(error, "__notes__", ()):
-        error.add_note(hint)
-
-
-def fused(function: Callable[..., Any]) -> Any:
+def fused(function: Callable[..., Any], is_opaque: bool = True) -> Any:
     """autograd's `primitive`, for positional arguments alone and at a third of its overhead.
 
-    An `opaque` function stays so, and is called directly when nothing is being recorded.
+    `jit` records it as one call if it is opaque, and otherwise records the operations inside it.
     """
-    plain = getattr(function, "__wrapped__", function)
+    recorded = opaque(function) if is_opaque else function
 
     @wraps(function)
     def traced(*args: Any) -> Any:
-        top, boxes = None, 0  # a box of the innermost trace, and how many boxes there are
+        top = None  # a box of the innermost trace
         for arg in args:
-            if type(arg) in box_types:
-                top, boxes = arg if top is None or arg._trace > top._trace else top, boxes + 1
-        call = plain if recording.get() is None else function
+            if type(arg) in box_types and (top is None or arg._trace > top._trace):
+                top = arg
         if top is None:
-            return call(*args)
+            return function(*args) if recording.get() is None else recorded(*args)
         values, argnums, parents = list(args), [], []
         for i, arg in enumerate(args):
             if type(arg) in box_types and arg._trace == top._trace:
                 values[i] = arg._value
                 argnums.append(i)
                 parents.append(arg._node)
-                boxes -= type(arg._value) not in box_types
-        result, kind = (traced if boxes else call)(*values), type(top._node)
-        if traced in notrace_primitives[kind]:
-            return result
-        return new_box(result, top._trace, kind(result, traced, values, {}, argnums, parents))
+        result = traced(*values)
+        node = type(top._node)(result, traced, values, {}, argnums, parents)
+        return new_box(result, top._trace, node)
 
     vars(traced)["fun"] = function
     return traced
-
-
-def constant(function: Callable[..., Any]) -> Any:
-    """A primitive whose result counts as a constant: no gradient flows through it."""
-    made = fused(function)
-    for kind in (VJPNode, JVPNode):
-        notrace_primitives[kind].add(made)
-    return made
 
 
 def _leaf(gradients: dict[int, Any], index: int) -> VJPNode:
@@ -202,41 +185,29 @@ def why_untraceable(function: Function, arrays: list[Array], most: float) -> str
     root = _CountingNode()
     root.most = most
     try:
-        result = function([new_box(array, next(_traces) * 2.0**-50 - 1, root) for array in arrays])
+        result = function([new_box(array, next(_levels), root) for array in arrays])
     except Exception as error:  # code that was not written for autograd fails in every way
         return f"{type(error).__name__}: {error}"
     return "" if isbox(result) else "its result is not connected to its input"
 
 
-# A primitive that is pickled by value would lose its derivative rule, which autograd keeps apart.
-_PROCESS = uuid.uuid4()
-_unpickled: dict[Any, Any] = {}  # autograd never forgets a primitive, so each is made only once
+_PROCESS = uuid.uuid4()  # with a primitive's id, it names that primitive on any worker
 
 
 def reduce_primitive(item: Any) -> Any:
-    if not isinstance(item, FunctionType) or item not in primitive_vjps:
+    """Pickle a primitive together with its derivative rule, which autograd keeps apart from it."""
+    is_primitive = isinstance(item, FunctionType) and item in primitive_vjps
+    if not is_primitive or str(item.__module__).startswith("minilearn."):
         return None
-    for name, module in list(sys.modules.items()):
-        if name.startswith(("autograd.", "minilearn.")):
-            for attribute, value in vars(module).items():
-                if value is item:
-                    return _imported, (name, attribute)
-    state = vars(item)["fun"], primitive_vjps[item]
-    key = vars(item).get("copy_of", (_PROCESS, id(item)))
-    return _empty_primitive, (key,), state, None, None, _fill_primitive
+    state = item.fun, primitive_vjps[item]
+    return _empty_primitive, (_PROCESS, id(item)), state, None, None, _fill_primitive
 
 
-def _imported(module: str, attribute: str) -> Any:
-    return getattr(import_module(module), attribute)
-
-
-def _empty_primitive(key: Any) -> Any:
+@cache  # autograd never forgets a primitive, so each is made only once
+def _empty_primitive(*key: Any) -> Any:
     """Made in two steps, because a primitive's function and rule may refer back to it."""
-    if key not in _unpickled:
-        made = primitive(lambda *args, **kwargs: _unpickled[key].fun(*args, **kwargs))
-        made.copy_of = key
-        _unpickled.setdefault(key, made)
-    return _unpickled[key]
+    made: Any = primitive(lambda *args, **kwargs: made.fun(*args, **kwargs))
+    return made
 
 
 def _fill_primitive(made: Any, state: tuple[Any, Any]) -> None:

@@ -13,7 +13,6 @@ from autograd.tracer import isbox
 from minilearn.engine import inputs, sources
 from minilearn.engine.budgets import HEAD_ROWS
 from minilearn.engine.forward import EVALUATION, ForwardPass, current
-from minilearn.engine.frames import to_pandas
 from minilearn.engine.layout import layout_of
 from minilearn.engine.links import Output, output_of
 from minilearn.engine.matrix import Matrix, is_sparse, matrix
@@ -42,7 +41,7 @@ def call_on_data(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
                 return module(*args, **kwargs)
         if inputs.is_dask(x):
             return sources.map_parts(module, x)
-        columns = columns_for(module, x := to_pandas(x))
+        columns = columns_for(module, x := inputs.to_pandas(x))
         x = sources.as_input(x, columns, module.input_width)
         if columns and running.layout is not None and running.mode.training:
             module.columns = columns
@@ -101,4 +100,4 @@ def _is_data(value: Any) -> bool:
         return not (is_nest and np.ndim(value[0])) and not any(map(isbox, value[:1]))
     if isinstance(value, np.ndarray | Number | range | Matrix) or is_sparse(value):
         return True
-    return not isbox(value) and hasattr(to_pandas(value), "__array__")
+    return not isbox(value) and hasattr(inputs.to_pandas(value), "__array__")

@@ -7,6 +7,7 @@ import operator
 import re
 import unicodedata
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -43,9 +44,12 @@ class Source:
         for variable, node in recording.reads.items():
             node.name = node.name or variable.label
             self._name(variable, f"{node.name} variable")
-        # These are named, and so are computed before anything is stored.
+        # The outputs get names, and so are computed before anything is stored.
         result = map_leaves(self._returned, result)
-        stored = map_leaves(lambda leaf: named(leaf, "new"), recording.writes)
+        stored = recording.writes
+        for variable, value in stored.items():
+            for key, item in value.items() if type(value) is dict else [(variable.label, value)]:
+                map_leaves(partial(named, name=f"new {key}"), item)
         lines = self._computation(inputs, map_leaves(recording.node_of, (result, stored)))
         for variable, value in stored.items():
             holder, code = self._code(variable), self._code(value)

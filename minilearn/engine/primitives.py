@@ -7,7 +7,7 @@ primitive. Every rule is made of traceable operations, so it can be differentiat
 from __future__ import annotations
 
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import autograd.numpy as anp
@@ -16,7 +16,7 @@ import scipy
 from autograd.extend import defvjp, defvjp_argnums
 from autograd.tracer import isbox
 
-from minilearn.engine.autodiff import constant, fused
+from minilearn.engine.autodiff import fused
 from minilearn.engine.checks import Array, NotFiniteError, is_finite, listing
 from minilearn.engine.matrix import is_sparse, matrix
 from minilearn.engine.tracing import getval, named, opaque
@@ -40,6 +40,8 @@ _as_array, copy_as = opaque(np.asarray), opaque(np.array)
 
 # Linear layers
 
+shown = partial(fused, is_opaque=False)  # so that compiled code shows x @ weight and x.T @ dz
+
 
 @opaque
 def times(x: Any, b: Array) -> Array:
@@ -55,7 +57,7 @@ def _is_minibatch(x: Any) -> bool:
     return isinstance(x, np.ndarray) and x.ndim == 2 and len(x) <= MINIBATCH_ROWS
 
 
-@fused
+@shown
 def matmul(x: Any, b: Array) -> Array:
     """`x @ b`, where `x` may be sparse."""
     if not _is_minibatch(x):
@@ -63,20 +65,19 @@ def matmul(x: Any, b: Array) -> Array:
     return x @ b if len(b) > 1 else x.dot(b)  # `@` makes no use of BLAS for an outer product
 
 
-@fused
+@shown
 def _transposed_matmul(x: Any, b: Array) -> Array:
     """`x.T @ b`, summed over any leading axes."""
     return x.T @ b if _is_minibatch(x) else transposed_times(x, b)
 
 
-@fused
+@shown
 def affine(x: Any, weight: Array, bias: Array) -> Array:
     """`x @ weight + bias`."""
     return named(matmul.fun(x, weight) + bias, "z")
 
 
 @fused
-@opaque
 def _column_sums(g: Array) -> Array:
     """The sum over all axes but the last. A product with ones is quicker than `sum`."""
     return ones(len(g), g.dtype).dot(g) if g.ndim == 2 else g.sum(axis=tuple(range(g.ndim - 1)))
@@ -97,7 +98,6 @@ defvjp(
 
 
 @fused
-@opaque
 def look_up(table: Array, ids: Any) -> Array:
     """`table[ids]`."""
     ids = np.asarray(ids)
@@ -112,7 +112,6 @@ def look_up(table: Array, ids: Any) -> Array:
 
 
 @fused
-@opaque
 def _sums_by_id(g: Array, ids: Any, shape: tuple[int, ...]) -> Array:
     """`np.add.at` is several times quicker on single numbers than on rows."""
     cells = np.asarray(ids, int)[..., None] * shape[1] + np.arange(shape[1])
@@ -129,7 +128,6 @@ defvjp(_sums_by_id, lambda ans, g, ids, shape: lambda h: look_up(h, ids))
 
 
 @fused
-@opaque
 def sigmoid(z: Array) -> Array:
     """1 / (1 + exp(-z))."""
     if getattr(z, "size", 1) <= FEW_NUMBERS:
@@ -138,21 +136,16 @@ def sigmoid(z: Array) -> Array:
         return 1 / (1 + np.exp(-z))
 
 
-@constant
-@opaque
-def _exp_shifted(z: Array) -> Array:
-    """exp(z - max(z)), in column order, in which NumPy sums over a few classes much faster."""
+def _shifted(z: Array) -> Array:
+    """z - max(z), in column order, in which NumPy sums over a few classes much faster."""
     z = np.asfortranarray(z)
-    return np.exp(z - z.max(axis=-1, keepdims=True))
+    return z - z.max(axis=-1, keepdims=True)
 
 
 @fused
-def _softmax(z: Array, exp_shifted: Array) -> Array:
-    return exp_shifted / exp_shifted.sum(axis=-1, keepdims=True)
-
-
-def softmax(z: Any) -> Any:
-    return _softmax(z, _exp_shifted(z))
+def softmax(z: Array) -> Array:
+    exp = np.exp(_shifted(z))
+    return exp / exp.sum(axis=-1, keepdims=True)
 
 
 @fused
@@ -167,7 +160,7 @@ def relu(z: Array) -> Array:
 
 # sigmoid(-z) is 1 - p, and keeps its digits where p rounds to 1.
 defvjp(sigmoid, lambda p, z: lambda g: g * (p * sigmoid(-z)))
-defvjp(_softmax, lambda p, z, _: lambda g: p * (g - (g * p).sum(axis=-1, keepdims=True)))
+defvjp(softmax, lambda p, z: lambda g: p * (g - (g * p).sum(axis=-1, keepdims=True)))
 defvjp(tanh, lambda t, z: lambda g: g * (1 - t * t))
 defvjp(relu, lambda r, z: lambda g: g * (z > 0.0))
 
@@ -196,7 +189,6 @@ def _sparse_dropout(x: Any, p: float, *seed: Any) -> Any:
 
 
 @fused
-@opaque
 def log_loss(z: Array, y: Array) -> Array:
     """-y log(p) - (1 - y) log(1 - p) at p = sigmoid(z), with all its digits in both tails."""
     yz = y * z
@@ -205,23 +197,15 @@ def log_loss(z: Array, y: Array) -> Array:
     return np.maximum(z, 0) - yz + np.log1p(np.exp(-np.abs(z)))
 
 
-defvjp(log_loss, lambda ans, z, y: lambda g: g * (sigmoid(z) - y))
-
-
-def cross_entropy(z: Any, y: Array) -> Any:
-    """-sum(y log(p)) for each row at p = softmax(z). Each row of y must sum to 1."""
-    return _cross_entropy(z, y, _exp_shifted(z))
-
-
 @fused
-@opaque
-def _cross_entropy(z: Array, y: Array, exp_shifted: Array) -> Array:
-    z = np.asfortranarray(z)
-    shifted = z - z.max(axis=1, keepdims=True)
-    return np.log(exp_shifted.sum(axis=1)) - np.einsum("ij,ij->i", y, shifted)
+def cross_entropy(z: Array, y: Array) -> Array:
+    """-sum(y log(p)) for each row at p = softmax(z). Each row of y must sum to 1."""
+    z = _shifted(z)
+    return np.log(np.exp(z).sum(axis=1)) - np.einsum("ij,ij->i", y, z)
 
 
-defvjp(_cross_entropy, lambda ans, z, y, e: lambda g: g[:, None] * (_softmax(z, e) - y))
+defvjp(log_loss, lambda ans, z, y: lambda g: g * (sigmoid(z) - y))
+defvjp(cross_entropy, lambda ans, z, y: lambda g: g[:, None] * (softmax(z) - y))
 
 
 def xlogy(y: Array, p: Any) -> Any:
@@ -230,7 +214,6 @@ def xlogy(y: Array, p: Any) -> Any:
         return y * anp.log(p + (y == 0))
 
 
-@constant
 @opaque
 def one_hot(y: Array, width: int, dtype: Any = float) -> Array:
     """Class numbers as rows of probabilities. Such rows are passed through."""
@@ -238,7 +221,6 @@ def one_hot(y: Array, width: int, dtype: Any = float) -> Array:
 
 
 @fused
-@opaque
 def zero_one(z: Array, y: Array) -> Array:
     """1 for each row whose scores predict another class than its label. NaN if any score is."""
     if z.shape[1] == 1:
@@ -269,7 +251,6 @@ def ones(count: int, dtype: Any = float) -> Array:
 
 
 @fused
-@opaque
 def weighted_sum(losses: Array, weights: Array) -> float:
     """`sum(weights * losses)`. A row of no weight adds nothing, even if its loss is NaN."""
     total = weights.dot(losses).item()

@@ -31,8 +31,8 @@ DATA_DEPENDENT = {
     "unique_counts", "unique_inverse", "unique_values",
 }  # fmt: skip
 # On an array, these operators are the ufuncs that autograd calls, and are easier to read.
-OPERATORS = {np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul}
-OPERATORS |= {np.divide: operator.truediv, np.matmul: operator.matmul}
+OPERATORS: dict[Any, Any] = {np.divide: operator.truediv, np.matmul: operator.matmul}
+OPERATORS |= {np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul}
 LITERALS = (bool, int, float, str, slice, NoneType, EllipsisType)  # `repr` gives their source code
 
 USES_VALUE = (
@@ -178,17 +178,21 @@ def record(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if function in STATIC or name == "parse_einsum_input":  # autograd needs only its subscripts
         return result
     first = tracers[0]
-    if function is operator.mul and len(tracers) == 1 and _is_alike(first.example, result):
-        factor = args[1] if args[0] is first else args[0]
-        if np.all(factor == 1):  # the backward pass starts from ones
-            return Tracer(first.node, first.recording, result)
+    if _is_scaled_by_one(function, args, first) and _memory(first.example) == _memory(result):
+        return Tracer(first.node, first.recording, result)
     return first.recording.add(function, args, kwargs, result)
 
 
-def _is_alike(a: Any, b: Any) -> bool:
-    """Whether two values have the same type, shape and layout in memory."""
-    names = "__class__", "shape", "dtype", "strides"
-    return all(getattr(a, name, None) == getattr(b, name, None) for name in names)
+def _is_scaled_by_one(function: Any, args: Any, tracer: Tracer) -> bool:
+    """The backward pass starts from ones. Leaving out such factors changes no bit of the result."""
+    if function is operator.mul or (function is operator.truediv and args[0] is tracer):
+        factor = args[1] if args[0] is tracer else args[0]
+        return type(factor) is not Tracer and np.all(np.equal(factor, 1)).item()
+    return False
+
+
+def _memory(value: Any) -> list[Any]:
+    return [getattr(value, name, None) for name in ("__class__", "shape", "dtype", "strides")]
 
 
 class Tracer:
@@ -242,7 +246,7 @@ class Tracer:
         refuse(what)
 
     __bool__ = __float__ = __int__ = __round__ = partialmethod(_refuse, USES_VALUE)
-    __format__ = __str__ = __contains__ = __hash__ = __bool__  # type: ignore[assignment]
+    __format__ = __str__ = __contains__ = __hash__ = __bool__
     __array__ = __index__ = partialmethod(_refuse, CONVERTS)
     __setitem__ = partialmethod(_refuse, IN_PLACE)
 
