@@ -196,17 +196,18 @@ _PROCESS = uuid.uuid4()  # with a primitive's id, it names that primitive on any
 
 def reduce_primitive(item: Any) -> Any:
     """Pickle a primitive together with its derivative rule, which autograd keeps apart from it."""
-    is_primitive = isinstance(item, FunctionType) and item in primitive_vjps
-    if not is_primitive or str(item.__module__).startswith("minilearn."):
+    has_rule = isinstance(item, FunctionType) and item in primitive_vjps
+    if not (has_rule and hasattr(item, "_is_autograd_primitive")):  # a `fused` one is imported
         return None
-    state = item.fun, primitive_vjps[item]
-    return _empty_primitive, (_PROCESS, id(item)), state, None, None, _fill_primitive
+    state, key = (vars(item)["fun"], primitive_vjps[item]), (_PROCESS, id(item))
+    return _empty_primitive, (getattr(item, "copy_of", key),), state, None, None, _fill_primitive
 
 
 @cache  # autograd never forgets a primitive, so each is made only once
-def _empty_primitive(*key: Any) -> Any:
+def _empty_primitive(key: Any) -> Any:
     """Made in two steps, because a primitive's function and rule may refer back to it."""
     made: Any = primitive(lambda *args, **kwargs: made.fun(*args, **kwargs))
+    made.copy_of = key
     return made
 
 
