@@ -50,12 +50,12 @@ class JointEstimate:
             with_dense = posterior.solve(of_dense.T.toarray()) / model.rows.total
             among, between = of_dense @ with_dense, of_levels @ with_dense
             slopes = np.linalg.solve(among, between.T).T
-            # Mundlak's means add a few parameters that all levels share.
-            shared = of_levels @ added - slopes @ (of_dense @ added)
-            unexplained = np.eye(added.shape[1]) - added.T @ of_dense.T @ np.linalg.solve(
-                among, of_dense @ added
+            # Mundlak's means correlate the levels, as do a few standard normal terms in common.
+            of_added = of_dense @ added
+            left = np.eye(added.shape[1]) - of_added.T @ np.linalg.solve(among, of_added)
+            shared = (of_levels @ added - slopes @ of_added) @ np.linalg.inv(
+                np.linalg.cholesky(left).T
             )
-            shared = np.linalg.solve(np.linalg.cholesky(unexplained), shared.T).T
             explained = np.sum(slopes * between, axis=1) + np.sum(shared**2, axis=1)
             residual_variances = (posterior.variances(of_levels) - explained).clip(0)
             slopes = np.hstack([slopes, shared])

@@ -12,12 +12,12 @@ import numpy as np
 
 from minilearn.engine import Array, Batch, in_pieces, matrix
 from minilearn.objective import Objective
-from minilearn.solvers import Plan
+from minilearn.solvers import Plan, Posterior
 from minilearn.tables.fitting.logistic import link, logits
-from minilearn.tables.inference.mundlak import MundlakPosterior
+from minilearn.tables.inference.mundlak import AddedTerm, MundlakPosterior
 
 
-class Jeffreys:
+class Jeffreys(AddedTerm):
     """`-log(det(information)) / 2`, divided by the total weight as the mean loss is."""
 
     def __init__(self, objective: Objective, plan: Plan, units: Array) -> None:
@@ -30,37 +30,22 @@ class Jeffreys:
         self.max_dense = None
         if 2 * self.free.sum() < objective.penalty.movable.sum():
             self.max_dense = by_column.any(axis=1).sum() * by_column.shape[1]
-        self._information: MundlakPosterior | None = None
-        self._slopes: tuple[Array, float] | None = None
 
-    def information(self, vector: Array) -> MundlakPosterior:
-        """The latest is kept, because the solver asks for the value and then for the gradient."""
-        if not (self._information and np.array_equal(self._information.vector, vector)):
-            arguments = self.objective, vector, self.plan, self.free, self.max_dense
-            self._information, self._slopes = MundlakPosterior(*arguments), None
-        return self._information
-
-    def slopes(self, vector: Array) -> tuple[Array, float]:
-        """The gradient of the log-determinant, and the largest leverage of any row."""
-        information, rows = self.information(vector), self.objective.rows
-        if self._slopes is None:
-            coefficients = vector.reshape(rows.shape[1] + 1, -1)
-            cells = information.dense_size + coefficients.shape[1] ** 2
-            of_rows = partial(_log_determinant_gradient, coefficients, information)
-            gradient, leverages = rows.sum(partial(in_pieces, of_rows, cells))
-            scale = self.plan.rows.total / rows.total  # a sample's rows stand for all rows
-            self._slopes = scale * gradient.ravel(), scale * max(leverages)
-        return self._slopes
-
-    def value(self, vector: Array) -> float:
-        return -self.information(vector).log_determinant(self.units) / 2 / self.plan.rows.total
-
-    def gradient(self, vector: Array) -> Array:
-        return -self.slopes(vector)[0] / 2 / self.plan.rows.total
+    def evaluate(self, vector: Array) -> None:
+        """It keeps the `information` too, and the largest `leverage` of any row."""
+        rows, total = self.objective.rows, self.plan.rows.total  # the rows may be a sample
+        information = MundlakPosterior(self.objective, vector, self.plan, self.free, self.max_dense)
+        coefficients = vector.reshape(rows.shape[1] + 1, -1)
+        cells = information.dense_size + coefficients.shape[1] ** 2
+        of_rows = partial(_log_determinant_gradient, coefficients, information)
+        gradient, leverages = rows.sum(partial(in_pieces, of_rows, cells))
+        self.value = -information.log_determinant(self.units) / 2 / total
+        self.gradient = -gradient.ravel() / 2 / rows.total
+        self.information, self.leverage = information, max(leverages) * total / rows.total
 
 
 def _log_determinant_gradient(
-    coefficients: Array, information: MundlakPosterior, block: Batch
+    coefficients: Array, information: Posterior, block: Batch
 ) -> tuple[Array, list[float]]:
     """These rows' part of the gradient, and their largest leverage.
 

@@ -121,18 +121,20 @@ def _with_estimates(fit: Fit, indicators: Array, counts: RowCounts) -> Inference
     found.column_sums, found.distribution = counts.column_sums, JointEstimate.of(known, has_rows)
 
     _note_terms(found, known, aliased, indicators)
+    reasons = {}
     for effect in np.unique(fit.encoding.sources).tolist():
-        test, reason = known.test(effect)
+        test, reasons[effect] = known.test(effect)
         found.tests[effect] = np.array(test)
-        _add(found.effect_notes, effect, reason)
+        _add(found.effect_notes, effect, reasons[effect])
     for term in found.joint:
-        effect, is_binary = int(known.effects[term]), fit.priors.outputs == 1
-        found.joint[term] = (
-            found.tests[effect][2:] if is_binary else known.p_values_by_class(effect)
-        )
+        effect = int(known.effects[term])
         _add(found.notes, term, known.describe(effect))
-        if np.isnan(found.joint[term]).any():
-            _add(found.notes, term, known.why_untested(effect))
+        _add(found.notes, term, reasons[effect])
+        if fit.priors.outputs == 1:
+            found.joint[term] = found.tests[effect][2:]
+        elif not known.untested[term]:
+            by_class = [known.penalised_test(effect, c[:, None]) for c in known.contrasts.T]
+            found.joint[term] = np.array([test.p_value for test in by_class])
     return found
 
 

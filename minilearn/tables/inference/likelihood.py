@@ -54,7 +54,7 @@ class Likelihood:
 
         `means` are those of the random effects, and `fractions` those of the classes.
         """
-        self.objective, self.rows, self.plan = objective, objective.rows, plan
+        self.objective, self.rows = objective, objective.rows
         self.scale = self.rows.total * -fractions @ np.log(fractions)  # about the summed loss
         vector, outputs, ridge = start.ravel(), start.shape[1], objective.penalty.diagonal
         self.jeffreys = None if fit.priors.is_likelihood else _jeffreys(fit, objective, plan, start)
@@ -142,7 +142,7 @@ class Likelihood:
         """The Laplace approximation, without the curvature of Firth's penalty, as in logistf."""
         if self.jeffreys and self.jeffreys.max_dense is None:
             # Firth's penalty has already computed the whole information matrix, so reuse that.
-            return self.jeffreys.information(vector).under(self.objective.penalty)
+            return self.jeffreys.at(vector).information.under(self.objective.penalty)
         return MundlakPosterior(self.plan.sampled(self.objective), vector, self.plan)
 
     def log_likelihood(self) -> float:
@@ -175,7 +175,7 @@ def _jeffreys(fit: Fit, objective: Objective, plan: Plan, start: Array) -> Jeffr
         moments = sample.sum(lambda b: matrix(matrix(b.x).columns(columns)).moments(b.weights))
         usual = min(2 * objective.penalty.movable.sum() / sample.shape[0], MAX_MISMATCH)
         is_typical = np.allclose(moments.std, numbers.std * numbers.factor, MAX_MISMATCH, 0)
-        if is_typical and jeffreys.slopes(start.ravel())[1] < usual + MAX_LEVERAGE:
+        if is_typical and jeffreys.at(start.ravel()).leverage < usual + MAX_LEVERAGE:
             return jeffreys
     return Jeffreys(objective, replace(plan, sample_size=0), units)
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy import linalg, sparse
@@ -151,6 +151,20 @@ def _pooled_cells(means: list[LevelMeans], x: Any) -> Any:
     return sparse.hstack(parts, "csr")
 
 
+class AddedTerm:
+    """A term of the objective. Its `evaluate(vector)` sets its `value` and `gradient`."""
+
+    evaluate: Any
+    vector: Any = None
+
+    def at(self, vector: Array) -> Self:
+        """The solver asks for the value and then the gradient, so the latest point is kept."""
+        if not np.array_equal(self.vector, vector):
+            self.evaluate(vector)
+            self.vector = vector
+        return self
+
+
 @dataclass
 class AddedTerms:
     """The function of a `Penalty`: the sum of `terms`, less Mundlak's `|root^T v|² / 2`."""
@@ -160,10 +174,10 @@ class AddedTerms:
 
     def value(self, vector: Array) -> float:
         relieved = np.sum((vector @ self.root) ** 2) / 2
-        return sum(term.value(vector) for term in self.terms) - relieved
+        return sum(term.at(vector).value for term in self.terms) - relieved
 
     def gradient(self, vector: Array) -> Array:
-        return sum(term.gradient(vector) for term in self.terms) + self.product(vector, vector)
+        return sum(term.at(vector).gradient for term in self.terms) + self.product(vector, vector)
 
     def product(self, vector: Array, directions: Array) -> Array:
         return -self.root @ (self.root.T @ directions)

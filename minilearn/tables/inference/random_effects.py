@@ -13,73 +13,24 @@ one column and one direction of the logits at a time.
 from __future__ import annotations
 
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import brentq
 
 from minilearn.engine import Array, Batch, Penalty, Rows, in_pieces, matrix
-from minilearn.tables.fitting.logistic import class_probabilities, logits, probabilities, residuals
-from minilearn.tables.inference.complete_rows import row_counts
-from minilearn.tables.inference.mundlak import WEAKEST_PRECISION, RandomEffect
-from minilearn.tables.reading.levels import MANY_LEVELS
+from minilearn.tables.fitting.logistic import class_probabilities, logits
+from minilearn.tables.inference.mundlak import WEAKEST_PRECISION, AddedTerm
 
 # Levels with d degrees of freedom bias the other effects by a fraction of about d / rows. That is a
 # tenth of a strong effect's standard error once d is this multiple of the square root of the rows.
 BIASING_DF = 0.2
-MATCHED_Z = -3  # a correlation within levels that is this far below 0 shows matched sets
 NODE, NODE_WEIGHT = 3**0.5, 1 / 6  # of the two outer points in the Gauss-Hermite rule of three
 # In log-likelihood. The rounds that find the deviations stop at a tenth of this, which leaves noise
 # in the term's value, so the fit cannot go further.
 VARIATIONAL_TOL, MAX_ROUNDS = 0.01, 20
 
 
-def are_matched_sets(
-    rows: Rows, weight_kind: str, effect: RandomEffect, counts: Array, coefficients: Array
-) -> bool:
-    """Whether the design fixed each level's number of cases, as in a matched case-control study.
-
-    Either all levels have the same number, or the score test of homogeneity finds a negative
-    correlation within levels, in the labels and in their residuals alike. No random effect can
-    describe that. `counts` are by level and class, and `coefficients` have no random effects.
-    """
-    counts = counts[counts.any(axis=1)]
-    if len(counts) <= max(MANY_LEVELS, BIASING_DF * rows.total**0.5):
-        return False
-    if (counts == counts[0]).all(axis=0).any():
-        return True
-    sizes, p = counts.sum(axis=1, keepdims=True), counts.sum(axis=0) / counts.sum()
-    by_level = np.hstack([counts - sizes * p, sizes * p * (1 - p)])
-    squares = counts.sum() * np.append(p * (1 - p), (p * (1 - p)) ** 2)
-    of_rows = partial(_residual_sums, weight_kind, effect, coefficients)
-    return _is_negative(by_level, squares) and _is_negative(*rows.sum(of_rows))
-
-
-def _is_negative(by_level: Array, squares: Array) -> bool:
-    """Whether residuals of one level are negatively correlated, given their `_residual_sums`."""
-    score, variance = np.split(np.sum(by_level**2, axis=0) - squares, 2)
-    return bool(np.any(score < MATCHED_Z * np.sqrt(2 * variance)))
-
-
-def _residual_sums(
-    weight_kind: str, effect: RandomEffect, coefficients: Array, block: Batch
-) -> tuple[Array, Array]:
-    """The residuals and their variances: each level's sums, and the overall sums of squares."""
-    p, counts = probabilities(block.x, coefficients), row_counts(block, weight_kind)
-    values = np.hstack([residuals(p, block.y), p * (1 - p)])
-    return effect.indicators(block.x).T @ (values * counts[:, None]), counts @ values**2
-
-
-class Solution(NamedTuple):
-    """The variational term at one vector of coefficients."""
-
-    vector: Array
-    ridge: Array  # the penalty's diagonal, with the precisions that are best at that vector
-    value: float
-    gradient: Array
-
-
-class VariationalTerm:
+class VariationalTerm(AddedTerm):
     """What integrating the random effects out adds to the mean objective under the `prior`."""
 
     def __init__(
@@ -110,15 +61,9 @@ class VariationalTerm:
         self.deviations: Array = np.zeros((len(deviations), len(self.spans), len(self.directions)))
         for i, span in enumerate(self.spans):
             self.deviations[span, i] = deviations[span]
-        self._latest: Solution | None = None
 
-    def at(self, vector: Array) -> Solution:
-        if not (self._latest and np.array_equal(self._latest.vector, vector)):
-            self._latest = self._solve(vector)
-        return self._latest
-
-    def _solve(self, vector: Array) -> Solution:
-        """Update the levels' deviations and their priors' precisions in turn."""
+    def evaluate(self, vector: Array) -> None:
+        """Update the deviations and the priors' precisions in turn. The best give the `ridge`."""
         rows, precisions, updated = self.rows, self.precisions.copy(), self.deviations
         coefficients, cells = vector.reshape(precisions.shape), updated[0].size + len(precisions[0])
         # The part of each level's effect that its means do not explain.
@@ -144,14 +89,8 @@ class VariationalTerm:
         ratios = (precisions[:-1, :1, None] * deviations**2)[deviations > 0]
         added = ((precisions - self.precisions) * unexplained).ravel() / self.total
         priors = added @ vector + np.sum(ratios - np.log(ratios) - 1) / self.total
-        value, gradient = loss / rows.total + priors / 2, gradient.ravel() / rows.total
-        return Solution(vector, precisions.ravel() / self.total, value, gradient + added)
-
-    def value(self, vector: Array) -> float:
-        return self.at(vector).value
-
-    def gradient(self, vector: Array) -> Array:
-        return self.at(vector).gradient
+        self.value, self.ridge = loss / rows.total + priors / 2, precisions.ravel() / self.total
+        self.gradient = gradient.ravel() / rows.total + added
 
 
 def _best_precision(curvatures: Array, squares: float, largest: float) -> float:

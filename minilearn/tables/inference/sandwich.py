@@ -24,7 +24,7 @@ from scipy import sparse
 
 from minilearn.engine import Array, Batch, Rows, in_pieces, matrix
 from minilearn.tables.fitting.aliasing import GRAM_TOL
-from minilearn.tables.fitting.logistic import logits, probabilities, residuals
+from minilearn.tables.fitting.logistic import class_probabilities, logits, probabilities
 from minilearn.tables.inference.likelihood import Likelihood
 
 TINY = np.finfo(float).tiny  # keeps 0 / 0 out of rows whose probability has rounded to 0 or 1
@@ -147,20 +147,24 @@ def _hash_moments(coefficients: Array, block: Batch) -> Array:
     return matrix(block.x).transposed_times(np.column_stack(by_row))
 
 
-def _logit_changes(directions: Array, outputs: int, block: Batch) -> Array:
-    """How each column of parameters changes the logits, of shape (outputs, rows, directions)."""
-    by_output = directions.reshape(-1, outputs, directions.shape[1]).transpose(1, 0, 2)
-    return np.stack([logits(block.x, coefficients) for coefficients in by_output])
+def _changes(p: Array, directions: Array, block: Batch) -> Array:
+    """How each column of parameters changes each class's log-probability in each row.
+
+    The shape is (classes, rows, directions). At a row's own class, that is its score's influence.
+    """
+    by_output = directions.reshape(block.x.shape[1] + 1, -1, directions.shape[1])
+    changes = np.zeros((p.shape[1], len(p), directions.shape[1]))
+    changes[-by_output.shape[1] :] = [logits(block.x, c) for c in by_output.transpose(1, 0, 2)]
+    return changes - np.einsum("na,anj->nj", p, changes)
 
 
-def _influences(p: Array, changes: Array, block: Batch) -> Array:
-    """Each row's score times the bread, given the `_logit_changes` of the bread's columns."""
-    return np.einsum("na,anj->nj", residuals(p, block.y) * block.weights[:, None], changes)
+def _influences(changes: Array, block: Batch) -> Array:
+    return changes[block.y[:, 0].astype(int), np.arange(len(block.y))] * block.weights[:, None]
 
 
 def _row_meat(coefficients: Array, bread: Array, block: Batch) -> Array:
-    p = probabilities(block.x, coefficients)
-    influences = _influences(p, _logit_changes(bread, p.shape[1], block), block)
+    p = class_probabilities(logits(block.x, coefficients))
+    influences = _influences(_changes(p, bread, block), block)
     return influences.T @ influences
 
 
@@ -168,27 +172,18 @@ def _cluster_sums(
     coefficients: Array, bread: Array, direct: Array, nested: Array, combinations: Any, block: Batch
 ) -> PartialSums:
     """`direct` is the bread without the levels that lie within one cluster."""
-    p, weights = probabilities(block.x, coefficients), block.weights[:, None]
-    direct_changes = _logit_changes(direct, p.shape[1], block)
-    changes = _logit_changes(bread, p.shape[1], block) if nested.any() else direct_changes
-    influences = _influences(p, direct_changes, block)
-    p = p if p.shape[1] > 1 else np.hstack([p, 1 - p])
-    changes, combined = _centred(p, changes, combinations)
-    direct_combined = _centred(p, direct_changes, combinations)[1] if nested.any() else combined
+    p, weights = class_probabilities(logits(block.x, coefficients)), block.weights[:, None]
+    changes = _changes(p, bread, block)
+    direct_changes = _changes(p, direct, block) if nested.any() else changes
+    combined = np.stack([of_class @ combinations.T for of_class in changes])
+    products = combined * [of_class @ combinations.T for of_class in direct_changes]
     first, others = p[:, :1], p[:, 1:].sum(axis=1, keepdims=True)
     sums = ClusterSums(
         block.groups,
-        influences,
-        parts=weights * np.einsum("na,anj,anj->nj", p, combined, direct_combined),
+        _influences(direct_changes, block),
+        parts=weights * np.einsum("na,anj->nj", p, products),
         shifts=weights * first * changes[0],
-        squares=weights * first * combined[0] * direct_combined[0] / (others + TINY),
+        squares=weights * first * products[0] / (others + TINY),
         information=weights * first * others / (1 + matrix(block.x).times(nested[:, None])),
     )
     return PartialSums([_summed_by(*(values[block.weights > 0] for values in sums))])
-
-
-def _centred(p: Array, changes: Array, combinations: Any) -> tuple[Array, Array]:
-    """Every class's change in logit, less their mean: for the entries, and for combinations."""
-    changes = changes if len(changes) > 1 else np.stack([changes[0], 0 * changes[0]])
-    changes = changes - np.einsum("na,anj->nj", p, changes)
-    return changes, np.stack([(combinations @ of_class.T).T for of_class in changes])

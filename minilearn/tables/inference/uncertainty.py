@@ -58,9 +58,7 @@ class Uncertainty:
         self.untested = np.full(len(self.columns), "", object)  # the reason, for each term
         self.sandwich = self._use_sandwich(count) if needs_sandwich(fit) else None
         self._use_t_on_levels()
-        self.untestable = self._untestable_effects()
-        for effect, reason in self.untestable.items():
-            self.untested[self.effects == effect] = reason
+        self._rule_out_effects()
         self.errors = self._errors()
 
         # A profile takes the variances as known, so a term that needs Student's t keeps that.
@@ -125,16 +123,16 @@ class Uncertainty:
             self.degrees_of_freedom[terms] = np.minimum(self.degrees_of_freedom[terms], df)
             self.untested[terms & (df < 1)] = NO_LEVELS
 
-    def _untestable_effects(self) -> dict[int, str]:
-        """The reason for each effect that cannot be tested."""
+    def _rule_out_effects(self) -> None:
+        """Some effects cannot be tested at all."""
         encoding, (lower, upper) = self.fit.encoding, self.fit.priors.bounds
         weights = self.fit.coefficients[:-1]
         is_at_bound = ((lower < upper) & ((weights <= lower) | (weights >= upper))).any(axis=1)
-        reasons = dict.fromkeys(encoding.sources[is_at_bound].tolist(), AT_BOUND)
+        self.untested[np.isin(self.effects, encoding.sources[is_at_bound])] = AT_BOUND
         if self.sandwich:
-            reasons |= dict.fromkeys(self.effects[self.is_large[self.columns]].tolist(), TOO_LARGE)
-        searched = (span.start for term, span in encoding.spans.items() if term.is_searched)
-        return reasons | {int(encoding.sources[column]): SEARCHED for column in searched}
+            self.untested[self.is_large[self.columns]] = TOO_LARGE
+        searched = [span.start for term, span in encoding.spans.items() if term.is_searched]
+        self.untested[np.isin(self.effects, encoding.sources[searched])] = SEARCHED
 
     def _errors(self) -> Array:
         """They are NaN for the terms that are held, penalised or untested."""
@@ -161,14 +159,15 @@ class Uncertainty:
     def test(self, effect: int) -> tuple[Test, str]:
         """The test that an effect is 0 throughout, for all classes, or the reason for none."""
         terms = np.flatnonzero((self.effects == effect) & self.model.is_free[self.columns])
-        if effect in self.untestable or not len(terms):
-            return Test(), self.untestable.get(effect, "")
+        reason = max(self.untested[self.effects == effect], default="")
+        if reason or not len(terms):
+            return Test(), reason
         if self.model.is_penalised[self.columns[terms]].any():
-            test = self._penalised_test(effect, np.linalg.qr(self.contrasts)[0])
+            test = self.penalised_test(effect, self.contrasts)
         elif self.is_large[self.columns[terms]].any():
             return Test(), TOO_LARGE
-        elif np.isnan(self.errors[terms]).any():
-            return Test(), max(self.untested[terms])
+        elif np.isnan(self.errors[terms]).any():  # they separate the classes, at l2=0
+            return Test(), ""
         elif self.profiles.keys() & terms.tolist():
             test = likelihood_ratio_test(self.model, self.of_contrasts(self.terms[terms]).toarray())
         else:
@@ -176,17 +175,9 @@ class Uncertainty:
             chosen = np.flatnonzero((self.effects[covered] == effect).repeat(len(self.contrasts.T)))
             estimates = (self.estimates[terms] / self.widening[terms]).ravel()
             test = wald_test(estimates, covariance[np.ix_(chosen, chosen)], self._error_df(effect))
-        return test, self.why_untested(effect) if np.isnan(test.p_value) else ""
-
-    def why_untested(self, effect: int) -> str:
-        return self.untestable.get(effect, NO_SANDWICH if self.sandwich else NO_INFORMATION)
-
-    def p_values_by_class(self, effect: int) -> Array:
-        """For an effect with a penalised term."""
-        if effect in self.untestable:
-            return np.full(self.contrasts.shape[1], np.nan)
-        units = (self.contrasts / np.linalg.norm(self.contrasts, axis=0)).T
-        return np.array([self._penalised_test(effect, unit[:, None]).p_value for unit in units])
+        if np.isnan(test.p_value):
+            reason = NO_SANDWICH if self.sandwich else NO_INFORMATION
+        return test, reason
 
     def describe(self, effect: int) -> str:
         """The size and the degrees of freedom of an effect with a penalised term."""
@@ -202,13 +193,14 @@ class Uncertainty:
         df = model.effective_df[columns].sum() / self.contrasts.shape[1]
         return f"{term.describe(effect_range, deviation)}, {df:.1f} degrees of freedom"
 
-    def _penalised_test(self, effect: int, contrasts: Array) -> Test:
-        """The `contrasts` are orthonormal, so that each has one coefficient's prior."""
+    def penalised_test(self, effect: int, contrasts: Array) -> Test:
+        """The test of an effect with a penalised term, for some of the contrasts."""
         model, posterior, error_df = self.model, self.model.posterior, self._error_df(effect)
         columns = np.flatnonzero(self.fit.encoding.sources == effect)
         columns, vector = columns[model.is_free[columns]], model.coefficients.ravel()
         identity = sparse.eye_array(len(model.coefficients), format="csr")
-        rows = self.of_contrasts(identity[columns], contrasts)
+        # Orthonormal contrasts each have the prior of one coefficient.
+        rows = self.of_contrasts(identity[columns], np.linalg.qr(contrasts)[0])
         precisions = model.precisions[columns].repeat(contrasts.shape[1])
         if error_df < MIN_CLUSTER_DF or not precisions.any():
             return Test()

@@ -12,16 +12,17 @@ from functools import partial
 import numpy as np
 
 from minilearn.acceleration import memoized
-from minilearn.engine import Array, NotFiniteError, Penalty, Rows, budgets
+from minilearn.engine import Array, Batch, NotFiniteError, Penalty, Rows, budgets
 from minilearn.objective import Objective
 from minilearn.solvers import Plan
 from minilearn.tables.fitting import aliasing
 from minilearn.tables.fitting.aliasing import INTERCEPT, Dependencies
 from minilearn.tables.fitting.fitted import Fit
+from minilearn.tables.fitting.logistic import probabilities, residuals
 from minilearn.tables.fitting.priors.evidence import WEAKEST
 from minilearn.tables.fitting.priors.prior import SHARED
 from minilearn.tables.fitting.problem import base_rates, linear_model, objective_of
-from minilearn.tables.inference.complete_rows import RowCounts, complete_rows
+from minilearn.tables.inference.complete_rows import RowCounts, complete_rows, row_counts
 from minilearn.tables.inference.likelihood import NOT_COMPUTED, Likelihood, NoEstimate
 from minilearn.tables.inference.mundlak import (
     LevelMeans,
@@ -29,9 +30,11 @@ from minilearn.tables.inference.mundlak import (
     level_means,
     with_pool_slopes,
 )
-from minilearn.tables.inference.random_effects import are_matched_sets
+from minilearn.tables.inference.random_effects import BIASING_DF
+from minilearn.tables.reading.levels import MANY_LEVELS
 
 LONG_WORK = 2 * 10**8  # multiplications in one Hessian; a hundred of those take several seconds
+MATCHED_Z = -3  # a correlation within levels that is this far below 0 shows matched sets
 TOO_MANY = "more terms than the rows can bear"
 
 
@@ -135,8 +138,7 @@ def _level_means(
             effects[encoding.names[column]] = RandomEffect(span, category.levels.has_pool)
             fixed_part[span] = 0
     for name, effect in effects.items():
-        sizes = counts.column_sums[effect.span]
-        if are_matched_sets(rows, fit.weight_kind, effect, sizes, fixed_part):
+        if _are_matched_sets(fit, rows, effect, counts.column_sums[effect.span], fixed_part):
             raise NoEstimate(
                 f"the levels of {name!r} are matched sets, whose numbers of cases were fixed, so "
                 "they need conditional logistic regression"
@@ -152,3 +154,34 @@ def _level_means(
         if not any(len(of_effect.constant) for of_effect in means):
             return means
     return level_means(rows if len(plain) else rows.pilot, *arguments)
+
+
+def _are_matched_sets(
+    fit: Fit, rows: Rows, effect: RandomEffect, counts: Array, fixed_part: Array
+) -> bool:
+    """Whether the design fixed each level's number of cases, as in a matched case-control study.
+
+    Either all levels have the same number, or the score test of homogeneity finds a negative
+    correlation within levels, in the labels and in their residuals alike. No random effect can
+    describe that. `counts` are by level and class, and `fixed_part` has no random effects.
+    """
+    counts = counts[counts.any(axis=1)]
+    if len(counts) <= max(MANY_LEVELS, BIASING_DF * rows.total**0.5):
+        return False
+    if (counts == counts[0]).all(axis=0).any():
+        return True
+    for coefficients in (fixed_part, base_rates(fit.encoding.size, fit.labels)):
+        by_level, squares = rows.sum(partial(_residual_sums, fit.weight_kind, effect, coefficients))
+        score, variance = np.split(np.sum(by_level**2, axis=0) - squares, 2)
+        if not np.any(score < MATCHED_Z * np.sqrt(2 * variance)):
+            return False
+    return True
+
+
+def _residual_sums(
+    weight_kind: str, effect: RandomEffect, coefficients: Array, block: Batch
+) -> tuple[Array, Array]:
+    """The residuals and their variances: each level's sums, and the overall sums of squares."""
+    p, counts = probabilities(block.x, coefficients), row_counts(block, weight_kind)
+    values = np.hstack([residuals(p, block.y), p * (1 - p)])
+    return effect.indicators(block.x).T @ (values * counts[:, None]), counts @ values**2

@@ -152,3 +152,24 @@ def test_level_means_span_the_partitions_of_dask_data():
         fit(rows[list(X)], rows["y"]).summary() for rows in (frame, dd.from_pandas(frame, 3, False))
     )
     pd.testing.assert_frame_equal(there, here, rtol=1e-4)
+
+
+def test_pooled_rows_leave_the_slope_within_levels_as_it_is():
+    """The table is large enough for an encoded design, and its pooled rows have another slope."""
+    rng, (X, y) = np.random.default_rng(1), towns(500, 8, 1)
+    one_offs = normal_columns(rng, 2000, 2).set_axis(["own", "shared"], axis=1)
+    rows = pd.concat([X, one_offs.assign(town=500 + np.arange(2000))])
+    labelled = np.append(y, labels(rng, one_offs @ [-2, 0.5]))
+    alone, pooled = fit(X, y).summary(), fit(rows, labelled, categorical=["town"]).summary()
+    assert pooled["coef"]["own"] == pytest.approx(alone["coef"]["own"], abs=0.02)
+    assert pooled["std_err"]["own"] == pytest.approx(alone["std_err"]["own"], rel=0.05)
+    assert pooled["std_err"]["shared"] < 0.8 * alone["std_err"]["shared"]
+
+
+def test_age_beside_the_visit_is_compared_across_subjects():
+    """Age is the age at entry plus the visit, so both models are the same."""
+    X, y = towns(80, 6, 1)
+    X["visit"] = np.arange(len(X)) % 6
+    at_entry = fit(X, y).summary().loc["shared", ["coef", "std_err"]]
+    current = fit(X.assign(shared=X["shared"] + X["visit"]), y).summary().loc["shared"]
+    assert current[["coef", "std_err"]].tolist() == pytest.approx(at_entry.tolist(), rel=0.05)
