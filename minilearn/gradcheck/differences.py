@@ -9,7 +9,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,29 +19,23 @@ from minilearn.engine.checks import Array
 Line = Callable[[float], float]
 EPS = float(np.finfo(float).eps)
 
-# Moves for `jitter`: a fraction of each entry, and the distance by which an entry of 0 moves.
-NOISE_MOVE = 1e-6, 1e-10  # so short that any smooth function is a quartic along it
-SMALL_MOVE = 0.01, 0.01  # long enough to leave a kink, or to cross a jump made by rounding
-LARGEST_SCALE = 100  # a larger entry is likely an offset, and moves no further than this one
+NUDGE = 0.01  # of each entry; far enough to leave a kink, or to cross a jump made by rounding
+LARGEST_SCALE = 100  # a larger entry is likely an offset, and is nudged no further than this one
 
-# Measuring noise. The steps are uneven, because even steps can repeat one rounding error.
-NOISE_STEPS = np.cumsum(1 + np.sin(np.arange(12.0) ** 2) / 2)
-QUARTICS = np.linalg.qr(np.vander(NOISE_STEPS - NOISE_STEPS.mean(), 5))[0]  # an orthonormal basis
-FLOAT32_REACH = 1e4  # lengthens a move that changed nothing, so that float32 notices it
+# Measuring noise.
+NARROWEST = 1e-11  # of a nudge; over so short a distance, any smooth function is straight
+SPLIT = 0.382  # an interval is split off centre, because even stairs look straight at the centre
 # The largest jump that counts as rounding, relative to the value: in a function that changes
 # between its jumps, and in one that is flat between them.
 ROUNDING_JUMP, STAIRCASE_JUMP = 1e-6, 1e-2
-SPLIT, NARROWEST = 0.382, 1e-11  # the search for a jump splits off centre, or stairs look straight
 
 # Measuring a slope. Steps are relative to the size of the entries, or to 1 if that is larger.
 FIRST_STEP, SHORTEST_STEP, LONGEST_STEP = 1e-8, 1e-30, 100
 SAFE_STEP = 1e-3  # a longer step may pass over a feature of the function
 STEP_RATIO = 3.3  # not a power of 2, whose rounding errors would repeat from step to step
 FIRST_SIGNAL, CLEAR_SIGNAL = 1e7, 1e3  # times the noise: a first step's limit; a clear change
-TARGET_ERROR = 1e-8  # the relative error at which the steps stop growing
-TRUNCATION_MARGIN, NOISE_MARGIN = 3, 8  # safety factors on the two parts of the error
-SIGNIFICANT = 10  # a slope under this many errors cannot be told from 0
-QUICK_CHANGE = 1e-8  # of the value; about the square root of EPS, which leaves half of the digits
+MARGIN = 5  # the safety factor on an estimated error
+HALF_PRECISION = math.sqrt(EPS)  # the relative error that is aimed at: half of the digits
 QUICK_BEND = 1e-2  # the most by which the slopes on the two sides may differ, if there is no kink
 
 
@@ -55,7 +50,7 @@ def quick_slope(line: Line, centre: float, expected: float, size: float) -> floa
 
     Its error is unknown, so it can confirm the expected slope but cannot refute it.
     """
-    change = QUICK_CHANGE * abs(centre)
+    change = HALF_PRECISION * abs(centre)
     if not 0 < change < SAFE_STEP * max(size, 1) * abs(expected):
         return math.nan
     step = change / abs(expected)
@@ -80,22 +75,20 @@ def slope(line: Line, centre: float, noise: float, size: float) -> Slope:
         return (up - down) / (2 * h), (up + down) / h, abs(up) + abs(down)
 
     step, shortest = FIRST_STEP * unit, max(CLEAR_SIGNAL * EPS * size, SHORTEST_STEP)
-    stencils = [stencil(step)]
-    while not stencils[0][2] <= FIRST_SIGNAL * noise and step > shortest:
+    while not (first := stencil(step))[2] <= FIRST_SIGNAL * noise and step > shortest:
         step = max(step / CLEAR_SIGNAL, shortest)
-        stencils = [stencil(step)]
-    stencils.append(stencil(step * STEP_RATIO))
+    stencils = [first, stencil(step * STEP_RATIO)]
     if not stencils[0][2] <= stencils[1][2] / 2 + CLEAR_SIGNAL * noise:
         return Slope(0, math.inf, kink=True)  # a jump, a cusp, or the edge of the domain
 
     best, corner, safe_error = Slope(0, math.inf), 0.0, math.inf  # corner: right - left slope
-    while step < LONGEST_STEP * unit and best.error > TARGET_ERROR * max(abs(best.value), corner):
+    while step < LONGEST_STEP * unit and best.error > HALF_PRECISION * max(abs(best.value), corner):
         stencils = [*stencils[-2:], stencil(step * STEP_RATIO**2)]
         odd, even, change = zip(*stencils)
-        slopes = [a + (a - b) / (STEP_RATIO**2 - 1) for a, b in (odd[:2], odd[1:])]
-        kinks = [a + (a - b) / (STEP_RATIO - 1) for a, b in (even[:2], even[1:])]
-        error = TRUNCATION_MARGIN * (abs(slopes[0] - slopes[1]) + abs(kinks[0] - kinks[1]))
-        error += NOISE_MARGIN * (noise + EPS * change[0]) / step
+        slopes = [a + (a - b) / (STEP_RATIO**2 - 1) for a, b in pairwise(odd)]
+        kinks = [a + (a - b) / (STEP_RATIO - 1) for a, b in pairwise(even)]
+        truncation = abs(slopes[0] - slopes[1]) + abs(kinks[0] - kinks[1])
+        error = MARGIN * (truncation + (noise + EPS * change[0]) / step)
         if not error < best.error:
             break
         best, corner = Slope(slopes[0], error), abs(kinks[0])
@@ -103,73 +96,43 @@ def slope(line: Line, centre: float, noise: float, size: float) -> Slope:
         step *= STEP_RATIO
     if corner > 2 * best.error:
         return Slope(best.value, best.error + corner, kink=True)
-    if abs(best.value) < SIGNIFICANT * best.error:  # the long steps may have passed over a slope
+    if abs(best.value) < MARGIN * best.error:  # the long steps may have passed over a slope
         return Slope(best.value, safe_error)
     return best
 
 
-def jitter(x: Array, fraction: float, at_zero: float) -> Array:
-    """A seeded move of about `fraction` of each entry. Zeros move up, as a domain may end at 0."""
-    rng = np.random.default_rng(0)
-    move = fraction * np.minimum(np.abs(x), LARGEST_SCALE) * rng.choice([-1, 1], x.size)
-    return np.where(x == 0, at_zero, move) * rng.uniform(0.5, 1, x.size)
+def random_direction(size: int, seed: int = 0) -> Array:
+    """Entries of random sign, between 0.5 and 1 in size, so that none is left out."""
+    rng = np.random.default_rng(seed)
+    return rng.choice([-1, 1], size) * rng.uniform(0.5, 1, size)
 
 
-def noise_and_change(
-    function: Callable[[Array], Any], x: Array, move: Array
-) -> tuple[Array, Array]:
-    """The rounding noise of a function near `x`, and how much one `move` changes the function.
+def nudge(x: Array) -> Array:
+    """A seeded move of about 1% of each entry. Zeros move up, since a domain may end at 0."""
+    move = NUDGE * random_direction(x.size)
+    return np.where(x == 0, np.abs(move), move * np.minimum(np.abs(x), LARGEST_SCALE))
 
-    The noise is the largest residual of a quartic, fitted to the values along the move.
+
+def rounding_noise(line: Line) -> float:
+    """How far rounding moves the values of a line, whose step of 1 is a nudge.
+
+    Fine rounding bends even the narrowest intervals. Coarse rounding, as in float32, makes jumps
+    that are further apart, and one is found by bisecting towards the less straight part.
     """
-
-    def sample(move: Array) -> Any:
-        """The calmer side of `x` counts, so that a kink at `x` is not taken for noise."""
-        sides = []
-        for side in (move, -move):
-            values = np.array([function(x + step * side) for step in NOISE_STEPS])
-            values = values - values[0]
-            noise = np.abs(values - QUARTICS @ (QUARTICS.T @ values)).max(axis=0)
-            sides.append([noise, np.median(np.abs(np.diff(values, axis=0)), axis=0)])
-        return np.nan_to_num(np.fmin.reduce(sides), posinf=0)
-
-    noise, change = sample(move)
-    return (noise, change) if change.any() else sample(FLOAT32_REACH * move)
-
-
-def value_noise(function: Callable[[Array], float], x: Array, scale: Array) -> float:
-    """The noise of a value, with any jumps from coarse rounding. Moves are relative to `scale`."""
-    noise, change = noise_and_change(function, x, jitter(scale, *NOISE_MOVE))
-    move = jitter(scale, *SMALL_MOVE)
-    jump = _jump_height(lambda t: function(x + t * move))
-    highest = (ROUNDING_JUMP if change else STAIRCASE_JUMP) * abs(function(x))
-    return max(float(noise), jump if jump < highest else 0)
-
-
-def _jump_height(line: Line) -> float:
-    """The height of a jump between 0 and 1, found by bisecting towards the less straight part."""
     line, part = cache(line), (0.0, 1.0)
 
     def bend(part: tuple[float, float]) -> float:
         a, b = part
-        return abs(line(a + SPLIT * (b - a)) - line(a) - SPLIT * (line(b) - line(a)))
+        return 2 * abs(line(a + SPLIT * (b - a)) - line(a) - SPLIT * (line(b) - line(a)))
 
+    steps = NARROWEST * np.arange(1, 9)
+    fine = np.nan_to_num(max(map(bend, pairwise(steps))), posinf=0)
     while part[1] - part[0] > NARROWEST:
         middle = part[0] + SPLIT * (part[1] - part[0])
         part = max((part[0], middle), (middle, part[1]), key=bend)
-    return float(np.nan_to_num(2 * bend(part), posinf=0))
-
-
-def or_nan(function: Callable[[Array], Any], nan: Any = math.nan) -> Callable[[Array], Any]:
-    """The function, returning `nan` where it raises because a step has left its domain."""
-
-    def tolerant(v: Array) -> Any:
-        try:
-            return function(v)
-        except (ValueError, ArithmeticError, AssertionError, RuntimeError):
-            return nan
-
-    return tolerant
+    is_flat = line(steps[0]) == line(steps[-1])
+    highest = (STAIRCASE_JUMP if is_flat else ROUNDING_JUMP) * abs(line(0))
+    return max(fine, bend(part) if bend(part) < highest else 0)
 
 
 class Probe(NamedTuple):
@@ -177,6 +140,7 @@ class Probe(NamedTuple):
 
     entries: Array
     weights: Array
+    claims: dict[str, float]  # the slope according to each source of a gradient
     slope: float
     tolerance: float
     kink: bool = False
@@ -185,6 +149,9 @@ class Probe(NamedTuple):
         """The slope that this gradient claims."""
         return float(self.weights @ gradient[self.entries])
 
-    def excess(self, gradient: Array) -> float:
-        """The distance from the claim to the measurement, in tolerances. Above 1 it is wrong."""
-        return abs(self.along(gradient) - self.slope) / (self.tolerance + math.ulp(0))
+    def excess(self, claim: float) -> float:
+        """The distance from a claim to the measurement, in tolerances. Above 1 it is wrong."""
+        return abs(claim - self.slope) / (self.tolerance + math.ulp(0))
+
+    def refuted(self) -> list[str]:
+        return [source for source, claim in self.claims.items() if not self.excess(claim) <= 1]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -17,7 +18,8 @@ from minilearn.engine.checks import Array, is_built_in
 from minilearn.engine.forward import EVALUATION, ForwardPass
 from minilearn.engine.layout import layout_of
 from minilearn.engine.links import Output, output_of
-from minilearn.gradcheck.compare import AUTOGRAD, REFERENCE, FunctionUnderTest, flatten, shrunk
+from minilearn.gradcheck import functions
+from minilearn.gradcheck.functions import AUTOGRAD, REFERENCE, FunctionUnderTest, flatten
 from minilearn.gradcheck.logistic import logistic_gradients
 from minilearn.layers import Linear, Sequential
 from minilearn.module import Module
@@ -29,7 +31,25 @@ SAMPLE_ROWS = 128  # on which each layer is checked by itself
 MOST_CALLS = 3  # of a layer that is called again and again, only the first are checked
 
 
-def trainable(model: Module) -> dict[str, Array]:
+def of_model(subject: Any, reference: Any, model: Module) -> FunctionUnderTest:
+    """Adapt an `Objective` or a function of a model. The reference takes all the parameters."""
+    if not (arrays := _trainable(model)):
+        raise ValueError("The model has nothing to check. Add a parameter, or call unfreeze().")
+    if isinstance(subject, Objective):
+        tested = _of_objective(_repeatable(subject), needs_reference=not reference)
+    else:
+        tested = functions.of_function(_of_arrays(subject, model), None, arrays)
+
+    def by_hand(v: Array) -> Any:
+        parameters = {name: array.astype(float) for name, array in model.parameters().items()}
+        return functions.by_name(reference(parameters | tested.named(v)), arrays, parameters)
+
+    if reference:
+        tested.sources[REFERENCE] = by_hand
+    return tested
+
+
+def _trainable(model: Module) -> dict[str, Array]:
     """The arrays whose gradients are checked, by name."""
     return {name: p.value for name, p in model.named_parameters().items() if not p.frozen}
 
@@ -39,7 +59,7 @@ def _in_float64(model: Module) -> Module:
     return model if layout_of(model).dtype == float else copy.deepcopy(model).astype("float64")
 
 
-def of_arrays(function: Callable[[Any], Any], model: Module, takes_data: bool = True) -> Any:
+def _of_arrays(function: Callable[[Any], Any], model: Module, takes_data: bool = True) -> Any:
     """A function of a model as a function of its trainable arrays, with fixed `Dropout` masks."""
     layout, original = layout_of(_in_float64(model)), layout_of(model)
     untaught = [module for module in original.modules.values() if "columns" not in vars(module)]
@@ -66,9 +86,7 @@ def _repeatable(objective: Objective) -> Objective:
     )
 
 
-def of_objective(objective: Objective, needs_reference: bool) -> FunctionUnderTest:
-    arrays, objective = trainable(objective.model), _repeatable(objective)
-
+def _of_objective(objective: Objective, needs_reference: bool) -> FunctionUnderTest:
     def value(v: Array, watch: Callable[[Array], Array] | None = None) -> float:
         if watch is None:
             return objective.value_at(v)
@@ -78,8 +96,7 @@ def of_objective(objective: Objective, needs_reference: bool) -> FunctionUnderTe
 
     rows = objective.rows
     tested = FunctionUnderTest(
-        {name: array.shape for name, array in arrays.items()},
-        flatten(arrays.values()),
+        _trainable(objective.model),
         value,
         hessian_product=lambda v, u: hessian_product(objective, v, u[:, None])[:, 0],
         counts={"the number of rows": rows.shape[0], "the total weight": rows.total},
@@ -97,22 +114,22 @@ def _add_logistic_reference(objective: Objective, tested: FunctionUnderTest) -> 
 
     Values decide, not classes, so class weights or a subclass's `forward` rule the reference out.
     """
-    model = objective.model
-    linear = [m for m in _modules(model).values() if isinstance(m, Linear) and trainable(m)]
-    if len(linear) != 1 or len(trainable(linear[0])) != len(tested.shapes):
+    model, total = objective.model, objective.rows.total
+    modules = layout_of(model).modules.values()
+    linear = [m for m in modules if isinstance(m, Linear) and _trainable(m)]
+    if len(linear) != 1 or len(_trainable(linear[0])) != len(tested.arrays):
         return
     (layer,), layers = linear, model.layers if isinstance(model, Sequential) else ()
     front = layers[: layers.index(layer)] if layer in layers else ()
 
     def textbook(v: Array) -> tuple[float, Array]:
-        arrays = layer.parameters() | dict(zip(trainable(layer), tested.named(v).values()))
+        arrays = layer.parameters() | dict(zip(_trainable(layer), tested.named(v).values()))
         value, *sums = objective.rows.sum(partial(_logistic_sums, front, **arrays))
         named = dict(zip(("weight", "bias"), sums))
-        total = objective.rows.total
-        return value / total, flatten(named[name] for name in trainable(layer)) / total
+        return value / total, flatten(named[name] for name in _trainable(layer)) / total
 
     unpenalised = objective.with_penalty(None)
-    for v in tested.point, shrunk(tested):
+    for v in tested.point, tested.near_origin:
         if not math.isclose(textbook(v)[0], unpenalised.value_at(v), rel_tol=SAME_VALUE):
             return
     tested.sources[REFERENCE] = lambda v: tested.named(textbook(v)[1] + tested.penalty_gradient(v))
@@ -131,68 +148,56 @@ def _logistic_sums(front: Any, block: Any, weight: Array, bias: Any = None) -> t
     return block.weights @ losses.mean(axis=1), total * dW, total * db
 
 
-def _modules(model: Module) -> dict[str, Module]:
-    """The model and the modules in it. A tied module appears once, under its first name."""
-    first: dict[int, tuple[str, Module]] = {}
-    for name, module in layout_of(model).modules.items():
-        first.setdefault(id(module), (name, module))
-    return dict(first.values())
+def parts_alone(objective: Objective) -> Iterator[tuple[str, FunctionUnderTest]]:
+    """Each layer or loss that the user wrote, by name, on the arguments that it gets in a pass.
 
-
-def faulty_parts(objective: Objective, fault: Callable[[Any, Any], str]) -> Iterator[str]:
-    """A sentence for the loss, and for each innermost layer, whose derivative is wrong by itself.
-
-    Each part that the user wrote is checked by `fault(function, at)`, on the arguments that it
-    gets in a real pass. A copy of the model records those.
+    A copy of the model records the calls as they return, so inner layers come before outer ones.
     """
-    if all(map(is_built_in, [objective.loss, *_modules(objective.model).values()])):
-        return
-    model, loss = copy.deepcopy((_in_float64(objective.model), objective.loss))
-    modules = sorted(_modules(model).items(), key=lambda item: len(_modules(item[1])))
-    named = [(f"layer {name}" if name else "the model's own forward", m) for name, m in modules]
-    parts: dict[str, Any] = {n: p for n, p in [*named, ("the loss", loss)] if not is_built_in(p)}
-    calls: dict[str, list[Any]] = {name: [] for name in parts}
-    for name, part in parts.items():
-        vars(part)["forward"] = partial(_record, calls[name].append, part.forward)
+    calls: dict[str, list[Any]] = defaultdict(list)
+
+    def record(name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = forward(*args, **kwargs)
+        calls[name].append((args, kwargs))
+        return result
+
+    objective = _repeatable(objective)
+    model, loss = copy.deepcopy((objective.model, objective.loss))
+    for name, part in _users_parts(model, loss).items():
+        vars(part)["forward"] = partial(record, name, part.forward)
     recorded = objective.replace(model=model, loss=loss, rows=objective.rows.sample(SAMPLE_ROWS))
     with suppress(ValueError):  # the wrong derivative may be NaN
-        _repeatable(recorded).slope_at(recorded.vector())
-    for part in parts.values():
-        del part.forward
-
-    faulty: list[Any] = []
-    for name, part in parts.items():
-        owner = part if isinstance(part, Module) else Module()
-        if any(inner in faulty for inner in _modules(owner).values()):
-            continue
+        recorded.slope_at(recorded.vector())
+    parts = _users_parts(objective.model, objective.loss)
+    for name in calls:
         for call in calls[name][:MOST_CALLS]:
-            function, at = _alone(owner, part.forward, call)
-            if at and (finding := fault(function, at)):
-                faulty.append(part)
-                yield f"The wrong derivative is in {name} ({type(part).__name__}): {finding}"
-                break
+            function, at = _alone(parts[name], call)
+            if at:
+                yield name, functions.of_function(function, None, at)
 
 
-def _record(keep: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    keep((args, kwargs))
-    return forward(*args, **kwargs)
+def _users_parts(model: Module, loss: Any) -> dict[str, Any]:
+    modules = layout_of(model).modules.items()
+    parts = {f"layer {name}" if name else "the model's own forward": m for name, m in modules}
+    parts["the loss"] = loss
+    return {f"{name} ({type(p).__name__})": p for name, p in parts.items() if not is_built_in(p)}
 
 
-def _alone(owner: Module, forward: Any, call: Any) -> tuple[Any, dict[str, Array]]:
+def _alone(part: Any, call: Any) -> tuple[Any, dict[str, Array]]:
     """One call as a function of its traced arguments and parameters, and the point that it was at.
 
     The function's value is a seeded random sum of all that `forward` returns.
     """
+    owner = part if isinstance(part, Module) else Module()
     # Probabilities are varied through their logits, since they may have rounded to 0 or 1.
     boxes = {id(leaf): output_of(leaf) for leaf in _leaves(call) if isbox(leaf)}
     names = {key: f"input {i + 1}" if len(boxes) > 1 else "input" for i, key in enumerate(boxes)}
-    at = {f"parameter {name}": array for name, array in trainable(owner).items()}
-    parameters = dict(zip(trainable(owner), at))
+    at = {f"parameter {name}": array for name, array in _trainable(owner).items()}
+    parameters = dict(zip(_trainable(owner), at))
 
     def function(at: dict[str, Any]) -> Any:
         new = {key: Output(at[name], boxes[key].link).linked() for key, name in names.items()}
         args, kwargs = copy.deepcopy(call, new)  # this memo by id swaps in the new arrays
-        run = of_arrays(lambda _: forward(*args, **kwargs), owner, takes_data=False)
+        run = _of_arrays(lambda _: part.forward(*args, **kwargs), owner, takes_data=False)
         results = _leaves(run({name: at[key] for name, key in parameters.items()}))
         rng = np.random.default_rng(2)
         total = sum(anp.sum(rng.normal(size=r.shape) * r) for r in results if hasattr(r, "shape"))
