@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -10,25 +9,23 @@ import pandas as pd
 from scipy.special import expit, softmax
 
 from minilearn.engine.checks import Array, check_count
-from minilearn.plots.canvas import panels, text
-from minilearn.plots.captions import check_classifier, ignored, label, note, unit, write_below
+from minilearn.plots import canvas
+from minilearn.plots.canvas import label, text
 from minilearn.tables.classifier import LogisticClassifier
 from minilearn.tables.reading.table import Table
 
-NOTE_WIDTH = 70  # how many characters fit under a panel
 RAISES, LOWERS = "C3", "C0"  # the colors of effects that raise and that lower the log-odds
 
 
 def plot_importances(classifier: LogisticClassifier, top: int = 20, ax: Any = None) -> Any:
     """The `top` columns by `importances_`: how far each one's effect varies between rows."""
-    check_classifier(classifier)
-    sizes = pd.Series(classifier.importances_, classifier.columns_.index)
-    sizes = sizes[~sizes.index.isin(ignored(classifier))].sort_values(ascending=False)
+    canvas.check_classifier(classifier)
+    sizes = canvas.ranked(classifier, classifier.columns_.index, classifier.importances_)
     shown = sizes.iloc[: check_count("top", top)]
-    ax = _listed(ax, [label(name) for name in shown.index])
+    ax = _listed(ax, list(map(label, shown.index)))
     ax.barh(range(len(shown)), shown)
     ax.set_xlabel("standard deviation of the effect on the log-odds")
-    write_below(ax, note(classifier, {"Smaller": sizes.index[top:]}, NOTE_WIDTH))
+    canvas.write_note(ax, classifier, {"Smaller": sizes.index[top:]})
     return ax
 
 
@@ -37,42 +34,33 @@ def plot_coefficients(classifier: LogisticClassifier, top: int = 25, ax: Any = N
 
     A numeric column's estimate is for one standard deviation, so that all can share an axis.
     """
-    check_classifier(classifier)
-    table, units = classifier.summary(), classifier.units_
-    terms = table.index.get_level_values(-1)
-    is_term = terms != terms[0]  # the intercept comes first
-    table, terms = table[is_term], terms[is_term]
-    steps = np.array([units.get(term, 1) for term in terms])
+    canvas.check_classifier(classifier)
+    summary, units = classifier.summary(), classifier.units_
+    terms = summary.index.get_level_values(-1)
+    table = summary.assign(term=terms, step=[units.get(term, 1) for term in terms])
+    table = table[terms != terms[0]]  # the intercept comes first
     is_tested = table["coef"].notna().any()
-    keys = ["coef" if is_tested else "model_coef", "ci_low", "ci_high"]
-    coef, low, high = table[keys].to_numpy(float).T * steps
-    ranked = np.argsort(-np.abs(coef), kind="stable")[: np.isfinite(coef).sum()]
-    shown = ranked[: check_count("top", top)]
-    shown = shown[np.argsort(-coef[shown], kind="stable")]
+    table["x"] = table["coef" if is_tested else "model_coef"] * table["step"]
+    is_finite = np.isfinite(table["x"])
+    ranked = table[is_finite].sort_values("x", key=abs, ascending=False)
+    shown = ranked.iloc[: check_count("top", top)].sort_values("x", ascending=False)
     names = [
         " | ".join(map(label, name if table.index.nlevels > 1 else [name]))
         + f" (+{_rounded(step)})" * (not np.isclose(step, 1))
-        for name, step in zip(table.index[shown], steps[shown])
+        for name, step in shown["step"].items()
     ]
-    ax = _listed(ax, names)
+    ax, rows = _listed(ax, names), range(len(shown))
     ax.axvline(0, color="0.8", linewidth=1, zorder=0)
-    ax.hlines(range(len(shown)), low[shown], high[shown])
-    ax.plot(coef[shown], range(len(shown)), "o", markersize=4)
-    caveat = "" if is_tested else ", shrunk and untested"
-    ax.set_xlabel(text(unit(classifier) + caveat))
-    joint = (
-        ":".join(map(str, n)) if isinstance(n, tuple) else str(n) for n in classifier.effect_names_
-    )
-    sizes = dict(zip(joint, classifier.spreads_))
-    without = sorted(terms[~np.isfinite(coef)], key=lambda term: -sizes.get(term, 0))
+    ax.hlines(rows, shown["ci_low"] * shown["step"], shown["ci_high"] * shown["step"])
+    ax.plot(shown["x"].to_numpy(), rows, "o", markersize=4)
+    ax.set_xlabel(text(canvas.unit(classifier) + ", shrunk and untested" * (not is_tested)))
     left_out = {
-        "No estimate of their own (see plot_effects)": without,
-        "Smaller": terms[ranked[top:]],
+        "No estimate of their own (see plot_effects)": table["term"][~is_finite],
+        "Smaller": ranked["term"].iloc[top:],
     }
-    words = note(classifier, left_out, NOTE_WIDTH)
-    if incomplete := table.attrs.get("left_out"):
-        words += f"\nRows left out for missing values: {incomplete:,.0f}."
-    write_below(ax, words.strip())
+    incomplete = summary.attrs.get("left_out")
+    remark = f"Rows left out for missing values: {incomplete:,.0f}." if incomplete else ""
+    canvas.write_note(ax, classifier, left_out, remark)
     return ax
 
 
@@ -84,24 +72,21 @@ def plot_explanation(
     `row` is a frame of one row, a Series or a dict. With more than two classes, the log-odds are
     those of the likeliest class against the next.
     """
-    check_classifier(classifier)
+    canvas.check_classifier(classifier)
     row = row.to_dict() if isinstance(row, pd.Series) else row
     table = Table(row[None] if isinstance(row, np.ndarray) and row.ndim == 1 else row)
     if table.rows != 1:
         raise ValueError(f"This plot explains one row, not {table.rows:,}. Pass X.iloc[[i]].")
     baseline, parts, axis, outcome = _steps(classifier, classifier.explain(table.X).to_numpy()[0])
-    unused = set(ignored(classifier))
-    parts = [part for part in zip(classifier.effect_names_, parts) if part[0] not in unused]
-    parts.sort(key=lambda part: -abs(part[1]))
-    shown, rest = parts[: check_count("top", top)], parts[top:]
+    parts = canvas.ranked(classifier, classifier.effect_names_, parts)
+    shown, rest = parts.iloc[: check_count("top", top)], parts.iloc[top:]
     columns = classifier.columns_.index.tolist()
     columns = table.names if table.names and set(columns) & set(table.names) else columns
-    cells = {name: table.column(i)[0] for i, name in enumerate(columns)}
-    names = [f"{label(name)} = {_value(name, cells)}" for name, _ in shown]
-    sizes = [size for _, size in shown]
-    if rest:
+    cells = {name: pd.Series(table.column(i)).iloc[0] for i, name in enumerate(columns)}
+    names, sizes = [f"{label(name)} = {_value(name, cells)}" for name in shown.index], list(shown)
+    if len(rest):
         names.append(f"{len(rest):,} smaller, together")
-        sizes.append(sum(size for _, size in rest))
+        sizes.append(rest.sum())
     ends = baseline + np.cumsum([0, *sizes])
     ax = _listed(ax, names)
     colors = [RAISES if size > 0 else LOWERS for size in sizes]
@@ -111,9 +96,9 @@ def plot_explanation(
     ax.axvline(ends[-1], color="0.6", linewidth=1, zorder=0)
     ax.use_sticky_edges = False
     ax.margins(x=0.15)
-    ax.set_xlabel(text(f"{axis}, from the average row (dotted) to this one"))
+    ax.set_xlabel(text(f"{axis},\nfrom the average row (dotted) to this one"))
     ax.set_title(text(outcome), fontsize="medium")
-    write_below(ax, note(classifier, {}, NOTE_WIDTH))
+    canvas.write_note(ax, classifier, {})
     return ax
 
 
@@ -121,7 +106,8 @@ def _steps(classifier: LogisticClassifier, parts: Array) -> tuple[float, Any, st
     """One row's baseline and effects, their axis label, and a title with its probability."""
     classes = classifier.classes_
     if len(classes) == 2:
-        name, p, axis = classifier.contrasts_.classes[0], expit(parts.sum()), unit(classifier)
+        name, p = classifier.contrasts_.classes[0], expit(parts.sum())
+        axis = canvas.unit(classifier)
     else:
         parts = parts.reshape(len(classes), -1)
         second, first = np.argsort(logits := parts.sum(axis=1))[-2:]
@@ -132,13 +118,7 @@ def _steps(classifier: LogisticClassifier, parts: Array) -> tuple[float, Any, st
 
 def _value(name: Any, cells: dict[Any, Any]) -> str:
     """The row's value in a column, or its two values in a pair, as text."""
-    if name not in cells:
-        return ", ".join(_value(column, cells) for column in name)
-    if pd.isna(cell := cells[name]) or not str(cell).strip():
-        return "(missing)"
-    if isinstance(cell, np.datetime64 | pd.Timestamp):
-        return str(pd.Timestamp(cell)).removesuffix(" 00:00:00")
-    return f"{cell:.10g}" if isinstance(cell, Real) and not isinstance(cell, bool) else label(cell)
+    return ", ".join(canvas.cell(cells[column]) for column in ([name] if name in cells else name))
 
 
 def _rounded(step: float) -> str:
@@ -148,7 +128,7 @@ def _rounded(step: float) -> str:
 
 def _listed(ax: Any, names: list[str]) -> Any:
     """Axes with a row for each name, from the top down."""
-    (ax,) = panels(ax, 1, size=(7.5, 2 + 0.25 * len(names)))
+    (ax,) = canvas.panels(ax, 1, (7.5, 2 + 0.25 * len(names)))
     ax.set_yticks(range(len(names)), map(text, names))
     ax.set_ylim(len(names) - 0.4, -0.6)
     return ax

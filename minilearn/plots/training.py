@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from matplotlib.collections import LineCollection
-from matplotlib.ticker import MaxNLocator
 
 from minilearn.callbacks import ParameterHistory
 from minilearn.engine import inputs
@@ -17,11 +16,10 @@ from minilearn.history import History, not_logged
 from minilearn.losses import Loss
 from minilearn.metrics import as_scores, class_numbers
 from minilearn.module import Module
-from minilearn.plots.canvas import legend, panels, text
+from minilearn.plots.canvas import BESIDE, legend, panels, text
 from minilearn.refusals import as_columns
 
-MOST_MARKED_EPOCHS = 30  # a longer curve has no dots, which would run together
-MOST_NAMED_PATHS = 20  # in a legend; the paths of smaller weights are gray
+MOST_NAMED_PATHS = 10  # one for each of Matplotlib's colors; the paths of smaller weights are gray
 DASHES = "-", "--", "-.", ":"
 
 
@@ -44,37 +42,25 @@ def plot_history(
     if unknown := [name for name in names if name not in logged]:
         raise KeyError(not_logged(unknown[0], logged))
     groups = [names] if ax is not None and np.size(ax) == 1 else [[name] for name in names]
-    axes = panels(ax, len(groups), size=(7, 4 if len(groups) == 1 else 3))
+    axes = panels(ax, len(groups), (7, 3.5))
     for panel, group in zip(axes, groups):
         keys = [key for name in group for key in (name, f"val_{name}") if key in logged]
-        lines, labels = [], []
+        lines = {}
         for i, (title, run) in enumerate(runs.items()):
+            prefix = "" if title == "" else f"{title}: "
             for j, key in enumerate(keys):
-                if key in run:
+                if points := [(r["epoch"], r[key]) for r in [run.initial or {}, *run] if key in r]:
                     # Color tells several runs apart, or else the curves of a single run.
                     style = {"color": f"C{i}", "linestyle": DASHES[j % 4]} if len(runs) > 1 else {}
-                    lines.append(_draw_curve(panel, run, key, style))
-                    labels.append(_join(title, key if len(keys) > 1 or title == "" else ""))
-            if run.restored_epoch:
-                color = f"C{i}" if len(runs) > 1 else "0.4"
-                lines.append(panel.axvline(run.restored_epoch, color=color, linestyle=":"))
-                labels.append(_join(title, f"restored epoch {run.restored_epoch}"))
+                    name = title if prefix and len(keys) == 1 else prefix + key
+                    (lines[name],) = panel.plot(*zip(*points), **style)
+            if epoch := run.restored_epoch:
+                line = panel.axvline(epoch, color=f"C{i}", linestyle=":")
+                lines[f"{prefix}restored epoch {epoch}"] = line
         panel.set(xlabel="epoch", ylabel=text(", ".join(group)))
-        panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
-        if len(lines) > 1 or isinstance(history, Mapping):
-            legend(panel, lines, labels)
+        panel.locator_params("x", integer=True)
+        legend(panel, lines)
     return axes[0] if len(axes) == 1 else axes
-
-
-def _draw_curve(ax: Any, history: History, name: str, style: dict[str, Any]) -> Any:
-    rows = [row for row in [history.initial or {}, *history] if name in row]
-    marker = "." if len(rows) <= MOST_MARKED_EPOCHS else ""
-    epochs, values = [row["epoch"] for row in rows], [row[name] for row in rows]
-    return ax.plot(epochs, values, marker=marker, **style)[0]
-
-
-def _join(*parts: Any) -> str:
-    return ": ".join(filter(None, map(str, parts)))
 
 
 def plot_parameters(
@@ -86,28 +72,25 @@ def plot_parameters(
     """
     if not isinstance(record, ParameterHistory) or not record.epochs:
         raise ValueError("Pass a ParameterHistory that was among the callbacks of a fit.")
-    axes = panels(ax, 1 if ax is not None and np.size(ax) == 1 else 2, size=(8, 3.2))
+    axes = panels(ax, 1 if ax is not None and np.size(ax) == 1 else 2, (8, 3.2))
     if len(axes) == 2:
-        top = axes[0]
         kept, tried = np.array(record.losses), np.array(record.tried_losses)
         if record.complement:
             kept, tried = 1 - kept, 1 - tried
-        top.set(xlabel="epoch", ylabel=text(record.complement or "loss"))
-        lines = top.plot(record.epochs, kept, zorder=3)
+        axes[0].set(xlabel="epoch", ylabel=text(record.complement or "loss"))
+        axes[0].plot(record.epochs, kept, zorder=3, label="best")
         if len(tried):
-            lines += top.plot(record.epochs[-len(tried) :], tried, ".", color="0.7", markersize=3)
-            legend(top, lines, ["best", "tried"], loc="upper left", bbox_to_anchor=(1, 1))
-    columns = record.columns if columns is None else list(columns)
+            axes[0].plot(record.epochs[-len(tried) :], tried, ".", color="0.7", label="tried")
+            axes[0].legend(**BESIDE)
+    columns = list((record.columns or []) if columns is None else columns)
     labels: list[str] = []
     for name, value in record.parameters[0].items():
-        by_column = columns and not labels and value.ndim and len(value) == len(columns)
-        for index in np.ndindex(value.shape):
-            if columns and by_column:
-                output = f" → {index[-1]}" if value.size > len(value) else ""
-                labels.append(f"{columns[index[0]]}{output}")
-            else:
-                labels.append(name if value.size == 1 else f"{name}{list(index)}")
-    axes[-1].set(xlabel="epoch", ylabel="parameter value")
+        indices = np.ndindex(value.shape)
+        if not labels and value.shape[:1] == (len(columns),):  # the first layer's weights
+            is_wide = value.size > len(value)
+            labels += [str(columns[i[0]]) + f" → {i[-1]}" * is_wide for i in indices]
+        else:
+            labels += [name + str(list(i)) * (value.size > 1) for i in indices]
     paths = [record.path(name).reshape(len(record.epochs), -1) for name in record.parameters[0]]
     heights = np.hstack(paths).T
     largest = np.argsort(-np.abs(heights[:, -1]))
@@ -115,11 +98,9 @@ def plot_parameters(
     # One artist for all the unnamed paths, since thousands of lines take seconds to make.
     points = np.stack(np.broadcast_arrays(record.epochs, others), axis=2)
     axes[-1].add_collection(LineCollection(list(points), colors="0.85", linewidths=0.5, zorder=1))
-    lines = axes[-1].plot(record.epochs, heights[named].T)
-    for rank, line in enumerate(lines):
-        line.set(color=f"C{rank % 10}", linestyle="-" if rank < 10 else "--")
-    beside = {"loc": "upper left", "bbox_to_anchor": (1, 1), "ncols": 1 + (len(named) > 12)}
-    legend(axes[-1], lines, [labels[i] for i in named], **beside)
+    lines = {labels[i]: axes[-1].plot(record.epochs, heights[i])[0] for i in named}
+    axes[-1].set(xlabel="epoch", ylabel="parameter value")
+    legend(axes[-1], lines, **BESIDE)
     return axes[0] if len(axes) == 1 else axes
 
 
@@ -140,25 +121,18 @@ def plot_decision_boundary(
     margin = 0.1 * np.where(np.ptp(x, axis=0) > 0, np.ptp(x, axis=0), 1)
     across, up = np.meshgrid(*np.linspace(x.min(0) - margin, x.max(0) + margin, 300).T)
     grid = np.column_stack([across.ravel(), up.ravel()])
-    p = _class_scores(model, loss, grid)
-    (ax,) = panels(ax, 1, size=(5, 4))
+    p, link = output_of(model(grid))  # the largest in a row is the prediction
+    if (p := as_columns(p, len(grid))).shape[1] == 1:
+        p = np.hstack([0 * p, as_scores(Output(p, link), loss)])
+    (ax,) = panels(ax, 1, (5, 4))
     for k in range(p.shape[1]):
         lead = (p[:, k] - np.delete(p, k, axis=1).max(axis=1)).reshape(across.shape)
         if lead.max() > 0:
             ax.contourf(across, up, lead, [0, np.inf], colors=f"C{k}", alpha=0.15)
         if lead.min() < 0 < lead.max():
             ax.contour(across, up, lead, [0], colors="0.3", linewidths=1)
-    classes = np.unique(labels).tolist()
-    dots = [ax.scatter(*x[labels == k].T, color=f"C{k}", edgecolor="white") for k in classes]
+    dots = {f"class {k}": ax.scatter(*x[labels == k].T, color=f"C{k}") for k in np.unique(labels)}
     names = model.columns or inputs.column_names(X) or ["column 0", "column 1"]
     ax.set(xlabel=text(names[0]), ylabel=text(names[1]))
-    legend(ax, dots, [f"class {k}" for k in classes], loc="upper left", bbox_to_anchor=(1, 1))
+    legend(ax, dots, **BESIDE)
     return ax
-
-
-def _class_scores(model: Module, loss: Loss | None, x: Any) -> Any:
-    """A column for each class. The largest in a row is the prediction."""
-    values, link = output_of(model(x))
-    if (values := as_columns(values, len(x))).shape[1] > 1:
-        return values
-    return np.hstack([0 * values, as_scores(Output(values, link), loss)])
