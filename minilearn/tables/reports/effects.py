@@ -17,7 +17,6 @@ from minilearn.tables.reading.cells import as_list
 from minilearn.tables.reading.levels import MISSING
 from minilearn.tables.reading.table import Table
 from minilearn.tables.reports.results import Results, wald
-from minilearn.tables.reports.summary import term_statistics
 from minilearn.tables.terms.base import local_basis
 from minilearn.tables.terms.effects import effect_grid
 from minilearn.tables.terms.encoding import Encoding
@@ -62,7 +61,7 @@ def effect_table(results: Results, effect: int) -> pd.DataFrame:
 
 def _summary_interval(results: Results, effect: int, contrast: int, design: Any) -> Array:
     """The ends of the summary's interval at each row of the effect's `design`."""
-    encoding, inference, known = results.encoding, results.inference, results.distribution("effect")
+    encoding, known = results.encoding, results.distribution("effect")
     columns = np.flatnonzero(encoding.sources == effect)
     indices = columns * known.coefficients.shape[1] + contrast
     selection = sparse.eye_array(known.coefficients.size, format="csr")[indices]
@@ -70,25 +69,20 @@ def _summary_interval(results: Results, effect: int, contrast: int, design: Any)
     coefficients = results.sign * known.coefficients.ravel()
     estimates = rows @ coefficients - centre @ coefficients
 
-    terms = np.flatnonzero(encoding.sources[encoding.reported] == effect)
-    is_free = np.isfinite(inference.estimates[terms, contrast])
-    is_unknown = ~known.has_rows[columns] | np.isin(columns, encoding.reported[terms[~is_free]])
+    is_free = np.isfinite(results.estimates[columns, contrast])
+    is_unknown = ~known.has_rows[columns] | ~(is_free | (encoding.references[columns] == columns))
     is_unknown &= len(encoding.effects[effect]) == 1
     estimates[(abs(design) @ is_unknown > 0) | ~is_free.any()] = np.nan
-    df, widening = (values[columns] for values in results.corrections())
-    errors = np.sqrt(known.variances(rows, centre))
-    _, low, high = wald(estimates, widening.max() * errors, df.min(), ALPHA)
+    errors = results.widening[columns, contrast].max() * np.sqrt(known.variances(rows, centre))
+    _, low, high = wald(estimates, errors, results.df[columns, contrast].min(), ALPHA)
 
-    if is_free.sum() == 1 and (term := terms[is_free][0]) in inference.profiles:
-        combination = encoding.to_user_units[[term]].toarray()[0]
-        if np.delete(combination, columns).any():  # a product contributes to the term too
-            return np.array([low, high])
-        # The effect is a multiple of this one term, and so is its profile-likelihood interval.
-        column, found = encoding.reported[term], term_statistics(results, ALPHA)
-        multiples = design.toarray()[:, columns == column] - encoding.means[column]
-        multiples /= combination[column]
-        ends = np.array([found["ci_low"][term, contrast], found["ci_high"][term, contrast]])
-        low, high = estimates + (multiples * (ends - found["coef"][term, contrast])).T
+    if is_free.sum() == 1 and (column := columns[is_free][0]) in results.profiles:
+        # The effect is a multiple of this one term, unless a product also contributes to the term.
+        combination = encoding.to_user_units[results.columns == column].toarray()[0]
+        if not np.delete(combination, columns).any():
+            multiples = design.toarray()[:, is_free] - encoding.means[column]
+            distances = results.profile_interval(column, ALPHA) - results.estimates[column]
+            low, high = estimates + (multiples / combination[column] * distances[:, contrast]).T
     return np.sort([low, high], axis=0)
 
 

@@ -43,14 +43,13 @@ def marginal_effects(
             "the levels that the classifier was fitted on."
         )
     columns = list(changes)
-    is_estimated = np.isfinite(results.inference.estimates[:-1, 0])
-    is_estimated = np.isin(columns, results.encoding.reported[is_estimated])
-    factors = np.where(is_estimated, steps[columns] / weight, np.nan)[:, None]
+    factors = steps[columns, None] / weight
+    factors[np.isnan(results.estimates[columns, 0])] = np.nan  # redundant terms
     variances = known.variances(gradients.reshape(sums.size, known.coefficients.size))
     effects, errors = factors * sums, factors * np.sqrt(variances).reshape(sums.shape)
-    df, widening = (values[columns, None] for values in results.corrections())
-    errors[np.isnan(widening[:, 0])] = np.nan
-    found = effects, errors, *wald(effects, errors * widening, df, alpha)
+    df, widening = results.df[columns].min(axis=1), results.widening[columns].max(axis=1)
+    errors[np.isnan(widening)] = np.nan
+    found = effects, errors, *wald(effects, errors * widening[:, None], df[:, None], alpha)
     cells = dict(zip(["effect", "std_err", "p_value", "ci_low", "ci_high"], found))
     table = term_table(results.classes[classes].tolist(), names[columns], cells)
     subject = "each class" if len(classes) > 1 else repr(results.contrasts.classes[0])
@@ -168,7 +167,7 @@ def predict_interval(results: Results, alpha: float, X: Any) -> pd.DataFrame:
     known = results.distribution("predict_interval")
     table, classes = Table(X), _reported_classes(results)
     found = np.full((table.rows, len(classes), 3), np.nan)
-    df, widening = results.corrections()
+    df, widening = results.df.min(axis=1), results.widening.max(axis=1)
     if results.inference.aic is not None:  # a model-based variance shows by itself what is unknown
         widening[np.isinf(df)] = 1
     for rows, cells in _blocks(results, known, table):

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from html import escape
 from numbers import Real
 from textwrap import fill
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -32,8 +33,13 @@ LATEX = str.maketrans(
 )
 
 
-class Results(NamedTuple):
-    """A fitted classifier, as far as its reports need it."""
+@dataclass
+class Results:
+    """A fitted classifier, as far as its reports need it.
+
+    `estimates`, `errors`, `df` and `widening` are the summary's, with a row for each column of the
+    design matrix and the bias, and a column for each contrast.
+    """
 
     encoding: Encoding
     classes: Array
@@ -43,10 +49,34 @@ class Results(NamedTuple):
     l1: float
     inference: Inference
 
-    @property
-    def sign(self) -> float:
-        """-1 if the first of two classes is the positive class, which reverses all log-odds."""
-        return self.contrasts.matrix[-1, -1]
+    def __post_init__(self) -> None:
+        inference = self.inference
+        # This is -1 if the first of two classes is the positive class, which reverses all log-odds.
+        self.sign = self.contrasts.matrix[-1, -1]
+        self.columns = np.append(self.encoding.reported, self.encoding.size)  # of each term
+        self.joint = self.columns[list(inference.joint)]  # each stands for a whole effect
+        self.shown = np.delete(self.columns, inference.hidden)
+        self.profiles = {self.columns[term]: each for term, each in inference.profiles.items()}
+        self.estimates = self.sign * self.by_column(inference.estimates, np.nan) + 0.0
+        self.errors = self.by_column(inference.errors, np.nan)
+        self.df = self.by_column(inference.degrees_of_freedom, np.inf)
+        self.widening = self.by_column(inference.widening, 1)
+        # If the summary shows an estimate and has no valid error for it, neither has any report.
+        single = np.setdiff1d(self.shown, self.joint)
+        is_withheld = np.isfinite(self.estimates[single, 0]) & np.isnan(self.errors[single, 0])
+        self.widening[single[is_withheld]] = np.nan
+
+    def by_column(self, by_term: Array | None, default: float) -> Array:
+        """Reference levels, which are not terms, get the default, as does all of a None."""
+        values = np.full((self.encoding.size + 1, len(self.contrasts.classes)), default, float)
+        values[self.columns] = default if by_term is None else by_term
+        return values
+
+    def profile_interval(self, column: int, alpha: float) -> Array:
+        """The lower and the upper ends of a separating term's interval, for each contrast."""
+        quantiles = stats.norm.interval(1 - alpha)
+        ends = [[profile.value_at(z) for profile in self.profiles[column]] for z in quantiles]
+        return np.sort(self.sign * np.array(ends), axis=0)
 
     def distribution(self, method: str) -> JointEstimate:
         """The summary's joint estimate, or an error that says why that method cannot run."""
@@ -81,31 +111,18 @@ class Results(NamedTuple):
         names = np.array([*encoding.coefficient_names, "intercept"], object)
         for i in np.flatnonzero(steps != 1):
             names[i] += f" (per {steps[i]:,.10g})"
-        for i in encoding.reported[list(self.inference.joint)]:
+        for i in self.joint:
             names[i] = self.effect_label(encoding.sources[i])
         return names, steps
 
     def reference_levels(self) -> dict[int, int]:
         """For each category but the random effects, the level that its others are compared with."""
         encoding, references = self.encoding, {}
-        random = encoding.sources[encoding.reported[list(self.inference.joint)]]
-        for column in encoding.categories.keys() - set(random):
+        for column in encoding.categories.keys() - set(encoding.sources[self.joint]):
             category = encoding.categories[column]
             sizes = self.inference.column_sums[encoding.spans[category]].sum(axis=1)
             references[column] = category.reference if sizes[category.reference] else sizes.argmax()
         return references
-
-    def corrections(self) -> tuple[Array, Array]:
-        """For each column of the design matrix and the bias: the degrees of freedom of Student's t,
-        and the factor that widens its error. The factor is NaN if the summary has no valid error.
-        """
-        inference, columns = self.inference, np.append(self.encoding.reported, -1)
-        is_withheld = np.isfinite(inference.estimates[:, 0]) & np.isnan(inference.errors[:, 0])
-        is_withheld[[*inference.hidden, *inference.joint]] = False  # these errors are only unshown
-        df, widening = np.full(self.encoding.size + 1, np.inf), np.ones(self.encoding.size + 1)
-        df[columns] = inference.degrees_of_freedom.min(axis=1)
-        widening[columns] = np.where(is_withheld, np.nan, inference.widening.max(axis=1))
-        return df, widening
 
 
 def check_alpha(alpha: Any) -> str:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtri
 
 from minilearn.engine import Array, listing
 from minilearn.tables.inference.inference import FIRTH, LIKELIHOOD
@@ -22,19 +21,17 @@ def summary_table(results: Results, alpha: float, by: str) -> Summary:
     if by not in ("term", "column"):
         raise ValueError(f"by must be 'term' or 'column', not {by!r}.")
     attributes = _attributes(results, alpha, by)
-    table = _by_term(results, alpha) if by == "term" else _by_column(results)
+    if by == "term":
+        shown = np.roll(results.shown, 1)  # the intercept comes first
+        columns = {name: cells[shown] for name, cells in _statistics(results, alpha).items()}
+        table = term_table(results.contrasts.classes, results.labels()[0][shown], columns)
+    else:
+        table = _joint_tests(results)
     table.attrs = attributes
     return table
 
 
-def _by_term(results: Results, alpha: float) -> Summary:
-    names = results.labels()[0][[*results.encoding.reported, -1]]
-    shown = np.roll(np.delete(np.arange(len(names)), results.inference.hidden), 1)
-    columns = {name: cells[shown] for name, cells in term_statistics(results, alpha).items()}
-    return term_table(results.contrasts.classes, names[shown], columns)
-
-
-def _by_column(results: Results) -> Summary:
+def _joint_tests(results: Results) -> Summary:
     inference, effects = results.inference, np.unique(results.encoding.sources).tolist()
     tests = np.reshape([inference.tests.get(e, [np.nan] * 3) for e in effects], (-1, 3))
     index = pd.Index([results.effect_label(effect) for effect in effects], name="column")
@@ -43,45 +40,36 @@ def _by_column(results: Results) -> Summary:
     return Summary(tests, index, ["chi2", "df", "p_value"]).assign(note=list(map(_joined, notes)))
 
 
-def term_statistics(results: Results, alpha: float) -> dict[str, Array]:
-    """The summary's columns, each of shape (terms, contrasts)."""
-    inference = results.inference
+def _statistics(results: Results, alpha: float) -> dict[str, Array]:
+    """The summary's columns, each of the shape of `results.estimates`."""
     model = results.encoding.to_user_units @ results.coefficients @ results.contrasts.matrix
-    unknown = np.full(model.shape, np.nan)
-    coef = unknown if inference.estimates is None else results.sign * inference.estimates + 0.0
-    errors = unknown if inference.errors is None else inference.errors.copy()
-    for term in inference.joint:
-        coef[term] = errors[term] = model[term] = np.nan
-
-    df = np.inf if inference.degrees_of_freedom is None else inference.degrees_of_freedom
-    widening = 1 if inference.widening is None else inference.widening
-    p_values, low, high = wald(coef, errors * widening, df, alpha)
-    quantiles = ndtri([alpha / 2, 1 - alpha / 2])
-    for term, profiles in inference.profiles.items():
-        ends = [[profile.value_at(z) for profile in profiles] for z in quantiles]
-        low[term], high[term] = np.sort(results.sign * np.array(ends), axis=0)
-        p_values[term] = [profile.p_value for profile in profiles]
-    for term, joint in inference.joint.items():
-        p_values[term] = joint
+    model = results.by_column(model, np.nan)
+    coef, errors = results.estimates.copy(), results.errors.copy()
+    coef[results.joint] = errors[results.joint] = model[results.joint] = np.nan
+    p_values, low, high = wald(coef, errors * results.widening, results.df, alpha)
+    for column, profiles in results.profiles.items():
+        low[column], high[column] = results.profile_interval(column, alpha)
+        p_values[column] = [profile.p_value for profile in profiles]
+    for column, joint in zip(results.joint, results.inference.joint.values()):
+        p_values[column] = joint
     with np.errstate(all="ignore"):
         columns = {"coef": coef, "std_err": errors, "z": coef / errors, "p_value": p_values}
         columns |= {"ci_low": low, "ci_high": high, "odds_ratio": np.exp(coef)}
         columns |= {"odds_low": np.exp(low), "odds_high": np.exp(high), "model_coef": model}
-    return columns | {"note": _term_notes(results, errors, df, widening)}
+    return columns | {"note": _term_notes(results, errors)}
 
 
-def _term_notes(results: Results, errors: Array, df: Any, widening: Any) -> Array:
-    encoding, inference = results.encoding, results.inference
+def _term_notes(results: Results, errors: Array) -> Array:
+    inference, index_of = results.inference, results.encoding.numbers.index_of
     notes = np.empty(errors.shape, object)
     notes.fill(inference.caveat)  # `np.full` would copy the text for each row
-    terms = np.argsort(encoding.reported)  # the numbers are the design matrix's first columns
-    of_numbers = {terms[encoding.numbers.index_of[i]]: n for i, n in _number_notes(results).items()}
-    for term in of_numbers.keys() | inference.notes.keys():
-        parts = [inference.notes.get(term), *of_numbers.get(term, []), inference.caveat]
-        notes[term] = _joined(parts)
-    for cell in zip(*np.nonzero(np.isfinite(errors) & np.isfinite(df))):
-        note = f"t with {df[cell]:,.1f} degrees of freedom"
-        if increase := round(np.broadcast_to(widening, errors.shape)[cell] - 1, 2):
+    of_terms = {results.columns[term]: note for term, note in inference.notes.items()}
+    of_numbers = {index_of[column]: parts for column, parts in _number_notes(results).items()}
+    for i in of_terms.keys() | of_numbers.keys():
+        notes[i] = _joined([of_terms.get(i), *of_numbers.get(i, []), inference.caveat])
+    for cell in zip(*np.nonzero(np.isfinite(errors) & np.isfinite(results.df))):
+        note = f"t with {results.df[cell]:,.1f} degrees of freedom"
+        if increase := round(results.widening[cell] - 1, 2):
             note += f", interval and test widened by {increase:.0%}"
         notes[cell] = _joined([notes[cell], note])
     return notes
@@ -179,8 +167,7 @@ def report_table(results: Results, units: Any, alpha: float) -> Summary:
     encoding, inference, classes = results.encoding, results.inference, results.contrasts.classes
     header = ["n", "events", f"odds ratio ({check_alpha(alpha)} CI)", "p", "note"]
     (names, steps), (columns, references) = results.labels(units), _report_order(results)
-    statistics, counts = term_statistics(results, alpha), _class_counts(results)
-    terms = {column: term for term, column in enumerate(encoding.reported.tolist())}
+    statistics, counts = _statistics(results, alpha), _class_counts(results)
     cells = np.empty((len(header), len(columns), len(classes)), object)
     for row, contrast in np.ndindex(cells.shape[1:]):
         column, event = columns[row], results.classes.tolist().index(classes[contrast])
@@ -190,7 +177,7 @@ def report_table(results: Results, units: Any, alpha: float) -> Summary:
             note = f"{lost:,} rows with a missing value are left out" if lost else ""
             odds, p_value, note = "1 (reference)", "", _joined([note, inference.caveat])
         else:
-            found = {key: values[terms[column], contrast] for key, values in statistics.items()}
+            found = {key: values[column, contrast] for key, values in statistics.items()}
             log_odds = np.array([found["coef"], found["ci_low"], found["ci_high"]]) * steps[column]
             odds, p_value, note = _odds_cell(log_odds), _p_cell(found["p_value"]), found["note"]
         cells[:, row, contrast] = *sizes, odds, p_value, note
@@ -201,17 +188,15 @@ def report_table(results: Results, units: Any, alpha: float) -> Summary:
 
 def _report_order(results: Results) -> tuple[Array, list[int]]:
     """The columns of the design matrix to report, in order, and the reference levels among them."""
-    encoding, is_used = results.encoding, results.distribution("report").has_rows.copy()
-    is_used[: len(encoding.numbers.columns)] = True
+    encoding, has_rows = results.encoding, results.distribution("report").has_rows
     ranks, references = np.arange(encoding.size), []
     for column, reference in results.reference_levels().items():
         span = encoding.spans[category := encoding.categories[column]]
         ranks[span] = np.argsort(_level_order(category.levels, reference))
         references.append(span.start + reference)
-    shown = np.isin(range(encoding.size), np.delete(encoding.reported, results.inference.hidden))
-    shown[references] = True
-    order = np.lexsort((ranks, encoding.sources))
-    return order[(shown & is_used)[order]], references
+    columns = np.union1d(results.shown[:-1], references).astype(int)
+    columns = columns[has_rows[columns] | (columns < len(encoding.numbers.columns))]
+    return columns[np.lexsort((ranks[columns], encoding.sources[columns]))], references
 
 
 def _class_counts(results: Results) -> Array:
@@ -227,7 +212,7 @@ def _class_counts(results: Results) -> Array:
     for term, span in encoding.spans.items():
         if len(term.columns) == 1:
             counts[span] = inference.column_sums[span]
-    counts[encoding.reported[list(inference.joint)]] = inference.counts
+    counts[results.joint] = inference.counts
     return counts
 
 

@@ -11,7 +11,6 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,16 +51,11 @@ class Baseline:
     small_percentages: dict[int, float]  # for columns written with %, the fraction within ±1%
     clips: bool
 
-    @cached_property
-    def limits(self) -> Array:
-        """The bounds to which new numbers are clipped. No training value lies beyond them."""
+    def __post_init__(self) -> None:
+        # The bounds to which new numbers are clipped. No training value lies beyond them.
         margins = LIMIT * np.diff(self.ranges, axis=0) * [[-1], [1]]
-        return self.ranges + margins if self.clips else unbounded(len(self.missing))
-
-    @cached_property
-    def _finite_ranges(self) -> Array:
-        """An infinite cell lies outside these in every column."""
-        return np.nan_to_num(self.ranges)
+        self.limits = self.ranges + margins if self.clips else unbounded(len(self.missing))
+        self._finite_ranges = np.nan_to_num(self.ranges)  # so that infinity always lies outside
 
     def check(
         self, values: Any, numbers: Numbers, names: list[Any], first_row: int

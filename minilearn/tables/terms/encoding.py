@@ -53,6 +53,7 @@ class Encoding:
         # The means of the design matrix in training.
         self.means = np.concatenate([numbers.means, *(term.means for term in terms)])
         self.size = len(self.means)
+        self.limits = self.baseline.limits  # to which `cells` clips each of `numbers`
         # The scale of each coefficient's prior.
         of_terms = np.repeat([term.scale for term in terms], sizes)
         self.scales = np.append(numbers.scale * numbers.factor, of_terms)
@@ -79,11 +80,6 @@ class Encoding:
         """The input columns that have an effect."""
         varying = self.numbers.columns[self.numbers.std > 0].tolist()
         return sorted({*varying, *(term.columns[0] for term in self.terms)})
-
-    @property
-    def limits(self) -> Array:
-        """The bounds to which `cells` clips each of `numbers`, with the shape (2, numbers)."""
-        return self.baseline.limits
 
     def find(self, name: Any, argument: str) -> int:
         return find_column(self.names, self.by_name, name, argument)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -34,25 +33,15 @@ class Numbers:
     shift: Array
     factor: Array
 
-    @cached_property
-    def index_of(self) -> dict[int, int]:
-        """For each input column, its index j in the arrays and in the design matrix."""
-        return {column: j for j, column in enumerate(self.columns.tolist())}
-
-    @cached_property
-    def means(self) -> Array:
-        return self.scaled(self.mean.copy())
-
-    @cached_property
-    def is_two_valued(self) -> Array:
-        """Whether each column has the largest variance that its mean and range allow."""
-        low, high = self.ranges
-        largest = (self.mean - low) * (high - self.mean)
-        return np.isclose(self.std**2, largest, atol=0)
-
-    @cached_property
-    def _changes_values(self) -> bool:
-        return bool(np.isfinite(self.bounds).any() or self.shift.any() or (self.factor != 1).any())
+    def __post_init__(self) -> None:
+        # For each input column, its index j in the arrays and in the design matrix.
+        self.index_of = {column: j for j, column in enumerate(self.columns.tolist())}
+        self.means = self.scaled(self.mean.copy())
+        # A column has two values if it has the largest variance that its mean and range allow.
+        largest = (self.mean - self.ranges[0]) * (self.ranges[1] - self.mean)
+        self.is_two_valued = np.isclose(self.std**2, largest, atol=0)
+        is_scaled = self.shift.any() or (self.factor != 1).any()
+        self._changes_values = is_scaled or np.isfinite(self.bounds).any()
 
     def design(self, values: Any, has_missing: bool) -> Any:
         """The lines' columns of the design matrix. Values that need no change are not copied."""
@@ -88,7 +77,7 @@ class Numbers:
     @staticmethod
     def from_saved(saved: dict[str, Any]) -> Numbers:
         readings = {j: Reading.from_saved(reading) for j, reading in saved["readings"].items()}
-        return replace(Numbers(**saved), readings=readings)
+        return Numbers(**dict(saved, readings=readings))
 
 
 class Line(Spline):

@@ -41,6 +41,13 @@ def test_outside_the_training_range_a_curve_is_flat(shaped):
         assert np.diff(shaped.decision_function(X)) == pytest.approx(0, abs=1e-12)
 
 
+def test_the_effect_of_a_curve_spans_all_training_rows_and_not_just_a_sample():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"x": rng.normal(size=100_000)})
+    classifier = ml.LogisticClassifier(curves=True).fit(X, X["x"] > rng.logistic(size=len(X)))
+    assert classifier.effect("x")["value"].iloc[[0, -1]].tolist() == [X["x"].min(), X["x"].max()]
+
+
 @pytest.mark.parametrize("classes", [2, 3])
 @pytest.mark.parametrize("curves", [False, True])
 def test_explanations_add_up(curves, classes):
