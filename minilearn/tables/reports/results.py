@@ -57,7 +57,7 @@ class Results:
         self.joint = self.columns[list(inference.joint)]  # each stands for a whole effect
         self.shown = np.delete(self.columns, inference.hidden)
         self.profiles = {self.columns[term]: each for term, each in inference.profiles.items()}
-        self.estimates = self.sign * self.by_column(inference.estimates, np.nan) + 0.0
+        self.estimates = self.sign * self.by_column(inference.estimates, np.nan) + 0.0  # not -0
         self.errors = self.by_column(inference.errors, np.nan)
         self.df = self.by_column(inference.degrees_of_freedom, np.inf)
         self.widening = self.by_column(inference.widening, 1)
@@ -67,7 +67,7 @@ class Results:
         self.widening[single[is_withheld]] = np.nan
 
     def by_column(self, by_term: Array | None, default: float) -> Array:
-        """Reference levels, which are not terms, get the default, as does all of a None."""
+        """Move each term's row to its column of the design matrix. The rest is `default`."""
         values = np.full((self.encoding.size + 1, len(self.contrasts.classes)), default, float)
         values[self.columns] = default if by_term is None else by_term
         return values

@@ -66,7 +66,7 @@ class Term:
     column: int  # the input column of a term that reads only one
     transform: Any  # a matrix of shape (basis functions, coefficients)
     means: Array  # the training means of the term's columns of the design matrix
-    suffixes: list[str]  # for each coefficient, what follows the column's name in its own
+    suffixes: list[str]  # each coefficient is named by its column and a suffix, such as "=red"
     scale = INDICATOR_SCALE
     has_own_strength = False  # otherwise the term shares the strength that `l2` sets
     reference: int | None = None  # the coefficient that reports compare the others with

@@ -37,8 +37,7 @@ def spreads(encoding: Encoding, weight: Array, rows: Rows) -> Array:
         levels = weight[encoding.spans[category]]
         variances[i] = category.means @ ((levels - category.means @ levels) ** 2).sum(axis=1)
     if others := sorted(set(encoding.sources[count:].tolist()) - set(encoding.categories)):
-        rows = rows.sample(LARGE_SAMPLE_ROWS)
-        block = rows.batch.block(slice(0, rows.shape[0]))
+        block = rows.sample(LARGE_SAMPLE_ROWS).batch.block()
         for effect in others:
             values = matrix(block.x).times(weight * (encoding.sources == effect)[:, None])
             variances[effect] = np.sum(matrix(values).moments(block.weights).std ** 2)

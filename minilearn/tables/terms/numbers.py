@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -77,7 +77,7 @@ class Numbers:
     @staticmethod
     def from_saved(saved: dict[str, Any]) -> Numbers:
         readings = {j: Reading.from_saved(reading) for j, reading in saved["readings"].items()}
-        return Numbers(**dict(saved, readings=readings))
+        return replace(Numbers(**saved), readings=readings)
 
 
 class Line(Spline):

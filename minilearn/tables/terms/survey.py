@@ -57,6 +57,7 @@ class Survey(NamedTuple):
 
 
 def survey(data: TrainingRows, settings: Settings) -> Survey:
+    """Decide what each column is, learn its terms, and read the training rows as cells."""
     if settings.min_count is None:
         settings = settings._replace(min_count=2 if settings.clips else 0)
     table, reasons = Table(data.rows.example), dict[int, str]()
