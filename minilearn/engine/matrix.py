@@ -139,8 +139,11 @@ class Matrix:
 
         That fails for a column that has missing values or lies far from 0, which is measured again.
         """
-        sums = self.transposed_times(weights[:, None])[:, 0]
-        raw = matrix(self.squared()).transposed_times(weights[:, None])[:, 0]
+        if isinstance(self.x, np.ndarray) and (weights == 1).all():  # this needs no scratch array
+            sums, raw = np.einsum("ij->j", self.x), np.einsum("ij,ij->j", self.x, self.x)
+        else:
+            sums = self.transposed_times(weights[:, None])[:, 0]
+            raw = matrix(self.squared()).transposed_times(weights[:, None])[:, 0]
         weight, mean = np.full(len(sums), weights.sum()), sums / (weights.sum() or 1)
         squares = raw - weight * mean**2
         if len(failed := np.flatnonzero(~(squares >= MIN_REMAINDER * raw))):
