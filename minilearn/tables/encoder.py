@@ -75,9 +75,8 @@ class TakesTables(BaseEstimator):
         with_terms = {term.columns[0] for term in encoding.terms}
         for i, j in numbers.index_of.items():
             if numbers.std[j] or i in with_terms:
-                treatment[i] = numbers.readings.get(j, NUMBER).kind + " curve" * (
-                    i in encoding.curves
-                )
+                kind = numbers.readings.get(j, NUMBER).kind
+                treatment[i] = f"{kind} curve" if i in encoding.curves else kind
         for i in encoding.categories:
             treatment[i] = "category"
         columns = {

@@ -29,9 +29,7 @@ YEARS_AHEAD, LIFETIME = 5, 120
 
 _ISO = r"[1-9][0-9]{3}-[0-9]{2}-[0-9]{2}(?:[ T][0-9]{2}:[0-9]{2}:[0-5][0-9])?"
 _TIME = r"[ ,T]+([0-9]+:[0-9:.]+(?: ?[AaPp][Mm])?(?: ?(?:Z|UTC|GMT|[-+][0-9:]+))?)"
-_TIME_FIELDS = re.compile(
-    r"(\d\d?):(\d\d?)(?::(\d\d?)(\.\d+)?)? ?([AP]M)? ?(?:Z|UTC|GMT|([-+].+))?"
-)
+_TIME_FIELDS = re.compile(r"(\d\d?):(\d\d?)(?::(\d\d?\.?\d*))?(?![\d:.]) ?([AP]M)? ?([-+][\d:]+)?")
 _DATE_FIELDS = {"%d": r"(?P<day>\d\d?)", "%m": r"(?P<month>\d\d?)", "%b": r"m(?P<month>\d+)"}
 _DATE_FIELDS |= {"%y": r"(?P<year>\d\d|\d{4})", "%Y": r"(?P<year>\d{4})"}
 PATTERNS = {
@@ -92,7 +90,7 @@ def spelled_dates(texts: pd.Series, form: str, first_year: int) -> Array:
     dates = texts.str.replace(_TIME, "", regex=True)
     seconds = map_cells(partial(_seconds_of_date, form, first_year), dates, float)
     has_time = texts.str.contains(":", regex=False, na=False).to_numpy(bool) & ~np.isnan(seconds)
-    times = texts[has_time].str.replace(f"^.*?{_TIME}.*", r"\1", regex=True)
+    times = texts[has_time].str.replace("^[^:]*[ ,T]", "", regex=True)  # the year may still follow
     seconds[has_time] += map_cells(_seconds_of_time, times, float)
     return seconds / DAY
 
@@ -132,6 +130,7 @@ def _normalised(text: str) -> str:
 
 
 def _seconds_of_date(form: str, first_year: int, text: Any) -> float:
+    """Seconds from 1970 to the date's midnight. A month alone is read as its first day."""
     if not (match := PATTERNS[form].fullmatch(_normalised(text))):
         return math.nan
     year, month, day = match["year"], match["month"], match.groupdict().get("day", 1)
@@ -142,14 +141,16 @@ def _seconds_of_date(form: str, first_year: int, text: Any) -> float:
 
 def _seconds_of_time(text: Any) -> float:
     """Seconds since midnight in UTC. strptime is not used, because its %p depends on the locale."""
-    if not (match := _TIME_FIELDS.fullmatch(str(text).upper())):
+    if not (match := _TIME_FIELDS.match(str(text).upper())):
         return math.nan
-    hour, minute, second, fraction, am_or_pm, zone = match.groups("")
+    hour, minute, second = int(match[1]), int(match[2]), float(match[3] or 0)
+    am_or_pm, zone = match[4], match[5]
+    if hour not in (range(1, 13) if am_or_pm else range(24)) or minute > 59 or second > 60:
+        return math.nan
     if am_or_pm:
-        if not 1 <= int(hour) <= 12:
-            return math.nan
-        hour = str(int(hour) % 12 + 12 * (am_or_pm == "PM"))
-    return _iso_seconds(f"1970-01-01 {hour:0>2}:{minute:0>2}:{second:0>2}{fraction}{zone or 'Z'}")
+        hour = hour % 12 + 12 * (am_or_pm == "PM")
+    midnight = _iso_seconds(f"1970-01-01 00:00{zone}") if zone else 0
+    return midnight + 3600 * hour + 60 * minute + second
 
 
 def _iso_seconds(text: str) -> float:

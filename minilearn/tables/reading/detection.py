@@ -16,12 +16,12 @@ import numpy as np
 
 from minilearn.engine import Array, listing
 from minilearn.tables.reading import cells, dates
-from minilearn.tables.reading.cells import as_text, is_missing_number
+from minilearn.tables.reading.cells import FEW_CELLS, as_text, is_missing_number
 from minilearn.tables.reading.levels import Counts
 from minilearn.tables.reading.readings import NUMBER, Reading, likely_readings
 
-PROBED_CELLS = 500  # distinct values, on which readings are tried first and strays are counted
-COMMONEST_CELLS = 20  # of those, which suggest the readings to try
+SAMPLED_CELLS = 20_000  # choose the reading of a long column whose cells hardly repeat
+JUDGED_CELLS = 500  # distinct values, among which stray cells are counted
 POINT_CURRENCIES = {"$", "£", "¥", "₹"}  # $1,200 is never a dollar and twenty cents
 # A column holds levels if its words exceed both this count and this fraction of its other values.
 FEW_STRAYS, STRAY_FRACTION = 3, 0.25
@@ -40,8 +40,7 @@ def count_texts(values: Any, weights: Array | None) -> Counts:
     If a long column plainly holds many different numbers or dates, those of a sample will do.
     Counting them all would take longer than parsing them, and parsing reports any stray cell.
     """
-    step = len(values) // cells.SAMPLED_CELLS + 1
-    if step > 1 and cells.are_mostly_distinct(values):
+    if (step := len(values) // SAMPLED_CELLS) > 1 and cells.hardly_repeat(values):
         sample = Counts.of(values[::step], None if weights is None else weights[::step])
         with suppress(_Unclear):
             if _choose("", sample.values):
@@ -71,17 +70,18 @@ def choose_readings(columns: Iterable[tuple[Any, Array]]) -> list[Reading | None
 
 
 def _choose(name: Any, distinct: Array) -> Reading | None:
-    probe, parsed = _present(distinct[:: len(distinct) // PROBED_CELLS + 1]), {}
-    if not (tried := _try_readings(probe)):
+    """Readings are tried on the commonest values first, because nearly every wrong one fails."""
+    if not (tried := _try_readings(_present(distinct[:JUDGED_CELLS])[:FEW_CELLS])):
         return None
+    parsed, judged = {}, distinct[:: len(distinct) // JUDGED_CELLS + 1]
     for reading in (reading for reading in tried if not np.isnan(tried[reading]).any()):
         numbers = reading.parse(distinct)
         if len(unread := _present(distinct[np.isnan(numbers)])):
-            probe = np.append(probe, unread[:1])
+            judged = np.append(judged, unread[:1])
         else:
             parsed[_with_years(reading, distinct, numbers)] = numbers
     if not parsed:
-        _refuse_strays(name, probe)
+        _refuse_strays(name, _present(cells.factorize(judged)[1]))
         return None
     first = next(iter(parsed))
     if not first.formats:  # as read_csv itself would take it: 1.234 is never a thousand
@@ -101,8 +101,8 @@ def _present(values: Array) -> Array:
 
 
 def _try_readings(values: Array) -> dict[Reading, Array]:
-    """The numbers that each likely reading finds in these values."""
-    likely = (reading for value in values[:COMMONEST_CELLS] for reading in likely_readings(value))
+    """The numbers in these values, by each reading that may fit one of the first few."""
+    likely = (reading for value in values[:FEW_CELLS] for reading in likely_readings(value))
     return {reading: reading.parse(values) for reading in dict.fromkeys(likely)}
 
 

@@ -211,10 +211,8 @@ def learn_levels(
     texts, level_of = merge_spellings(counts, f"column {name!r}", exact)
     if len(texts) == 1:
         return None, "constant" if texts[0] else "empty"
-    weights, observations = (
-        np.bincount(level_of, counts.weights),
-        np.bincount(level_of, observations),
-    )
+    weights = np.bincount(level_of, counts.weights)
+    observations = np.bincount(level_of, observations)
     heaviest = np.argsort(-weights, kind="stable")
     kept = heaviest[observations[heaviest] >= min_count][:max_levels]
     if len(kept) > MOST_LEVELS:

@@ -69,7 +69,7 @@ class Reading:
             each = [replace(self, formats=(form,)).parse(values) for form in self.formats]
             low, high = np.fmin.reduce(each), np.fmax.reduce(each)
             return np.where(low == high, low, np.nan)
-        if len(values) > cells.FEW_CELLS and not cells.are_mostly_distinct(values):
+        if len(values) > cells.FEW_CELLS and not cells.hardly_repeat(values):
             indices, distinct = cells.factorize(values)
             return np.append(self.parse(distinct), np.nan)[indices]
         if self.kind == "date" and self.formats:

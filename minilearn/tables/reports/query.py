@@ -35,6 +35,7 @@ UNIT_SIGNS = "\u00b2\u00b3\u00b5\u2103\u33a1"  # ², ³, µ, ℃ and ㎡, which 
 SAFE = "".join(map(chr, [*range(0x20, 0x7F), *range(0xDF, 0x100), *range(0x2018, 0x2020)]))
 EXACT_FLOATS = 1e15  # larger whole numbers may share a float, or lose digits when cast to text
 
+Codes = dict[Any, int]  # the code of the level that each text or value stands for
 Step = dict[str, str]  # the expressions of one SELECT, by the names that it gives them
 
 
@@ -43,11 +44,14 @@ class NotInSql(ValueError):
 
 
 class Parts:
-    """Intermediate results, each computed once. Step k may use the names from earlier steps."""
+    """The query's intermediate results, each computed once and given a name.
+
+    They are columns of three SELECTs in a row, so step k may use the names from earlier steps.
+    """
 
     def __init__(self) -> None:
         self.steps: list[dict[str, str]] = [{}, {}, {}]  # the name of each expression
-        self.joins = sql.Joins()  # of the step that follows them
+        self.joins = sql.Joins()  # of the SELECT that follows those three
 
     def name(self, step: int, expression: str) -> str:
         return self.steps[step].setdefault(expression, f"part{step}_{len(self.steps[step])}")
@@ -116,6 +120,7 @@ def _reading(encoding: Encoding, parts: Parts) -> tuple[Step, Step]:
     The second step's `doubt` is 0 if every cell of the row could be read, and otherwise NULL.
     """
     numbers, read, checked, tests, problems = encoding.numbers, Step(), Step(), [], []
+    # Only a column of 0s and 1s, which a database may hold as booleans, has this variance.
     is_binary = np.isclose(numbers.std**2, numbers.mean * (1 - numbers.mean), 1e-9, atol=0)
     for i in sorted([*numbers.index_of, *encoding.categories]):
         cell, number, code = _cell(encoding.given_names[i]), sql.number(i), sql.code(i)
@@ -225,6 +230,7 @@ def _amount(text: str, reading: Reading, parts: Parts) -> str:
     # < and > stand for the currency and the unit, since a unit may hold a digit, as m2 does.
     changes |= {"<": "?", ">": "?", reading.suffix: ">", reading.prefix: "<", MINUS: "-"}
     text = parts.name(1, _replaced(text, changes | dict.fromkeys(THIN_SPACES, " ")))
+    # The sign is looked up by what stands around the digits, which # stands for.
     digits, signs = f"TRIM({text}, '+-() <>')", dict[str, int]()
     for a, b in (("<" * bool(reading.prefix), ">" * bool(reading.suffix)), ("", "")):
         signs |= {f"{a}#{b}": 1, f"+{a}#{b}": 1, f"-{a}#{b}": -1, f"({a}#{b})": -1}
@@ -300,17 +306,14 @@ def _level(levels: Levels, cell: str, parts: Parts) -> str:
     if any("\0" in spelling for spelling in levels.codes):
         raise NotInSql("has a level with a NUL character, which SQL cannot hold. Remove it.")
     by_form = unambiguous(((loose_form(k), code) for k, code in levels.codes.items()), DOUBTFUL)
-    booleans = {word: by_form[digit] for word, digit in BOOLEANS.items() if digit in by_form}
-    # pandas reads n/a as missing, and a database may hold Yes or Y as true. Such a word is in doubt
+    # A database may hold Yes or Y as true, and pandas reads n/a as missing. Such a word is in doubt
     # unless training has given it a code.
-    in_doubt = [k for k in BOOLEANS if k not in booleans] + READ_AS_MISSING * ("" in levels.codes)
-    codes = dict.fromkeys(in_doubt, DOUBTFUL) | levels.codes
+    booleans = {word: by_form.get(digit, DOUBTFUL) for word, digit in BOOLEANS.items()}
+    missing = dict.fromkeys(READ_AS_MISSING, DOUBTFUL) if "" in levels.codes else {}
+    codes = booleans | missing | levels.codes
     text, joins = parts.text(cell, levels.exact), parts.joins
     unknown = _unknown_code(levels, text, joins)
-    if levels.exact:
-        code = joins.lookup(text, booleans, unknown)
-    else:
-        code = _by_loose_form(by_form | booleans, text, unknown, joins)
+    code = unknown if levels.exact else _by_loose_form(by_form | booleans, text, unknown, joins)
     # A database may have made a date or a time of a level, and spell it in this way.
     is_time = f"{text} LIKE '____-__-__%' OR {text} LIKE '__:__:__%'"
     code = f"CASE WHEN {is_time} THEN {DOUBTFUL} ELSE {code} END"
@@ -348,7 +351,7 @@ def _unknown_code(levels: Levels, text: str, joins: sql.Joins) -> str:
     return f"CASE WHEN {text} LIKE '%  %' THEN {DOUBTFUL} ELSE {code} END"
 
 
-def _by_loose_form(by_form: dict[str, int], text: str, unknown: str, joins: sql.Joins) -> str:
+def _by_loose_form(by_form: Codes, text: str, unknown: str, joins: sql.Joins) -> str:
     """The code of the text in lower case, with single spaces and without a final full stop.
 
     SQL cannot normalise Unicode, and SQLite lowers only ASCII letters. So text is in doubt if it
@@ -363,9 +366,7 @@ def _by_loose_form(by_form: dict[str, int], text: str, unknown: str, joins: sql.
     return f"CASE WHEN {is_safe} THEN {code} ELSE {DOUBTFUL} END"
 
 
-def _values(
-    forms: dict[str, int], cell: str, text: str, parts: Parts
-) -> tuple[str, dict[Any, int]]:
+def _values(forms: Codes, cell: str, text: str, parts: Parts) -> tuple[str, Codes]:
     """The cell's value and each value's code, if all the levels are numbers, dates or times.
 
     A database that holds such a column typed will spell its values in a way of its own.
