@@ -39,39 +39,29 @@ def needs_sandwich(fit: Fit) -> bool:
 
 
 class Likelihood:
-    """A linear model's likelihood, with its `maximum` and its `posterior` there."""
+    """A linear model's likelihood, with its `maximum` and its `posterior` there.
+
+    `precisions` and the masks have an entry for each row of `coefficients`.
+    """
 
     def __init__(
-        self,
-        fit: Fit,
-        objective: Objective,
-        plan: Plan,
-        start: Array,
-        means: list[LevelMeans],
-        fractions: Array,
+        self, fit: Fit, objective: Objective, plan: Plan, start: Array, means: list[LevelMeans]
     ) -> None:
-        """The objective's penalty holds some coefficients, and gives some a prior.
-
-        `means` are those of the random effects, and `fractions` those of the classes.
-        """
-        self.objective, self.rows = objective, objective.rows
-        self.scale = self.rows.total * -fractions @ np.log(fractions)  # about the summed loss
-        vector, outputs, ridge = start.ravel(), start.shape[1], objective.penalty.diagonal
+        """The objective's penalty holds some coefficients, and gives some a prior."""
+        self.objective, self.rows, self.fractions = objective, objective.rows, fit.labels.fractions
         self.jeffreys = None if fit.priors.is_likelihood else _jeffreys(fit, objective, plan, start)
         self.plan = self.jeffreys.plan if self.jeffreys else replace(plan, sample_size=0)
+        vector, ridge = start.ravel(), objective.penalty.diagonal
         posterior = self.posterior_at(vector)
         if not posterior.is_formed:
             raise NoEstimate(NOT_COMPUTED)
 
-        self.means = [of_effect.without_aliased(posterior, outputs) for of_effect in means]
-        reliefs = [of_effect.relief(ridge * self.rows.total, outputs) for of_effect in self.means]
+        # Add Mundlak's prior, the variational term and Firth's penalty to the objective.
+        self.means = [of_effect.without_aliased(posterior) for of_effect in means]
+        reliefs = [of_effect.relief(posterior) for of_effect in self.means]
         self.relief = np.hstack([np.zeros((len(vector), 0)), *reliefs])
-        self.variational = None
-        if means:
-            rows, spans = self.plan.sampled(objective).rows, [m.effect.span for m in means]
-            prior = self._penalty(ridge)
-            term = VariationalTerm(rows, self.rows.total, spans, start, prior, fractions)
-            self.variational = term if term.spans else None
+        spans = [of_effect.effect.span for of_effect in means]
+        self.variational = self._variational(spans, start) if means else None
         penalty = self._penalty(ridge, self.jeffreys, self.variational)
         self.objective, posterior = objective.with_penalty(penalty), posterior.under(penalty)
 
@@ -82,13 +72,17 @@ class Likelihood:
         if self.variational:
             posterior = posterior.under(self._penalty(self.variational.at(posterior.vector).ridge))
         self.posterior = posterior
-
-        # These have an entry for each row of `coefficients`.
-        self.precisions: Array = posterior.penalty.diagonal[::outputs] * self.rows.total
+        self.precisions: Array = posterior.penalty.diagonal[:: start.shape[1]] * self.rows.total
         self.is_free: Array = posterior.free.reshape(start.shape).sum(axis=1) > 0
         self.is_penalised, self.is_level = self.precisions > 0, np.zeros(len(start), bool)
-        for of_effect in means:
-            self.is_level[of_effect.effect.span] = True
+        for span in spans:
+            self.is_level[span] = True
+
+    def _variational(self, spans: list[slice], start: Array) -> VariationalTerm | None:
+        prior = self._penalty(self.objective.penalty.diagonal)
+        objective = self.plan.sampled(self.objective).with_penalty(prior)
+        term = VariationalTerm(objective, self.rows.total, spans, start, self.fractions)
+        return term if term.spans else None
 
     @cached_property
     def effective_df(self) -> Array:
@@ -124,11 +118,12 @@ class Likelihood:
         self, start: Array, hessian: MundlakPosterior, tol: float, constraints: Array | None = None
     ) -> Minimum:
         """To within `tol` in log-likelihood. `constraints @ vector` stays as it is at `start`."""
+        null_loss = -self.rows.total * self.fractions @ np.log(self.fractions)
         found = minimize(
             self.objective,
             start,
             self.plan,
-            tol / self.scale,
+            tol / null_loss,
             hessian,
             method="lbfgs" if self.variational else "newton",
             direction=None if constraints is None else partial(_constrained_step, constraints),

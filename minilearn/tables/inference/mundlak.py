@@ -70,42 +70,37 @@ class LevelMeans(NamedTuple):
             effect, len(means) + effect.has_pool, columns[~varies], columns[varies], basis
         )
 
-    def without_aliased(self, posterior: Posterior, outputs: int) -> LevelMeans:
+    def without_aliased(self, posterior: Posterior) -> LevelMeans:
         """With an orthonormal basis of only the effects that no other term can take over.
 
         The means of age are aliased, for example, if a column for the visit explains its changes.
         """
         if not self.basis.size:
             return self
-        entries = self._entries(self.basis, len(posterior.vector), _contrast_basis(outputs)[:, :1])
+        entries = self._entries(posterior)[:, :: max(1, posterior.outputs - 1)]  # of one contrast
         covariance = entries.T @ posterior.solve(entries)
         variances, vectors = linalg.eigh(covariance, self.basis.T @ self.basis)
-        ridge = posterior.penalty.diagonal[self.effect.span.start * outputs]
+        ridge = posterior.penalty.diagonal[self.effect.span.start * posterior.outputs]
         aliased = vectors[:, 1 / variances - ridge < GRAM_TOL * (1 + ridge)]
         # Keep the combinations of means that give no weight to the aliased ones.
         kept = np.linalg.qr(vectors.T @ aliased, "complete")[0][:, aliased.shape[1] :]
         return self._replace(basis=self.basis @ (vectors @ kept))
 
-    def relief(self, precisions: Array, outputs: int) -> Array:
-        """The K for which `precisions * (I - K K^T)` is the precision matrix of Mundlak's prior.
+    def relief(self, posterior: Posterior) -> Array:
+        """The K for which `ridge * (I - K K^T)` is the Hessian of Mundlak's prior.
 
         Each standardised mean keeps the weakest prior, in case the means separate the classes.
         """
-        precision = max(precisions[self.effect.span.start * outputs], WEAKEST_PRECISION)
-        remaining = WEAKEST_PRECISION / len(self.basis) / precision
-        basis = self.basis * np.sqrt(1 - remaining)
-        return self._entries(basis, len(precisions), _contrast_basis(outputs))
+        ridge = posterior.penalty.diagonal[self.effect.span.start * posterior.outputs]
+        remaining = min(WEAKEST_PRECISION / (ridge * posterior.total), 1) / len(self.basis)
+        return self._entries(posterior) * np.sqrt(1 - remaining)
 
-    def _entries(self, basis: Array, size: int, contrasts: Array) -> Array:
-        """Each column of `basis` as a parameter vector of this size, for each of the contrasts."""
-        span, outputs = self.effect.span, len(contrasts)
-        vectors = np.zeros((size, basis.shape[1] * contrasts.shape[1]))
-        vectors[span.start * outputs : span.stop * outputs] = np.kron(basis, contrasts)
-        return vectors
-
-
-def _contrast_basis(outputs: int) -> Array:
-    return np.linalg.qr(contrast_matrix(outputs))[0]
+    def _entries(self, posterior: Posterior) -> Array:
+        """Each column of `basis` as a vector of parameters, for each orthonormal contrast."""
+        span, outputs = self.effect.span, posterior.outputs
+        vectors = np.kron(self.basis, np.linalg.qr(contrast_matrix(outputs))[0])
+        before, after = span.start * outputs, len(posterior.vector) - span.stop * outputs
+        return np.pad(vectors, [(before, after), (0, 0)])
 
 
 def level_means(

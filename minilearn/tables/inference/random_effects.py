@@ -17,7 +17,8 @@ from functools import partial
 import numpy as np
 from scipy.optimize import brentq
 
-from minilearn.engine import Array, Batch, Penalty, Rows, in_pieces, matrix
+from minilearn.engine import Array, Batch, in_pieces, matrix
+from minilearn.objective import Objective
 from minilearn.tables.fitting.logistic import class_probabilities, logits
 from minilearn.tables.inference.mundlak import WEAKEST_PRECISION, AddedTerm
 
@@ -31,21 +32,16 @@ VARIATIONAL_TOL, MAX_ROUNDS = 0.01, 20
 
 
 class VariationalTerm(AddedTerm):
-    """What integrating the random effects out adds to the mean objective under the `prior`."""
+    """What integrating the random effects out adds to the mean objective."""
 
     def __init__(
-        self,
-        rows: Rows,
-        total: float,
-        spans: list[slice],
-        start: Array,
-        prior: Penalty,
-        fractions: Array,
+        self, objective: Objective, total: float, spans: list[slice], start: Array, fractions: Array
     ) -> None:
-        """`rows` may be a sample of the `total` weight. `fractions` are those of the classes.
+        """The objective's rows may be a sample of the `total`. `fractions` are the classes'.
 
         Of `spans`, it keeps the random effects that would visibly bias the other estimates.
         """
+        rows, prior = objective.rows, objective.penalty
         self.rows, self.total, self.prior = rows, total, prior
         self.directions = np.array([[0.0, 1.0]])  # in which a level moves the classes' logits
         if len(fractions) > 2:  # the first eigenvector moves all logits alike, to no effect

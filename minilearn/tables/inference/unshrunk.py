@@ -77,7 +77,7 @@ def fit_unshrunk(fit: Fit, indicators: Array, counts: RowCounts) -> tuple[Likeli
     def maximise_from(start: Array) -> Likelihood:
         bounds = np.where(is_free, -np.inf, start.ravel()), np.where(is_free, np.inf, start.ravel())
         held = objective.with_penalty(Penalty(ridge, bounds=bounds))
-        return Likelihood(fit, held, plan, start, means, counts.weights / rows.total)
+        return Likelihood(fit, held, plan, start, means)
 
     try:
         return maximise_from(start), aliased
