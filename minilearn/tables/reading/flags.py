@@ -9,6 +9,7 @@ import numpy as np
 
 from minilearn.engine import Array
 from minilearn.tables.reading.cells import DISTINCT_FRACTION
+from minilearn.tables.reading.ranges import FEWEST_CELLS
 
 ROW_NUMBERS = "likely row numbers"
 OUTLIERS = "some values lie far out"
@@ -18,7 +19,6 @@ _ID = r"(?i:(.*[ _.])?id|id[ _].*)|.*[a-z]I[dD]"
 _KEY = re.compile(_ID + r"|(?i:unnamed: [\d.]+|index|level_0|row[ _]?(id|names?|num|number|no)?)")
 _CODE = re.compile(_ID + r"|(?i:(.*[ _.])?(zip5?|(zip|post|postal)[ _]?code|fips|plz))|.*[a-z]Zip")
 
-FEWEST_ROWS = 10  # with fewer, row numbers or a perfect split of the classes may be luck
 MISTAKES = 0.01  # for each minority row, that a column may make and still give the label away
 ROWS_PER_VALUE = 5  # with fewer, the rows of a value often have one class by chance
 
@@ -33,14 +33,14 @@ def is_named_like_a_code(name: Any) -> bool:
     return bool(_CODE.fullmatch(str(name)))
 
 
-def are_row_numbers(x: Array, names: list[Any]) -> Array:
+def are_row_numbers(x: Array, names: list[Any], count: int = 0) -> Array:
     """Which columns of a sample hold whole numbers that tell the rows apart. `x` is transposed."""
     found, rows = np.zeros(len(x), bool), x.shape[1]
     for j in np.flatnonzero((x == np.abs(np.floor(x))).all(axis=1) & (rows > 0)).tolist():
         distinct = 1 + np.count_nonzero(np.diff(np.sort(x[j])))
         if is_named_like_a_key(names[j]):
             found[j] = distinct > max(2, DISTINCT_FRACTION * rows)
-        elif distinct == rows >= FEWEST_ROWS:  # they fill half of their range, or they only rise
+        elif distinct == rows >= FEWEST_CELLS:  # they fill half of their range, or they only rise
             found[j] = rows > np.ptp(x[j]) / 2 or (np.diff(x[j]) > 0).all()
     return found
 
@@ -52,7 +52,7 @@ def give_label_away(x: Array, classes: Array) -> Array:
     """
     found, rows = np.zeros(len(x), bool), len(classes)
     minority, k = rows - np.bincount(classes).max(initial=0), int(classes.max(initial=0)) + 1
-    if minority < FEWEST_ROWS:
+    if minority < FEWEST_CELLS:
         return found
     order = np.argsort(x, axis=1)
     x, sorted_classes = np.take_along_axis(x, order, 1), classes[order]

@@ -30,7 +30,6 @@ MOST_COUNTED = 200_000  # distinct values, which take about 15 MB as short texts
 # When spellings that differ only in case are one level:
 USUAL_FRACTION = 0.95  # if one spelling has this much of the weight, the others are typing errors
 SHORT_WORDS = {"no", "y", "n", "ok", "on", "0", "1"}  # words, although as short as codes
-LONGEST_CODE = 4  # letters. A longer word may have one unusual spelling, such as McCoy
 
 # pandas reads these as missing values, and a database as text. DuckDB reads Yes and No as booleans.
 READ_AS_MISSING = ["NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "None", "NaN", "nan"]
@@ -95,8 +94,7 @@ def merge_spellings(counts: Counts, name: str, exact: bool) -> tuple[Array, Arra
             usual |= dict.fromkeys(weights, max(sorted(weights), key=weights.__getitem__))
         else:
             kept_apart += weights
-    # Among identifiers, some differ only in case by chance, and that deserves no warning.
-    if kept_apart and len(counts.values) < counts.weights.sum() / 2:
+    if kept_apart:
         warnings.warn(
             f"In {name}, {listing(kept_apart)} differ only in case or form, and stay apart. To "
             "merge them, use .str.lower(); to confirm them, use .astype('category').",
@@ -116,7 +114,7 @@ def _are_one_word(weights: dict[str, float]) -> bool:
         return False
     usual = {word, word.upper(), word.title(), word.capitalize()}
     unusual = {text.removesuffix(".") for text in weights} - usual
-    return len(unusual) <= (1 if len(letters) > LONGEST_CODE else 0)
+    return len(unusual) <= 1  # such as McCoy
 
 
 def unambiguous(pairs: Iterable[tuple[Any, int]], conflict: int) -> dict[Any, int]:
@@ -157,9 +155,6 @@ class Levels(Spellings):
     rare_fraction: float  # of new rows, that are expected to have a value which is not in `codes`
     is_ordered: bool
     outlines: list[Any]  # only in files of formats 1 and 2: see `_has_outline`
-
-    def spellings(self, value: Any) -> int:  # SHIM
-        return self.code_of(value)
 
     def read(self, values: Any) -> Array:
         """The code of each cell's level, or UNSEEN."""

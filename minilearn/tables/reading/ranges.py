@@ -14,7 +14,7 @@ import numpy as np
 from minilearn.engine import Array, is_sparse, matrix
 
 FENCE = 15  # widths of the middle third, which for a normal column is 13 standard deviations
-FEWEST_CELLS = 10  # that are neither 0 nor missing. A column with fewer has no fences
+FEWEST_CELLS = 10  # to judge a column by, here and in flags.py. Fewer may look odd by chance
 JOINED_ROWS = 32  # see `_reduce_rows`
 
 
@@ -52,7 +52,7 @@ def _reduce_rows(function: np.ufunc, x: Array) -> Array:
 def fences_of(sample: Any) -> tuple[Array, Array]:
     """The fences of a dense or sparse sample, and its least and greatest value within them.
 
-    Both are infinite for a column that has too few values to judge.
+    Both are infinite for a column that has too few cells that are neither 0 nor missing.
     """
     values, columns, nonzero, present = _distinct_values(sample)
     fences, usual = unbounded(sample.shape[1]), unbounded(sample.shape[1])
