@@ -16,6 +16,8 @@ from minilearn.solvers.plan import Plan
 from minilearn.solvers.structure import BlockLoss, input_scales
 
 MAX_ITERATIONS = 250  # of conjugate gradients, each of which is a pass over the rows
+FULL_ACCURACY = 1e-8  # of conjugate gradients, where the solution must be exact
+SADDLE_STEPS = 0.25 ** np.arange(6)  # the lengths tried from a saddle, in standardised units
 TYPICAL_CURVATURE = 0.2  # p (1 - p), the second derivative of a log loss, before it is measured
 
 
@@ -23,7 +25,7 @@ class Hessian:
     """The Hessian H of an objective at `vector`. Entries that are not `free` count as constants.
 
     By default, the entries that are off the penalty's kinks and bounds are free. `max_dense`
-    replaces the plan's, and `loss` replaces the objective's. Subclasses define how H is measured.
+    replaces the plan's. Subclasses define how H is measured.
     """
 
     def __init__(
@@ -33,12 +35,11 @@ class Hessian:
         plan: Plan,
         free: Array | None = None,
         max_dense: int | None = None,
-        loss: BlockLoss | None = None,
     ) -> None:
         self.objective, self.vector, self.penalty = objective, vector, objective.penalty
         self.free = ~self.penalty.is_at_edge(vector) if free is None else free
         self.plan, self.max_dense = plan, plan.max_dense if max_dense is None else max_dense
-        self.loss = loss or BlockLoss.of(objective)
+        self.loss = BlockLoss.of(objective)
         self.divisor = objective.rows.divisor(objective.loss.class_weights)  # of the mean loss
         self.block_product = BlockProduct(self.loss, vector, objective.rows.widest)
         self._measure()
@@ -149,14 +150,20 @@ class GeneralHessian(Hessian):
             step[known] = gradient[known] / diagonal[known]
         return self.centring.to_parameters(step)
 
-    def negative_direction(self, accuracy: float) -> Array | None:
-        """A direction in which the objective curves downwards, of length 1 in standardised units.
+    def step_from_saddle(self, gradient: Array, to_beat: float) -> Array | None:
+        """A step along negative curvature to a value below `to_beat`, if one is found.
 
-        If there is one, conjugate gradients almost surely meet it on a random right-hand side.
+        Conjugate gradients almost surely meet any such curvature on a random right-hand side.
         """
         target = np.random.default_rng(0).normal(size=len(self.vector)) * self.scales * self.free
-        _, direction = conjugate_gradients(self.product, self.precondition, target, accuracy)
-        return None if direction is None else direction / np.linalg.norm(direction * self.scales)
+        _, direction = conjugate_gradients(self.product, self.precondition, target, FULL_ACCURACY)
+        if direction is None:
+            return None
+        direction /= -np.copysign(np.linalg.norm(direction * self.scales), gradient @ direction)
+        for length in SADDLE_STEPS:
+            if self.objective.value_at(self.vector + length * direction) < to_beat:
+                return length * direction
+        return None
 
 
 def hessian_product(objective: Objective, vector: Array, directions: Array) -> Array:

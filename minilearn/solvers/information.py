@@ -13,9 +13,8 @@ import scipy
 
 from minilearn.engine import Array, Batch, Matrix, budgets, matrix, primitives
 from minilearn.engine.autodiff import hvp
-from minilearn.engine.grams import pair_numbers
 from minilearn.engine.links import Output
-from minilearn.engine.matrix import Sparse
+from minilearn.engine.matrix import Sparse, pair_numbers
 from minilearn.solvers.plan import FEW_PARAMETERS
 from minilearn.solvers.steps import ROUNDING
 from minilearn.solvers.structure import BlockLoss, InputLayer
@@ -84,11 +83,15 @@ def block_information(
             direction = np.zeros_like(scores)
             direction[:, output] = 1
             (h,) = times_h(direction)
+            # Curvature this small ends within a step, yet a huge cell would let it hide a column.
+            sizes = np.abs(h[:, output])
+            is_flat = sizes <= ROUNDING * sizes.max()
+            h[is_flat] = 0
             if link is primitives.softmax:
                 # A softmax rounds a probability near 1, and with it that class's slope and
                 # curvature. Curvature of the size of that error keeps the matrix positive
                 # definite, and keeps Newton's step from following the error far away.
-                h[:, output] += np.minimum(np.abs(h).sum(axis=1), ROUNDING * block.weights)
+                h[:, output] += ROUNDING * block.weights * ~is_flat
             lower_triangle.append(h.T[: output + 1])
             h_diagonal[:, output] = h[:, output]
             if len(columns.levels):

@@ -46,8 +46,7 @@ class SecondOrder(Optimizer):
         self.release()  # a step that fails would leave the solver half changed
         vector = self._last_vector(objective)
         if solver and solver.point.vector is vector and solver.objective.rows is objective.rows:
-            solver.objective = objective
-            solver.tol = solver.plan.tol if self.tol is None else self.tol
+            solver.objective, solver.tol, solver.reason = objective, self.tol, None
             return solver
         solver = Solver(objective, Plan.of(objective), self.tol, self.method, self.memory)
         if vector is None:
@@ -58,9 +57,9 @@ class SecondOrder(Optimizer):
 
     def _last_vector(self, objective: Objective) -> Array | None:
         """Where the last step ended, if the model is still there and has the same value."""
-        if not self.progress.get("measurement"):
+        if not self.progress.get("hessian"):
             return None
-        vector, *_, value = self.progress["last"]  # it has digits that a float32 model lacks
+        vector, value = self.progress["last"]  # it has digits that a float32 model lacks
         is_there = np.array_equal(vector.astype(objective.layout.dtype), objective.vector())
         is_same = is_there and objective.value_at(vector) == value
         return vector if is_same and objective.penalty.allows(vector) else None

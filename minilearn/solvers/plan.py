@@ -116,59 +116,39 @@ class Plan:
 
     @cached_property
     def _sample(self) -> Rows:
-        return _draw_sample(self.rows, self.sample_size, self.has_classes)
+        """An importance sample, which favours heavy rows, rare classes and rare columns.
 
+        A uniform sample would miss their rows, and with them whole directions of the Hessian. What
+        is rare is estimated on the pilot sample.
+        """
+        rows, size, pilot = self.rows, self.sample_size, self.rows.pilot.batch.block()
+        weights = pilot.weights * rows.shape[0] / len(pilot.y)
+        unseen_weight = rows.total / len(pilot.y)  # assumed for whatever the pilot does not hold
+        rate = size / rows.total  # a row's probability, for each unit of its weight
 
-def _draw_sample(rows: Rows, size: int, has_classes: bool) -> Rows:
-    """An importance sample of about `size` rows, which favours rare classes and rare columns.
-
-    A uniform sample would miss their rows, and with them whole directions of the Hessian. What is
-    rare is estimated on the pilot sample.
-    """
-    pilot = rows.pilot.batch.block(slice(0, rows.pilot.shape[0]))
-    weights = pilot.weights * rows.shape[0] / len(pilot.y)
-    unseen_weight = rows.total / len(pilot.y)  # assumed for whatever the pilot does not hold
-    rate = size / rows.total
-
-    classes, class_rates, is_balanced = np.zeros(0, int), np.full(1, rate), True
-    if has_classes:
-        classes, indices = np.unique(class_numbers(pilot.y), return_inverse=True)
+        classes, indices = np.unique(class_numbers(pilot.y) * self.has_classes, return_inverse=True)
         totals = np.append(np.bincount(indices, weights), 0) + unseen_weight
-        rows_per_class = BALANCED_FRACTION * size / max(2, len(classes))
+        rows_per_class = BALANCED_FRACTION * size / max(2, len(classes)) * self.has_classes
         class_rates = np.maximum((1 - BALANCED_FRACTION) * rate, rows_per_class / totals)
-        is_balanced = len(classes) > 1 and np.ptp(class_rates[:-1]) == 0
+        is_balanced = np.ptp(class_rates[: max(2, len(classes))]) == 0
         class_rates *= size / (class_rates[:-1] @ totals[:-1])
 
-    rare, usual, column_rates = np.zeros(0, int), np.zeros(0), np.zeros(0)
-    if isinstance(pilot.x, np.ndarray) and pilot.x.ndim == 2:
-        usual = np.median(pilot.x[:: len(pilot.y) // budgets.HEAD_ROWS + 1], axis=0)
-        totals = weights @ (pilot.x != usual) + unseen_weight
-        rare = np.flatnonzero(totals * rate < RARE_ROWS / 2)
-        rows_per_column = min(RARE_ROWS, BALANCED_FRACTION * size / max(1, len(rare)))
-        column_rates = rows_per_column / totals[rare]
+        rare, usual, column_rates = np.zeros(0, int), np.zeros(0), np.zeros(0)
+        if isinstance(pilot.x, np.ndarray) and pilot.x.ndim == 2:
+            usual = np.median(pilot.x[:: len(pilot.y) // budgets.HEAD_ROWS + 1], axis=0)
+            totals = weights @ (pilot.x != usual) + unseen_weight
+            rare = np.flatnonzero(totals * rate < RARE_ROWS / 2)
+            column_rates = (
+                min(RARE_ROWS, BALANCED_FRACTION * size / max(1, len(rare))) / totals[rare]
+            )
 
-    if rows.pilot.batch.weights is None and is_balanced and not len(rare):
-        return rows.sample(size)  # it reads only the rows that it takes
-    rates = _InclusionRates(classes, class_rates, rare, usual[rare], column_rates)
-    return rows.sample(size, rates.probabilities)
-
-
-@dataclass
-class _InclusionRates:
-    """The probability of being sampled, for each unit of a row's weight."""
-
-    classes: Array  # the classes in the pilot sample, sorted
-    class_rates: Array  # one for each of those classes, and a last one for any other label
-    rare_columns: Array
-    usual_values: Array
-    column_rates: Array  # added for each rare column in which a row lacks the usual value
-
-    def probabilities(self, block: Batch) -> Array:
-        rates = self.class_rates[-1]
-        if len(self.classes):
+        def probabilities(block: Batch) -> Array:
             labels = class_numbers(block.y)
-            nearest = np.searchsorted(self.classes[:-1], labels)
-            rates = np.where(self.classes[nearest] == labels, self.class_rates[nearest], rates)
-        if len(self.rare_columns):
-            rates = rates + (block.x[:, self.rare_columns] != self.usual_values) @ self.column_rates
-        return rates * block.weights
+            nearest = np.searchsorted(classes[:-1], labels)
+            rates = np.where(classes[nearest] == labels, class_rates[nearest], class_rates[-1])
+            if len(rare):
+                rates += (block.x[:, rare] != usual[rare]) @ column_rates
+            return rates * block.weights
+
+        is_uniform = rows.pilot.batch.weights is None and is_balanced and not len(rare)
+        return rows.sample(size, None if is_uniform else probabilities)

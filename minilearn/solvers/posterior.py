@@ -9,8 +9,7 @@ import numpy as np
 import scipy
 
 from minilearn.engine import Array, Penalty, budgets, matrix, primitives
-from minilearn.engine.grams import pair_numbers
-from minilearn.objective import Objective
+from minilearn.engine.matrix import pair_numbers
 from minilearn.solvers.factors import DAMPING, Schur, block_whitener, unit_scales
 from minilearn.solvers.hessian import GeneralHessian, Hessian
 from minilearn.solvers.information import Columns, Information, block_information
@@ -112,9 +111,7 @@ class Posterior(Hessian):
         is_measured = other.free[measured].sum() == other.free.sum()
         if other is self or (is_measured and (not self.centring.shifts or other._can_centre())):
             return other
-        return type(self)(
-            other.objective, self.vector, self.plan, other.free, self.max_dense, self.loss
-        )
+        return type(self)(other.objective, self.vector, self.plan, other.free, self.max_dense)
 
     def precondition(self, gradient: Array) -> Array:
         gradient = self.centring.to_centred(gradient)
@@ -211,6 +208,5 @@ class Posterior(Hessian):
         return {name: item for name, item in state.items() if name not in ("objective", "plan")}
 
 
-def hessian_at(objective: Objective, vector: Array, plan: Plan, *options: Any) -> Hessian:
-    """The Hessian of the kind that suits the model. The options are as for `Posterior`."""
-    return (Posterior if plan.is_linear else GeneralHessian)(objective, vector, plan, *options)
+def hessian_class(plan: Plan) -> type[Hessian]:
+    return Posterior if plan.is_linear else GeneralHessian

@@ -1,4 +1,4 @@
-"""Scores at which the loss has gone flat: the test for separation, and damping for far-off rows.
+"""Scores at which the loss has gone flat: a start that avoids them, and the test for separation.
 
 Scores are a model's outputs before its sigmoid or softmax. Unlike a step's length in the
 parameters, the distance that it moves the scores does not depend on the units of the columns.
@@ -14,16 +14,56 @@ from autograd.tracer import getval
 
 from minilearn.engine import Array, Batch, Penalty, primitives
 from minilearn.engine.autodiff import value_and_grad
-from minilearn.engine.links import Output
+from minilearn.engine.links import Output, output_of
+from minilearn.losses import Loss, row_losses
 from minilearn.objective import Objective
 from minilearn.solvers.plan import Plan
-from minilearn.solvers.posterior import hessian_at
-from minilearn.solvers.structure import BlockLoss, RowLosses
+from minilearn.solvers.posterior import hessian_class
+from minilearn.solvers.steps import Point, trial_point
+from minilearn.solvers.structure import BlockLoss, input_scales
 
 VISIBLE_MOVE = 1e-3  # a smaller change of a logit changes the odds by under 0.1%
 SATURATED_SLOPE = 1e-6  # as a fraction of the slope at a score of 0; a logit of about 14 has it
-# Damping counts this fraction of a row's slope as curvature, so no row asks to move by over 10.
-SLOPE_AS_CURVATURE = 0.1
+PERFECT_LOSS = 1e-10  # a log loss below this has every row right
+MAX_START_LOGIT = 5  # the sigmoid's slope there is under 3% of its largest
+SHRINK_FACTOR = 10  # for the weights of a network's start, as often as it is needed
+
+
+def unsaturated_start(objective: Objective, vector: Array, plan: Plan) -> Point:
+    """The point at `vector`, or a replacement if that saturates the model.
+
+    Random weights do so on columns in large units, and there is then no curvature to go by.
+    """
+    if not plan.is_linear:
+        return Point.at(objective, objective.penalty.clipped(_shrunk(objective, vector, plan)))
+    zero = objective.penalty.clipped(np.zeros_like(vector))
+    if not _has_no_slope(objective, vector):
+        point = trial_point(objective, vector)
+        # A log loss below 1 cannot be saturated, which saves a pass over the rows at zero.
+        if 0 <= point.value < 1 or point.value < objective.value_at(zero):
+            return point
+    return Point.at(objective, zero)
+
+
+def _shrunk(objective: Objective, vector: Array, plan: Plan) -> Array:
+    """A network's weights, made small enough. They cannot start at zero, which is a saddle."""
+    # First read the weights as if they had been drawn for standardised columns.
+    centring, scales = input_scales(objective, vector, plan.structure)
+    rescaled = centring.to_parameters(vector / np.where(scales > 0, scales, 1))
+    if (np.abs(rescaled - vector) * scales > MAX_START_LOGIT * np.abs(vector).max()).any():
+        vector = rescaled
+    limit = 2 * abs(objective.value_at(np.zeros_like(vector)))
+    while vector.any() and (objective.value_at(vector) > limit or _has_no_slope(objective, vector)):
+        vector = vector / SHRINK_FACTOR
+    return vector
+
+
+def _has_no_slope(objective: Objective, vector: Array) -> bool:
+    """Whether the probabilities saturate under a bounded loss, such as the squared error."""
+    if objective.loss.has_minimum is False:
+        return False
+    scores, link = BlockLoss.of(objective).output(objective.rows.head, vector)
+    return bool(link and np.abs(scores).max() > MAX_START_LOGIT)
 
 
 def largest_move(objective: Objective, vector: Array, step: Array) -> float:
@@ -34,8 +74,7 @@ def largest_move(objective: Objective, vector: Array, step: Array) -> float:
 
 def mean_move(objective: Objective, vector: Array, step: Array) -> float:
     """The weighted mean change of the scores, estimated on the pilot sample."""
-    pilot = objective.rows.pilot
-    block = pilot.batch.block(slice(0, pilot.shape[0]))
+    block = objective.rows.pilot.batch.block()
     _, moves = _moves(BlockLoss.of(objective), vector, step, block)
     return float(block.weights @ moves.mean(axis=1) / (block.weights.sum() or 1))
 
@@ -58,28 +97,6 @@ def _relative(changes: Any, output: Output) -> Any:
     return changes - changes[np.arange(len(changes)), output.values.argmax(axis=1)][:, None]
 
 
-def _row_slopes(row_losses: RowLosses, output: Output, y: Array) -> Array:
-    """The derivative of each row's loss by each of its scores."""
-    scores, link = getval(output.values), output.link
-    _, (slopes,) = value_and_grad(lambda z: row_losses(Output(z[0], link), y).sum(), [scores])
-    return slopes
-
-
-def damped(loss: BlockLoss) -> BlockLoss:
-    """A loss with the same values and slopes, but with more curvature where the slope is steep.
-
-    A row far on the wrong side of its label has a slope but no curvature. Without damping, it
-    would ask for an endless Newton step.
-    """
-    return loss._replace(row_losses=partial(_damped_losses, loss.row_losses))
-
-
-def _damped_losses(row_losses: RowLosses, output: Output, y: Array) -> Any:
-    curvatures = SLOPE_AS_CURVATURE * np.abs(_row_slopes(row_losses, output, y))
-    extra = curvatures / 2 * (output.values - getval(output.values)) ** 2
-    return row_losses(output, y).reshape(len(y)) + extra.sum(axis=1)
-
-
 def may_separate(objective: Objective, plan: Plan) -> bool:
     """Whether some weight is free to grow without end, under a loss that may reward it."""
     if objective.loss.has_minimum or objective.penalty.function:
@@ -90,6 +107,15 @@ def may_separate(objective: Objective, plan: Plan) -> bool:
     return not is_held.any()
 
 
+def beyond_rounding(vector: Array, plan: Plan) -> Array:
+    """The vector, doubled if rounding may have stopped its scores short of saturation.
+
+    A column far from 0 does that, because its scores are then differences of huge numbers.
+    """
+    shifts = [layer.offsets @ vector[layer.weight] for layer in plan.structure.input_layers]
+    return 2 * vector if any(np.abs(s).max() > 1 / SATURATED_SLOPE for s in shifts) else vector
+
+
 def separating_direction(objective: Objective, vector: Array, plan: Plan) -> Array | None:
     """A direction in which the parameters could go on for ever, or None.
 
@@ -97,13 +123,15 @@ def separating_direction(objective: Objective, vector: Array, plan: Plan) -> Arr
     projected by least squares on the null space of the unsaturated scores. Each of those has the
     same weight in the projection, so a score near the limit of saturation cannot slip through it.
     """
-    free, loss = ~objective.penalty.is_held, BlockLoss.of(objective)
-    squares = loss._replace(row_losses=partial(_squared_unsaturated_moves, loss.row_losses))
-    unpenalised = objective.with_penalty(Penalty(np.zeros(len(vector))))
-    gram = hessian_at(unpenalised, vector, plan, free, None, squares)
+    free = ~objective.penalty.is_held
+    squares = objective.replace(loss=_UnsaturatedSquares(objective.loss))
+    unpenalised = squares.with_penalty(Penalty(np.zeros(len(vector))))
+    gram = hessian_class(plan)(unpenalised, vector, plan, free)
     direction = vector * free
     for _ in range(2):  # the second round removes what rounding left of the first
         direction = direction - gram.solve(gram.product(direction))
+        # Rounding can add a huge multiple of a null vector, which would blur the other scores.
+        direction /= max(1, np.abs(direction).max() / np.abs(vector).max())
     saturated, unsaturated = count_moved(objective, vector, direction)
     return direction if saturated and not unsaturated else None
 
@@ -113,27 +141,39 @@ def count_moved(objective: Objective, vector: Array, step: Array) -> tuple[int, 
     return objective.rows.sum(partial(_count_moved, BlockLoss.of(objective), vector, step))
 
 
-def _is_saturated(row_losses: RowLosses, output: Output, y: Array) -> Array:
-    """Whether the slope is gone at each score, and also at twice the score.
+def _count_moved(loss: BlockLoss, vector: Array, step: Array, block: Batch) -> tuple[int, int]:
+    output, moves = _moves(loss, vector, step, block)
+    sizes = np.maximum(np.abs(_relative(output.values, output)), 1)  # a huge score rounds coarsely
+    is_moved = ~(moves <= VISIBLE_MOVE * sizes)  # NaN counts as a move
+    if not is_moved.any():
+        return 0, 0
+    is_saturated = _is_saturated(loss.loss, output, block.y)
+    return int(np.sum(is_moved & is_saturated)), int(np.sum(is_moved & ~is_saturated))
+
+
+def _is_saturated(loss: Loss, output: Output, y: Array) -> Array:
+    """Whether the loss's slope is gone at each score, and also at twice the score.
 
     The second condition excludes a slope that only passes through 0, at a minimum.
     """
+
+    def total(arrays: list[Any]) -> Any:
+        return row_losses(loss, Output(arrays[0], output.link).linked(), y).sum()
+
     at_zero, here, beyond = (
-        np.abs(_row_slopes(row_losses, Output(factor * output.values, output.link), y))
-        for factor in (0, 1, 2)
+        np.abs(value_and_grad(total, [factor * output.values])[1][0]) for factor in (0, 1, 2)
     )
     return np.maximum(here, beyond) < SATURATED_SLOPE * at_zero
 
 
-def _squared_unsaturated_moves(row_losses: RowLosses, output: Output, y: Array) -> Any:
-    """A loss whose Hessian is the Gram matrix of the unsaturated scores' gradients."""
-    here = Output(getval(output.values), output.link)
-    moves = _relative(output.values - here.values, here)
-    return (moves**2 * ~_is_saturated(row_losses, here, y)).sum(axis=1)
+class _UnsaturatedSquares(Loss):
+    """A loss whose Hessian is the Gram matrix of the scores that are unsaturated under `loss`."""
 
+    def __init__(self, loss: Loss) -> None:
+        self.loss = loss
 
-def _count_moved(loss: BlockLoss, vector: Array, step: Array, block: Batch) -> tuple[int, int]:
-    output, moves = _moves(loss, vector, step, block)
-    is_moved = ~(moves <= VISIBLE_MOVE)  # NaN counts as a move
-    is_saturated = _is_saturated(loss.row_losses, output, block.y)
-    return int(np.sum(is_moved & is_saturated)), int(np.sum(is_moved & ~is_saturated))
+    def forward(self, output: Any, y: Array) -> Any:
+        scores, link = output_of(output)
+        here = Output(getval(scores), link)
+        moves = _relative(scores - here.values, here)
+        return (moves**2 * ~_is_saturated(self.loss, here, y)).sum(axis=1)

@@ -6,7 +6,6 @@ The direction is `-B g`, where B is near the inverse Hessian and g is the gradie
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -36,11 +35,15 @@ class Point(NamedTuple):
     value: float
     gradient: Array
 
+    @staticmethod
+    def at(objective: Objective, vector: Array) -> Point:
+        return Point(vector, *objective.slope_at(vector))
 
-def point_at(objective: Objective, vector: Array) -> Point:
+
+def trial_point(objective: Objective, vector: Array) -> Point:
     """The point at `vector`. Where the objective overflows, its value is infinite."""
     try:
-        return Point(vector, *objective.slope_at(vector))
+        return Point.at(objective, vector)
     except NotFiniteError:
         return Point(vector, math.inf, np.zeros_like(vector))
 
@@ -53,34 +56,30 @@ class InverseHessian(NamedTuple):
     accuracy: float | None  # if given, conjugate gradients refine a B that is not exact
     negligible: float  # a gain in the value that is too small to refine further
 
-    def times(self, target: Array, free: Array | None = None) -> Array:
-        """`B target`, over the `free` entries if those differ from the Hessian's."""
-        hessian = self.hessian if free is None else self.hessian.under(self.hessian.penalty, free)
-        guess, target = self._updated_inverse(hessian), target * hessian.free
+    def __call__(self, targets: Array) -> Array:
+        """B times a vector, or times each column of a matrix."""
+        return np.apply_along_axis(self.times, 0, targets)
+
+    def times(self, target: Array) -> Array:
+        hessian, target = self.hessian, target * self.hessian.free
         if self.accuracy is None or (hessian.is_formed and not hessian.is_singular):
-            return guess(target)
-        return conjugate_gradients(hessian.product, guess, target, self.accuracy, self.negligible)[
-            0
-        ]
+            return self._two_loops(target)
+        accuracies = self.accuracy, self.negligible
+        return conjugate_gradients(hessian.product, self._two_loops, target, *accuracies)[0]
 
-    def _updated_inverse(self, hessian: Hessian) -> Callable[[Array], Array]:
+    def _two_loops(self, target: Array) -> Array:
         """The two-loop recursion of L-BFGS (Nocedal and Wright, algorithm 7.4)."""
-        updates, scale = [(step, change, step @ change) for step, change in self.pairs], 1.0
-        if updates and not hessian.is_formed:  # scale the preconditioner to fit the latest update
-            _, change, curvature = updates[-1]
-            scale = curvature / (change @ hessian.precondition(change))
-
-        def times(target: Array) -> Array:
-            target, weights = target.copy(), []
-            for step, change, curvature in reversed(updates):
-                weights.append(step @ target / curvature)
-                target -= weights[-1] * change
-            result = scale * hessian.precondition(target)
-            for step, change, curvature in updates:
-                result += (weights.pop() - change @ result / curvature) * step
-            return result
-
-        return times
+        weights = []
+        for step, change in reversed(self.pairs):
+            weights.append(step @ target / (step @ change))
+            target = target - weights[-1] * change
+        result = self.hessian.precondition(target)
+        if self.pairs and not self.hessian.is_formed:  # scale the diagonal to fit the latest update
+            step, change = self.pairs[-1]
+            result *= step @ change / (change @ self.hessian.precondition(change))
+        for step, change in self.pairs:
+            result += (weights.pop() - change @ result / (step @ change)) * step
+        return result
 
 
 def free_entries(penalty: Penalty, point: Point) -> Array:
@@ -101,19 +100,19 @@ def free_entries(penalty: Penalty, point: Point) -> Array:
     return free
 
 
-def active_set_step(
-    penalty: Penalty, point: Point, solve: Callable[[Array, Array], Array]
-) -> Array:
+def active_set_step(point: Point, inverse: InverseHessian) -> Array:
     """Newton's step under L1 or bounds. It ends within the bounds, and with exact zeros.
 
     It follows Newton's direction until an entry reaches zero or a bound, holds that entry there,
-    and goes on with the others. `solve(gradient, free)` is B times the gradient for those entries.
+    and goes on with the others.
     """
+    penalty = inverse.hessian.penalty
     start, gradient, free = point.vector, point.gradient, free_entries(penalty, point)
     signs = np.where(start == 0, -gradient, start)  # the side of zero on which each entry stays
     here = start.copy()
     for _ in range(MAX_SOLVES):
-        step = -solve(gradient, free) * free
+        restricted = inverse._replace(hessian=inverse.hessian.under(penalty, free))
+        step = -restricted.times(gradient) * free
         end = penalty.project(signs, here + step)
         is_blocked = end != here + step
         if not is_blocked.any():
@@ -136,11 +135,14 @@ def line_search(
     slope, penalty = float(start.gradient @ direction), objective.penalty
     if not -math.inf < slope <= 0:
         return start
+    error = ROUNDING * abs(start.value)
     # Losses are rarely negative, so a step that predicts a value far below 0 is too long.
     t = min(1.0, MAX_GROWTH * abs(start.value) / -slope) if start.value and slope else 1.0
     best, too_short, too_long = start, 0.0, math.inf
     for _ in range(MAX_TRIALS):
-        point = point_at(objective, penalty.clipped(start.vector + t * direction))
+        point = trial_point(objective, penalty.clipped(start.vector + t * direction))
+        if -slope <= 2 * error and point.value <= start.value + error:
+            return point  # rounding hides the gain, but the step may still lead off a plateau
         if point.value <= min(best.value, start.value + SUFFICIENT_DECREASE * t * slope):
             best, too_short = point, t
             slope_left = point.gradient @ direction / slope if slope else 0
@@ -153,11 +155,11 @@ def line_search(
         if too_long == math.inf:
             t /= max(1 - OVERSHOOT * slope_left, 1 / MAX_GROWTH)
             t = min(t, 1) if is_capped else t
-        elif -t * slope <= ROUNDING * abs(start.value):
+        elif -t * slope <= error:
             break  # rounding would hide whatever a shorter step gains
         elif too_short:
             t = (too_short + too_long) / 2
         else:  # the minimum of the parabola with the starting value and slope, and this value
             fraction = -slope * t / (2 * (point.value - start.value - slope * t))
             t *= min(max(fraction, 1 / MAX_SHRINK), 0.5)
-    return best
+    return best if best.value < start.value else start

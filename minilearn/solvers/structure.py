@@ -7,7 +7,6 @@ the scores, which are the outputs before any sigmoid or softmax, then the model 
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,20 +25,17 @@ from minilearn.losses import Loss, row_losses
 from minilearn.objective import Objective
 from minilearn.refusals import as_columns
 
-RowLosses = Callable[[Output, Array], Any]  # a function of the model's output and the labels
-
 
 class BlockLoss(NamedTuple):
     """An objective's model and loss without its rows, so that it can be sent to where they are."""
 
     layout: Layout
     mode: Mode
-    row_losses: RowLosses
+    loss: Loss
 
     @staticmethod
     def of(objective: Objective) -> BlockLoss:
-        losses = partial(_row_losses, objective.loss)
-        return BlockLoss(objective.layout, objective.mode or EVALUATION, losses)
+        return BlockLoss(objective.layout, objective.mode or EVALUATION, objective.loss)
 
     def forward(self, block: Batch, arrays: list[Any]) -> tuple[Output, list[Call]]:
         """The model's output if its parameters are `arrays`, and each call of a module."""
@@ -53,11 +49,7 @@ class BlockLoss(NamedTuple):
 
     def total(self, block: Batch, output: Output) -> Any:
         """The weighted sum of the rows' losses."""
-        return weighted_sum(self.row_losses(output, block.y), block.weights)
-
-
-def _row_losses(loss: Loss, output: Output, y: Array) -> Any:
-    return row_losses(loss, output.linked(), y)
+        return weighted_sum(row_losses(self.loss, output.linked(), block.y), block.weights)
 
 
 class InputLayer(NamedTuple):

@@ -6,6 +6,7 @@ import scipy.optimize
 import statsmodels.api as sm
 
 import minilearn as ml
+from minilearn.engine import Penalty
 from minilearn.solvers import Plan, Posterior, minimize
 from tests.helpers import logistic, newton_by_hand, noisy_rows
 
@@ -60,7 +61,8 @@ def test_a_hessian_serves_another_penalty(any_plan):
 def test_fixed_entries_are_an_offset(any_plan):
     objective, plan = problem()
     fixed = np.arange(7) == 2
-    result = minimize(objective, 0.7 * fixed, plan, fixed=fixed)
+    bounds = np.where(fixed, 0.7, -np.inf), np.where(fixed, 0.7, np.inf)
+    result = minimize(objective.with_penalty(Penalty(ZERO, bounds=bounds)), 0.7 * fixed, plan)
     design = sm.add_constant(np.delete(X, 2, 1))
     peer = sm.GLM(y, design, sm.families.Binomial(), offset=0.7 * X[:, 2]).fit()
     assert (result.reason, result.vector[2]) == ("converged", 0.7)

@@ -201,12 +201,25 @@ def test_a_far_row_is_not_separation(optimizer, far):
 
 
 @pytest.mark.parametrize("l2", [0, 1e-9])
-def test_a_sentinel_cell_does_not_hide_its_column(optimizer, l2):
-    X, y = noisy_rows(2000)
+@pytest.mark.parametrize("sentinel", [1e11, 1e15, -1e16, 1e18])
+@pytest.mark.parametrize(("rows", "seed"), [(2000, 0), (50, 1), (300, 2)])
+def test_a_sentinel_cell_does_not_hide_its_column(optimizer, l2, sentinel, rows, seed):
+    X, y = noisy_rows(rows, 3, seed)
     slope = newton_by_hand(X[1:], y[1:], l2)
-    X[0, 0], y[0] = 1e11, slope[0] > 0
+    X[0, 0], y[0] = sentinel, slope[0] * sentinel > 0
     assert fit(optimizer, model := logistic(3), X, y, l2=l2).stop_reason == "converged"
     assert flat(model) == pytest.approx(slope, abs=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:No step lowers", "ignore:The loss has no minimum")
+@pytest.mark.parametrize("sentinel", [1e20, -1e30, 1e100])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_fit_that_a_sentinel_defeats_is_not_called_converged(optimizer, sentinel, seed):
+    X, y = noisy_rows(50, 3, seed)
+    slope = newton_by_hand(X[1:], y[1:], 0)
+    X[0, 0], y[0] = sentinel, slope[0] * sentinel > 0
+    history = fit(optimizer, model := logistic(3), X, y)
+    assert history.stop_reason != "converged" or flat(model) == pytest.approx(slope, abs=1e-4)
 
 
 @pytest.mark.parametrize("kind", [np.array, scipy.sparse.csr_array])

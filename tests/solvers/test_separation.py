@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 from scipy.optimize import linprog
+from scipy.special import expit
 
 import minilearn as ml
+from tests.helpers import logistic
 
 
 @pytest.mark.filterwarnings("ignore:Redundant")
@@ -17,6 +19,18 @@ def test_rare_levels_separate_many_classes_in_any_order_of_the_rows(table, seed)
         classifier = ml.LogisticClassifier(l2=0).fit(X.drop(columns=5), X[5])
     assert classifier.history_.stop_reason == "separable"
     assert np.abs(classifier.coef_).max() < 1e6  # beyond that, the logits would lose their digits
+
+
+@pytest.mark.filterwarnings("ignore:The loss has no minimum")
+@pytest.mark.parametrize("optimizer", [ml.Newton, ml.LBFGS])
+@pytest.mark.parametrize("offset", [0, 1e8, 1.7e9])
+def test_a_column_far_from_zero_separates_too(optimizer, offset):
+    for seed in range(12):
+        rng, rare = np.random.default_rng(seed), np.arange(40) < 4
+        x = rng.normal(size=(40, 2))[:, 1]
+        X, y = np.column_stack([offset + rare, x]), (rng.random(40) < expit(x)) | rare
+        history = ml.Trainer(logistic(2), ml.BCELoss(), optimizer()).fit(X, y)
+        assert history.stop_reason == "separable", seed
 
 
 def is_separable(X, y, classes):
