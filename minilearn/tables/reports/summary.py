@@ -12,7 +12,7 @@ import pandas as pd
 from minilearn.engine import Array, listing
 from minilearn.tables.inference.inference import FIRTH, LIKELIHOOD
 from minilearn.tables.reports.results import WIDTH, Results, Summary, check_alpha, term_table, wald
-from minilearn.tables.terms import Indicator
+from minilearn.tables.terms.kinds import MISSING, Indicator
 
 METHODS = {FIRTH: "Firth's estimates", LIKELIHOOD: "Maximum likelihood estimates"}
 
@@ -117,8 +117,10 @@ def _attributes(results: Results, alpha: float, by: str) -> dict[str, Any]:
     if left_out := _plain(inference.left_out):
         costs = sorted(inference.missing.items(), key=lambda item: -item[1])
         named = ", ".join(f"{encoding.names[i]!r} ({_plain(count):,})" for i, count in costs)
+        cases = {t.case for t in encoding.terms if isinstance(t, Indicator) and t.missing == 0}
+        cause = "missing or far-off" if cases - {MISSING} else "missing"
         named = shorten(named, WIDTH)
-        lines.append(f"{left_out:,} more rows are left out for missing values, in {named}.")
+        lines.append(f"{left_out:,} more rows are left out for {cause} values, in {named}.")
     lines.append(_method_line(results, check_alpha(alpha), by))
     if encoding.by_name and (unused := set(range(len(encoding.names))) - set(encoding.used)):
         names = listing(encoding.names[i] for i in sorted(unused))
