@@ -72,7 +72,7 @@ def survey(data: TrainingRows, settings: Settings) -> Survey:
     sample_size = min(LARGE_SAMPLE_ROWS if curved else SAMPLE_ROWS, fits_in_memory)
     draw = partial(_draw, labels, sample_size / data.count)
     numbers = NumberSurvey(rows, {i: names[i] for i in numeric}, reasons, draw)
-    numbers.flag_suspects()
+    numbers.flag_suspects(data.count)
     far = numbers.far_values(settings.clips, settings.min_count)
     curves = numbers.curves(curved, _room(settings, labels, categories)) if curved else []
     indicators = numbers.missing_values() + far
@@ -227,12 +227,12 @@ class NumberSurvey:
         self.fences, self.usual = fences_of(self.values)
         self.extremes, self.bounds = np.nan_to_num(extremes.values), unbounded(len(names))
 
-    def flag_suspects(self) -> None:
+    def flag_suspects(self, count: int) -> None:
         """Flag row numbers and copies of the label. Row numbers named like a key are left out."""
         if is_sparse(self.values):
             return
         transposed, classes = np.ascontiguousarray(self.values.T), self.sample.y
-        for j in np.flatnonzero(flags.are_row_numbers(transposed, self.names)).tolist():
+        for j in np.flatnonzero(flags.are_row_numbers(transposed, self.names, count)).tolist():
             _note(self.flags, self.columns[j], flags.ROW_NUMBERS)
             if flags.is_named_like_a_key(self.names[j]):
                 self.is_useful[j], self.reasons[self.columns[j]] = False, KEY
