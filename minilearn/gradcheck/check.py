@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from minilearn.engine.checks import Array, NotFiniteError, check_amount
-from minilearn.gradcheck import models
+from minilearn.gradcheck import adapters
+from minilearn.gradcheck.adapters import AUTOGRAD, REFERENCE, RTOL, FunctionUnderTest
 from minilearn.gradcheck.compare import compare
-from minilearn.gradcheck.functions import AUTOGRAD, REFERENCE, RTOL, FunctionUnderTest, of_function
 from minilearn.gradcheck.report import GradientReport
 from minilearn.module import Module
 from minilearn.objective import Objective
@@ -91,13 +91,14 @@ def _function_under_test(subject: Any, reference: Any, at: Any) -> FunctionUnder
     if isinstance(subject, Objective):
         if at is not None:
             raise TypeError("An Objective is checked where its model is. Use set_parameters.")
-        return models.of_model(subject, reference, subject.model)
+        return adapters.of_model(subject, reference, subject.model)
     if at is None or not callable(subject):
         raise TypeError(
             "Call check_gradients(Objective(model, loss, X, y)) for a model, or "
             "check_gradients(function, gradient_function, at=x) for a function of x or of a model."
         )
-    return (models.of_model if isinstance(at, Module) else of_function)(subject, reference, at)
+    adapt = adapters.of_model if isinstance(at, Module) else adapters.of_function
+    return adapt(subject, reference, at)
 
 
 def _look_for_a_faulty_part(objective: Objective, report: GradientReport) -> None:
@@ -105,7 +106,7 @@ def _look_for_a_faulty_part(objective: Objective, report: GradientReport) -> Non
     failed = [row for row in report.rows if AUTOGRAD in row.failing]
     vanished = [row for row in report.rows if row.verdict == "zero" and row.order == 1]
     suspects = failed or vanished  # a wrong rule can hide behind a vanishing gradient
-    for name, tested in models.parts_alone(objective) if suspects else ():
+    for name, tested in adapters.parts_alone(objective) if suspects else ():
         rows = compare(tested.derivative() if suspects[0].order == 2 else tested)
         if findings := [f"for its {row.name}, {row.finding}" for row in rows if row.failing]:
             report.notes.insert(0, f"The wrong derivative is in {name}: {' '.join(findings)}")

@@ -13,15 +13,15 @@ from tqdm import tqdm
 from minilearn.engine.checks import Array, listing
 from minilearn.engine.inputs import as_numbers
 from minilearn.gradcheck import differences, report
+from minilearn.gradcheck.adapters import AUTOGRAD, DIFFERENCES, RTOL, FunctionUnderTest
 from minilearn.gradcheck.differences import Probe, nudge, random_direction
-from minilearn.gradcheck.functions import AUTOGRAD, DIFFERENCES, RTOL, FunctionUnderTest
 from minilearn.gradcheck.report import Row
 
 # Verdicts.
 PRECISE = 10  # in rtols; a parameter that is measured less precisely is checked nearby too
 COARSEST = 0.03  # a measurement that would miss a mistake of this relative size cannot pass
 NEGLIGIBLE = 1e-3  # relative to the largest gradient; a smaller one may pass as zero
-LARGEST_TERMS = 20  # the most, in times its size, that an entry borrows from larger ones beside it
+LARGEST_TERMS = 20  # how many times larger than an entry the terms of its sum are taken to be
 FLOAT32_RTOL = 3e-5  # what a gradient in float32 loses in a long sum
 CANCELLATION = 1e-12  # what 1 - tanh(z)² and the like lose, relative to an unsaturated gradient
 VANISHED = 1e-7  # in a log loss much smaller than this, p - y keeps fewer digits than RTOL needs
@@ -29,7 +29,7 @@ VANISHED = 1e-7  # in a log loss much smaller than this, p - y keeps fewer digit
 # Cost. Parameters and entries are measured one by one up to these counts, and else in groups.
 MOST_PARAMETERS, MOST_ENTRIES = 16, 64
 DECADES = 10  # entries that are more powers of ten than this below the largest form one group
-PATIENCE = 3  # seconds before a progress bar appears
+PATIENCE = 1  # seconds at one point before a progress bar appears
 
 
 def compare(tested: FunctionUnderTest, largest: float = 0.0) -> list[Row]:
@@ -41,28 +41,25 @@ def compare(tested: FunctionUnderTest, largest: float = 0.0) -> list[Row]:
     if here.is_perfect_fit():
         rows = compare(replace(tested, arrays=tested.named(tested.point / 2)), largest)
         return [replace(row, moved=row.moved or report.HALVED) for row in rows]
-    with tqdm(desc="Checking gradients", unit=" parameters", delay=PATIENCE, leave=False) as bar:
-
-        def rows_at(point: Comparison, remark: str) -> Iterator[Row]:
-            bar.total = bar.n + len(point.indices)
-            for row in point.rows(list(point.indices)):
-                bar.update()
-                yield replace(row, moved=remark)
-
-        rows = list(rows_at(here, ""))
-        at_kink = any(row.kink for row in rows)
-        if at_kink or (any(row.is_rough for row in rows) and here.sizes.any()):
-            nearby = [rows_at(side, report.NEARBY) for side in here.sides[: 2 if at_kink else 1]]
-            rows = [_combine(at_kink, *same) for same in zip(rows, *nearby)]
-        # Saturated units hide a skipped row, and a bias of 0 or a gain of 1 hides its omission.
-        # Near the origin they do not. Other mistakes hide there, so that point can only refute.
-        if all(row.verdict != "FAILED" for row in rows):
-            for point in _comparisons(tested, tested.near_origin):
-                others = list(rows_at(point, report.SHRUNK))
-                if not any(other.kink for other in others):
-                    rows = [b if b.verdict == "FAILED" else a for a, b in zip(rows, others)]
+    rows = here.rows()
+    kinks = {row.name for row in rows if row.kink}
+    if kinks:
+        # Any slope at a kink is a convention, and a sum of conventions need not even lie between
+        # the slopes on the two sides. So the gradient at the kink itself need only be finite.
+        rows = [row if row.malformed else Row(row.name, row.shape) for row in rows]
+    if kinks or (any(row.is_rough for row in rows) and here.sizes.any()):
+        for side in here.sides[: 2 if kinks else 1]:
+            rows = list(map(_more_telling, rows, side.rows(report.NEARBY)))
+    # Saturated units hide a skipped row, and a bias of 0 or a gain of 1 hides its omission.
+    # Near the origin they do not. Other mistakes hide there, so that point can only refute.
+    if all(row.verdict != "FAILED" for row in rows):
+        for point in _comparisons(tested, tested.near_origin):
+            others = point.rows(report.SHRUNK)
+            if not any(other.kink for other in others):
+                rows = [b if b.verdict == "FAILED" else a for a, b in zip(rows, others)]
     largest = max([largest, *(row.size for row in rows if row.verdict == "ok")])
     for row in rows:
+        row.kink = row.name in kinks
         if row.verdict == "unclear" and row.bound < NEGLIGIBLE * largest:
             row.verdict = "zero"
     return rows
@@ -73,15 +70,10 @@ def _comparisons(tested: FunctionUnderTest, *points: Array) -> list[Comparison]:
     return [Comparison(tested, x) for x in points if np.isfinite(tested.value_or_nan(x))]
 
 
-def _combine(at_kink: bool, here: Row, *nearby: Row) -> Row:
-    """The row that tells most about a parameter, of those at the given point and near it."""
-    rows = [here, *nearby]
-    if at_kink and not here.malformed:
-        # Any slope at a kink is a convention, and a sum of conventions need not even lie between
-        # the slopes on the two sides. So the gradient at the kink itself need only be finite.
-        rows = [*nearby, Row(here.name, here.shape)]
-    best = min(rows, key=lambda row: ("FAILED", "ok", "unclear").index(row.verdict))
-    return replace(best, kink=here.kink)
+def _more_telling(*rows: Row) -> Row:
+    """A failure before a pass, and a row that was measured before one that was not."""
+    order = "FAILED", "ok", "unclear"
+    return min(rows, key=lambda row: (order.index(row.verdict), row.bound == math.inf))
 
 
 class Comparison:
@@ -130,7 +122,8 @@ class Comparison:
         That is so for a classifier that separates its rows, where `p - y` has no digits left.
         """
         size = np.abs(self.stacked * self.x).max(initial=abs(self.centre))
-        return size < VANISHED and size < VANISHED * abs(self.tested.value_or_nan(0 * self.x))
+        at_origin = abs(self.tested.value_or_nan(0 * self.x))
+        return size < VANISHED * min(1, at_origin) and math.isfinite(at_origin)
 
     @cached_property
     def sides(self) -> list[Comparison]:
@@ -190,7 +183,8 @@ class Comparison:
     def _probes(self, name: str) -> list[Probe]:
         """The probes of one parameter. One of them is of a single entry: a wrong one, if any."""
         indices = self.indices[name]
-        if len(indices) <= (1 if self.x is self.tested.near_origin else MOST_ENTRIES):
+        most = 1 if self.x is self.tested.near_origin else MOST_ENTRIES  # slopes cost more there
+        if len(indices) <= most:
             return list(map(self.probe, indices[:, None]))
         probes = self._group_probes(indices)
         if not any(probe.refuted() for probe in probes):
@@ -200,17 +194,22 @@ class Comparison:
             worst = max(map(self.probe, np.array_split(worst.entries, 2)), key=_excess)
         return [*probes, worst]
 
-    def rows(self, names: list[str]) -> Iterator[Row]:
+    def _measure(self, names: list[str]) -> Iterator[tuple[str, list[Probe]]]:
         """Many parameters are measured together, and split in halves if anything is wrong."""
         if len(names) <= MOST_PARAMETERS:
-            yield from (self._row(name, self._probes(name)) for name in names)
+            yield from zip(names, map(self._probes, names))
             return
         probes = self._group_probes(np.concatenate([self.indices[name] for name in names]))
         if self.defects or any(probe.refuted() for probe in probes):
-            yield from self.rows(names[: len(names) // 2])
-            yield from self.rows(names[len(names) // 2 :])
+            yield from self._measure(names[: len(names) // 2])
+            yield from self._measure(names[len(names) // 2 :])
         else:
-            yield from (self._row(name, probes) for name in names)
+            yield from ((name, probes) for name in names)
+
+    def rows(self, remark: str = "") -> list[Row]:
+        names = list(self.indices)
+        bar = tqdm(self._measure(names), "Checking", len(names), leave=False, delay=PATIENCE)
+        return [replace(self._row(name, probes), moved=remark) for name, probes in bar]
 
     def _row(self, name: str, probes: list[Probe]) -> Row:
         """The verdict on one parameter. Finite differences decide which source is wrong."""

@@ -30,12 +30,12 @@ SPLIT = 0.382  # an interval is split off centre, because even stairs look strai
 ROUNDING_JUMP, STAIRCASE_JUMP = 1e-6, 1e-2
 
 # Measuring a slope. Steps are relative to the size of the entries, or to 1 if that is larger.
-FIRST_STEP, SHORTEST_STEP, LONGEST_STEP = 1e-8, 1e-30, 100
+SHORTEST_STEP, LONGEST_STEP = 1e-30, 100
 SAFE_STEP = 1e-3  # a longer step may pass over a feature of the function
 STEP_RATIO = 3.3  # not a power of 2, whose rounding errors would repeat from step to step
-FIRST_SIGNAL, CLEAR_SIGNAL = 1e7, 1e3  # times the noise: a first step's limit; a clear change
+CLEAR_SIGNAL = 1e3  # a change of this many times the noise is certainly real
 MARGIN = 5  # the safety factor on an estimated error
-HALF_PRECISION = math.sqrt(EPS)  # the relative error that is aimed at: half of the digits
+HALF_PRECISION = math.sqrt(EPS)  # half of the digits: the first step, and the error aimed at
 QUICK_BEND = 1e-2  # the most by which the slopes on the two sides may differ, if there is no kink
 
 
@@ -74,8 +74,8 @@ def slope(line: Line, centre: float, noise: float, size: float) -> Slope:
         up, down = line(h) - centre, line(-h) - centre
         return (up - down) / (2 * h), (up + down) / h, abs(up) + abs(down)
 
-    step, shortest = FIRST_STEP * unit, max(CLEAR_SIGNAL * EPS * size, SHORTEST_STEP)
-    while not (first := stencil(step))[2] <= FIRST_SIGNAL * noise and step > shortest:
+    step, shortest = HALF_PRECISION * unit, max(CLEAR_SIGNAL * EPS * size, SHORTEST_STEP)
+    while not (first := stencil(step))[2] <= noise / HALF_PRECISION and step > shortest:
         step = max(step / CLEAR_SIGNAL, shortest)
     stencils = [first, stencil(step * STEP_RATIO)]
     if not stencils[0][2] <= stencils[1][2] / 2 + CLEAR_SIGNAL * noise:

@@ -13,8 +13,8 @@ import numpy as np
 import pandas as pd
 
 from minilearn.engine.checks import Array
+from minilearn.gradcheck.adapters import FunctionUnderTest
 from minilearn.gradcheck.differences import Probe
-from minilearn.gradcheck.functions import FunctionUnderTest
 
 NEARBY = "checked about 1% away from the given point, which could not tell."
 HALVED = "checked with the parameters scaled down, since the given ones fit every row perfectly."
@@ -152,9 +152,10 @@ def diagnose(tested: FunctionUnderTest, name: str, probes: list[Probe], g: Array
     for mistake, repaired in _repairs(tested, indices, probes, g, x):
         if all(probe.excess(probe.along(repaired)) <= near for probe in probes):
             return mistake
-    if len(probes) != indices.size:  # the entries were measured in groups
+    singles = {p.entries[0]: far for p, far in zip(probes, excess) if len(p.entries) == 1}
+    if len(singles) < indices.size:
         return "is wrong in several entries"
-    wrong = np.argwhere(np.reshape(excess, indices.shape) > 1)
+    wrong = np.argwhere(np.vectorize(singles.get)(indices) > 1)
     mistake = f"is wrong in {len(wrong)} of {indices.size} entries"
     if indices.ndim == 2 and min(indices.shape) > 1:
         for axis, positions in zip(("row", "column"), wrong.T):

@@ -34,7 +34,7 @@ def cell(value: Any) -> str:
     """A value from a table, as a label."""
     if pd.isna(value) or not str(value).strip():
         return "(missing)"
-    if isinstance(value, float | np.floating):
+    if isinstance(value, float):
         return f"{value:.10g}"
     return label(value).removesuffix(" 00:00:00")
 

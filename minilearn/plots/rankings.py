@@ -118,7 +118,8 @@ def _steps(classifier: LogisticClassifier, parts: Array) -> tuple[float, Any, st
 
 def _value(name: Any, cells: dict[Any, Any]) -> str:
     """The row's value in a column, or its two values in a pair, as text."""
-    return ", ".join(canvas.cell(cells[column]) for column in ([name] if name in cells else name))
+    columns = [name] if name in cells else name
+    return ", ".join(canvas.cell(cells[column]) for column in columns)
 
 
 def _rounded(step: float) -> str:

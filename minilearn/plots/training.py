@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.collections import LineCollection
+from matplotlib.ticker import MaxNLocator
 
 from minilearn.callbacks import ParameterHistory
 from minilearn.engine import inputs
@@ -58,7 +59,7 @@ def plot_history(
                 line = panel.axvline(epoch, color=f"C{i}", linestyle=":")
                 lines[f"{prefix}restored epoch {epoch}"] = line
         panel.set(xlabel="epoch", ylabel=text(", ".join(group)))
-        panel.locator_params("x", integer=True)
+        panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
         legend(panel, lines)
     return axes[0] if len(axes) == 1 else axes
 

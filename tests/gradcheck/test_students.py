@@ -1,17 +1,19 @@
 """Gradients as students derive and return them: small slips, guards, and answers in any form."""
 
+from functools import partial
+
 import autograd.numpy as anp
 import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
-from scipy.special import expit
+from scipy.special import expit, softmax
 from sklearn.datasets import load_breast_cancer
 
 import minilearn as ml
 from tests.gradcheck import planted
-from tests.gradcheck.cases import words
+from tests.gradcheck.cases import loss, slope, words
 from tests.helpers import logistic, network, noisy_rows
 
 X, y = noisy_rows(50, 3)
@@ -67,6 +69,16 @@ def test_a_skipped_row_is_found_however_saturated_it_is():
     )
     assert not report.passed
     assert "the given point hides this mistake" in words(report)
+
+
+@pytest.mark.parametrize("size", [0, 0.01, 1])
+def test_a_right_gradient_passes_when_the_cost_rounds_its_data_to_float32(size):
+    for draw in range(40):
+        rng = np.random.default_rng(draw)
+        X, y, w = rng.normal(size=(50, 4)), rng.integers(0, 2, 50), size * rng.normal(size=4)
+        ml.assert_gradients(
+            partial(loss, X=X.astype("float32"), y=y), partial(slope, X=X, y=y), at=w
+        )
 
 
 # Guards
@@ -150,6 +162,21 @@ def test_a_larger_guard_fails_and_the_report_names_it_and_rtol(check):
     assert "the reference is right" in words(report)
     assert "rtol" in words(report)
     assert check(1e-5, WEIGHTS[0], rtol=1e-2).passed
+
+
+def test_a_guard_is_found_after_softmax():
+    class Guarded(ml.Loss):
+        labels = "one_hot"
+
+        def forward(self, p, y):
+            return -anp.sum(y * anp.log(p + 1e-5), axis=1)
+
+    def textbook(p):
+        return X.T @ (softmax(X @ p["0.weight"], axis=1) - np.eye(2)[y.astype(int)]) / len(X)
+
+    model = ml.Sequential(ml.Linear(3, 2, bias=False, rng=0), ml.Softmax())
+    report = ml.check_gradients(ml.Objective(model, Guarded(), X, y), textbook)
+    assert "guard, log(p + 1e-05)" in words(report)
 
 
 def test_a_tiny_guard_that_changes_the_function_fails():
