@@ -267,13 +267,14 @@ def test_separation_is_found_among_heavy_tails(width, seed):
     assert history.stop_reason == classifier.history_.stop_reason == "separable"
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")  # at 1.7e9, rounding decides how the fit ends
 @pytest.mark.parametrize(("offset", "seed"), [(1e8, 5), (1.7e9, 4), (1.7e9, 5)])
 def test_the_logged_loss_is_the_models_on_a_separated_column_far_from_zero(offset, seed):
     rng, rare = np.random.default_rng(seed), np.arange(40) < 4
     x = rng.normal(size=(40, 2))[:, 1]
     X, y = np.column_stack([offset + rare, x]), (rng.random(40) < expit(x)) | rare
-    history = ml.Trainer(model := logistic(2), ml.BCELoss(), ml.LBFGS()).fit(X, y)
+    with pytest.warns(UserWarning):
+        history = ml.Trainer(model := logistic(2), ml.BCELoss(), ml.LBFGS()).fit(X, y)
+    assert history.stop_reason != "converged"
     exact = np.vectorize(Fraction)
     z = (exact(X) @ exact(flat(model)[:2]) + Fraction(flat(model)[2])).astype(float)
     assert history["loss"][-1] == pytest.approx(np.mean(np.logaddexp(0, z) - y * z), abs=1e-4)
