@@ -11,14 +11,8 @@ import pandas as pd
 from sklearn.exceptions import DataConversionWarning
 
 from minilearn.engine import Array, inputs, listing, to_pandas
+from minilearn.tables.reading import levels
 from minilearn.tables.reading.cells import as_text, is_blank, map_cells
-from minilearn.tables.reading.levels import (
-    UNSEEN,
-    USUAL_FRACTION,
-    Counts,
-    Spellings,
-    merge_spellings,
-)
 
 MAX_CLASSES = 1000
 PROPORTIONS = (
@@ -86,20 +80,20 @@ class Contrasts(NamedTuple):
 
 
 @dataclass(eq=False)
-class Labels(Spellings):
+class Labels(levels.Spellings):
     """The classes of y. They are numbered in sorted order, as scikit-learn's metrics expect."""
 
     classes: Array  # the usual spelling of each in training
     fractions: Array  # each class's fraction of the training weight
-    last: int | None = None  # if that was ordered, the number of the class that it puts last
+    last: int | None = None  # if y was an ordered categorical, the number of its last class
 
     @staticmethod
-    def learn(counts: Counts, dtype: Any) -> Labels:
+    def learn(counts: levels.Counts, dtype: Any) -> Labels:
         """From the counts of y's values, and y's dtype."""
         values, exact = counts.values.tolist(), isinstance(dtype, pd.CategoricalDtype)
         if not exact:
             _check_discrete(values)
-        texts, class_of = merge_spellings(counts, "y", exact)
+        texts, class_of = levels.merge_spellings(counts, "y", exact)
         if len(texts) < 2:
             raise NotClasses(f"y holds one class, {listing(values[:1])}. It needs two or more.")
         if len(texts) > MAX_CLASSES:
@@ -110,7 +104,7 @@ class Labels(Spellings):
         weights = np.bincount(class_of, counts.weights)
         commonest = np.unique(class_of, return_index=True)[1]
         names = counts.values[commonest].tolist()
-        if (counts.weights[commonest] < USUAL_FRACTION * weights).any():
+        if (counts.weights[commonest] < levels.USUAL_FRACTION * weights).any():
             names = _tidied(names, texts)
         try:
             order = sorted(range(len(names)), key=names.__getitem__)
@@ -139,7 +133,7 @@ class Labels(Spellings):
         if positive is None:
             return 1 if self.last is None else self.last
         check_two_classes("positive", len(self.classes))
-        if (k := self.code_of(positive)) == UNSEEN:
+        if (k := self.code_of(positive)) == levels.UNSEEN:
             raise ValueError(
                 f"positive is {positive!r}, but the classes are {listing(self.classes)}. "
                 "Use one of them."

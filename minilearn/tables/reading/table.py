@@ -94,14 +94,13 @@ class Table:
             )
         return matrix
 
-    def empty_rows(self, y: Any = None) -> Array:
-        """The positions of the rows in which every cell is blank, and the label if there is one."""
-        rows = np.arange(self.rows) if y is None else np.flatnonzero(is_blank(y))
+    def empty_rows(self, y: Any) -> Array:
+        """The positions of the rows in which the label and every cell are blank."""
+        rows = np.flatnonzero(is_blank(y))
         for i in range(self.width):
             if not len(rows):
                 break
-            column = self.column(i)
-            rows = rows[is_blank(column if len(rows) == self.rows else column[rows])]
+            rows = rows[is_blank(self.column(i)[rows])]
         return rows
 
     def check_layout(self) -> None:
@@ -112,19 +111,16 @@ class Table:
             )
         if self.names is None:
             return
-        inputs.find_columns(self.names, ())
+        inputs.find_columns(self.names, ())  # refuses two columns of one name
         for sep in ";\t|,":
             if self.width == 1 and sep in str(self.X.columns[0]) and self.dtypes[0].kind == "O":
                 raise ValueError(
                     f"X has the single column {self.names[0]!r}, so its file was read with the "
                     f"wrong separator. Use read_csv(..., sep={sep!r})."
                 )
-        unnamed = [
-            name
-            for name, dtype in zip(self.names[1:], self.dtypes[1:])
-            if str(name).startswith("Unnamed: ") and dtype.kind == "O"
-        ]
-        if 2 * len(unnamed) >= self.width or str(self.names[0]).startswith(PREAMBLES):
+        texts = [name for name, dtype in zip(self.names[1:], self.dtypes[1:]) if dtype.kind == "O"]
+        unnamed = sum(str(name).startswith("Unnamed: ") for name in texts)
+        if 2 * unnamed >= self.width or str(self.names[0]).startswith(PREAMBLES):
             raise ValueError(
                 f"The columns are named {listing(self.names, 3)}, so a line above the "
                 "header was read in its place. Use read_csv(..., skiprows=...) to pass over it."
