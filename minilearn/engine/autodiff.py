@@ -1,4 +1,4 @@
-"""Reverse-mode differentiation by autograd. Only this file uses its internals.
+"""Reverse-mode differentiation by autograd. This file and tracing.py use its internals.
 
 `autograd.grad` numbers its traces with one unlocked global, which threads corrupt, and its cost
 grows with the square of the number of arrays. So we start the trace ourselves. All that happens
@@ -30,17 +30,11 @@ Function = Callable[[list[Any]], Any]  # of a list of arrays
 # from -1, by a tiny amount for each trace that is started.
 _levels = itertools.count(-1 + 2.0**-50, 2.0**-50)
 # NumPy's own errors do not say why it cannot take a value that autograd is tracing.
-HINTS = (
-    (
-        "ArrayBox.*item assignment|converted to a scalar index",
-        "autograd cannot follow an assignment into an array. Make a new one: for h[h < 0] = 0, "
-        "write h = anp.where(h < 0, 0, h), with import autograd.numpy as anp.",
-    ),
-    (
-        "ArrayBox|array element with a sequence",
-        "autograd cannot follow plain NumPy or SciPy. Write import autograd.numpy as anp, and "
-        "call anp.clip for np.clip, anp.where for np.where, and so on.",
-    ),
+UNTRACEABLE = re.compile("ArrayBox|converted to a scalar index|array element with a sequence")
+HINT = (
+    "autograd can follow neither plain NumPy or SciPy, nor an assignment into an array. Write "
+    "import autograd.numpy as anp, and then anp.clip for np.clip, h = anp.where(h < 0, 0, h) for "
+    "h[h < 0] = 0, and so on."
 )
 
 
@@ -78,9 +72,8 @@ def _trace(function: Function, arrays: Sequence[Any]) -> tuple[Any, float, Calla
     try:
         result = function([new_box(a, level, _leaf(found, i)) for i, a in enumerate(arrays)])
     except (TypeError, ValueError, AttributeError) as error:
-        hint = next((hint for signs, hint in HINTS if re.search(signs, str(error))), None)
-        if hint and hint not in getattr(error, "__notes__", ()):
-            error.add_note(hint)
+        if UNTRACEABLE.search(str(error)) and HINT not in getattr(error, "__notes__", ()):
+            error.add_note(HINT)
         raise
 
     def backward(end: Any, cotangent: Any) -> list[Any]:
@@ -164,30 +157,23 @@ def _leaf(gradients: dict[int, Any], index: int) -> VJPNode:
     return node
 
 
-class _CountingNode:
-    """A node that only counts. Plain NumPy may be traced one number at a time, for hours."""
-
-    most: float
-
-    def __init__(self, *call: Any) -> None:
-        self.root: Any = call[-1][0].root if call else self
-        if call:
-            self.root.most -= 1
-            if self.root.most < 0:
-                raise OverflowError("too many operations")
-
-
-notrace_primitives[_CountingNode] = notrace_primitives[VJPNode]
-
-
 def why_untraceable(function: Function, arrays: list[Array], most: float) -> str:
     """What keeps autograd from tracing the function in `most` operations, if anything."""
-    root = _CountingNode()
-    root.most = most
+    level, operations = next(_levels), itertools.count()
+
+    class CountingNode:  # plain NumPy may be traced one number at a time, for hours
+        def __init__(self, *call: Any) -> None:
+            if next(operations) > most:
+                raise OverflowError("too many operations")
+
+    root = CountingNode()
+    notrace_primitives[CountingNode] = notrace_primitives[VJPNode]
     try:
-        result = function([new_box(array, next(_levels), root) for array in arrays])
+        result = function([new_box(array, level, root) for array in arrays])
     except Exception as error:  # code that was not written for autograd fails in every way
         return f"{type(error).__name__}: {error}"
+    finally:
+        del notrace_primitives[CountingNode]
     return "" if isbox(result) else "its result is not connected to its input"
 
 

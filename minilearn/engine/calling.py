@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from numbers import Number
 from typing import Any
 
@@ -49,27 +48,22 @@ def call_on_data(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         # The built-in layers treat each row by itself, so large data need not be converted whole.
         is_long = x.ndim > 1 and x.shape[0] > HEAD_ROWS and type(x) is not Tracer
         if is_long and layout.is_built_in and running.layout is None:
-            return _in_blocks(module, x, columns)
-        x = _checked(x, layout.dtype, columns)
+            return _in_blocks(module, matrix(x), layout.dtype, columns)
+        if isinstance(x, np.ndarray):
+            x = as_dtype(x, layout.dtype)
+        elif is_sparse(x):
+            x = x.astype(layout.dtype, copy=False)
+        check_cells(x, "X", 0, columns)
         if type(x) is np.ndarray and not layout.is_built_in:
             (x := x.view()).setflags(write=False)  # a user's forward must not change the data
         return module(x, *args[1:], **kwargs)
 
 
-def _checked(x: Any, dtype: Any, columns: Any, first_row: int = 0) -> Any:
-    """The rows in the model's type, if they are finite."""
-    if isinstance(x, np.ndarray):
-        x = as_dtype(x, dtype)
-    elif not isinstance(x, Matrix):
-        x = x.astype(dtype) if x.dtype != dtype else x
-    check_cells(x, "X", first_row, columns)
-    return x
-
-
-def _in_blocks(module: Any, x: Any, columns: Any) -> Any:
-    dtype, outputs = layout_of(module).dtype, []
-    for rows in matrix(x).blocks():
-        outputs.append(module(_checked(matrix(x).block(rows, dtype), dtype, columns, rows.start)))
+def _in_blocks(module: Any, x: Matrix, dtype: Any, columns: Any) -> Any:
+    outputs = []
+    for rows in x.blocks():
+        check_cells(block := x.block(rows, dtype), "X", rows.start, columns)
+        outputs.append(module(block))
     if len(outputs) == 1:
         return outputs[0]
     values, links = zip(*map(output_of, outputs))
@@ -78,11 +72,7 @@ def _in_blocks(module: Any, x: Any, columns: Any) -> Any:
 
 def map_rows(function: Callable[[Any], Any], module: Any, X: Any) -> Any:
     """A function of the module's `Output` that treats each row by itself, on data in any form."""
-    return sources.map_parts(partial(_of_output, function, module), X)
-
-
-def _of_output(function: Callable[[Any], Any], module: Any, X: Any) -> Any:
-    return function(output_of(module(X)))
+    return sources.map_parts(lambda part: function(output_of(module(part))), X)
 
 
 def columns_for(module: Any, X: Any) -> list[Any] | None:

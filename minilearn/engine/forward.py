@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping
 from contextvars import ContextVar
+from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -78,6 +79,8 @@ EVALUATION, TRAINING = Mode(), Mode(training=True)
 
 
 class Call(NamedTuple):
+    """One call of a module during a pass."""
+
     layer: Any
     input: Any
     output: Any
@@ -131,11 +134,9 @@ class ForwardPass:
 current: ContextVar[ForwardPass | None] = ContextVar("forward pass", default=None)
 
 
-def _draw_seed(rng: np.random.Generator) -> np.int64:
+@partial(effect, example=np.int64(0))
+def draw_seed(rng: np.random.Generator) -> np.int64:
     return rng.integers(2**63)
-
-
-draw_seed = effect(_draw_seed, example=np.int64(0))
 
 
 def training_mode() -> ForwardPass:

@@ -117,10 +117,9 @@ class Compiled:
         self.calls += 1
         if (program := self.programs.get(key)) and program.watch.is_unchanged():
             return program
-        is_due = (
-            self.calls > (self.after or 0) and self.compiles < MAX_PROGRAMS + self.calls // PAUSE
-        )
-        if not is_due or any(map(isbox, args)):
+        if self.calls <= (self.after or 0) or any(map(isbox, args)):
+            return None
+        if self.compiles >= MAX_PROGRAMS + self.calls // PAUSE:
             return None
         self.compiles += 1
         try:
@@ -153,6 +152,7 @@ def _is_traced(argument: Any) -> bool:
 
 
 def _key(argument: Any) -> Any:
+    """What a program takes for granted about an argument: its shape and type, or its value."""
     kind = type(argument)
     if argument is None or kind is float:
         return kind
@@ -181,9 +181,10 @@ def _compile(function: Any, args: tuple[Any, ...], ignored: tuple[type, ...]) ->
         refuse(CHANGES)
     if _outcome(source, watch) != before or (watch.calls_next and watch.has_iterator):
         refuse(DRAWS)
-    if source.recording.writes.keys() != first.recording.writes.keys():
+    variables, earlier = ({*s.recording.reads, *s.recording.writes} for s in (source, first))
+    if variables != earlier:
         refuse("a model or an optimizer that is made in the function. Make it outside")
-    for variable in *source.recording.reads, *source.recording.writes:
+    for variable in variables:
         watch.add_container(vars(variable))
     exec(source.text, namespace := source.namespace)
     used = [rng.bit_generator for rng in namespace.values() if type(rng) is np.random.Generator]

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from autograd.tracer import isbox
 
 from minilearn.engine.tracing import Tracer, getval, named
 
@@ -37,12 +37,10 @@ _known: dict[int, tuple[Any, Link, Any, Any]] = {}
 def apply_link(link: Link, logits: Any) -> Any:
     """`link(logits)`. For as long as the result lives, `logits_of` finds `logits` from it."""
     probabilities = link(logits)
-    is_plain = type(probabilities) is np.ndarray
-    array = probabilities if is_plain else named(getval(probabilities), "p")
+    array = named(getval(probabilities), "p")
     if isinstance(array, np.ndarray):
-        key = id(array)
-        forget = weakref.ref(array, lambda _, pop=_known.pop: pop(key, None))  # type: ignore[misc]
-        _known[key] = logits, link, None if is_plain else _version(probabilities), forget
+        forget = weakref.ref(array, partial(_known.pop, id(array)))
+        _known[id(array)] = logits, link, _version(probabilities), forget
     return probabilities
 
 
@@ -68,6 +66,6 @@ def logits_of(probabilities: Any, link: Link) -> Any:
     return found.values if found.link is link else None
 
 
-def _version(value: Any) -> int | None:
-    """Tells a traced value from another that wraps the same array, or that was changed."""
-    return id(value._node) if isbox(value) else id(value.node) if type(value) is Tracer else None
+def _version(value: Any) -> int:
+    """The id of the operation that made a traced value. Two such values may wrap one array."""
+    return id(value.node if type(value) is Tracer else getattr(value, "_node", None))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -36,7 +36,8 @@ class Penalty:
     l1: Array | None = None
     bounds: tuple[Array, Array] | None = None
     function: Differentiable | None = None
-    constant: Callable[[], float] | None = None  # a part of the value that has no gradient
+    # Each frozen parameter with its factor, l2 and l1. With their part, freezing changes no value.
+    frozen: Sequence[tuple[Any, Any, float, float]] = ()
 
     @cached_property
     def movable(self) -> Array:
@@ -60,7 +61,9 @@ class Penalty:
             value += (self.l1 * np.abs(vector)).sum()
         if self.function:
             value += self.function.value(vector)
-        return as_float(value + self.constant() if self.constant else value)
+        for parameter, factor, l2, l1 in self.frozen:
+            value += _sum_of_penalties(parameter.read(), factor, l2, l1)
+        return as_float(value)
 
     def add_gradient(self, vector: Array, gradient: Array) -> Array:
         """Add the penalty's gradient. At a kink or a bound, give the smallest subgradient."""
@@ -144,12 +147,14 @@ def penalty_for(layout: Layout, l2: float, l1: float, function: Any) -> Penalty:
     if layout.penalty[0] != (arguments := (l2, l1, function)):
         trainable = layout.trainable.items()
         factors = layout.flat(np.full(p.shape, _factor(name, p), float) for name, p in trainable)
-        frozen = [(_factor(name, p), p) for name, p in layout.parameters.items() if p.frozen]
+        frozen = [
+            (p, _factor(name, p), l2, l1) for name, p in layout.parameters.items() if p.frozen
+        ]
         penalty = Penalty(
             diagonal=l2 * factors,
             l1=l1 * factors if l1 else None,
             function=function and PenaltyFunction(layout, function),
-            constant=partial(_frozen_part, frozen, l2, l1) if frozen and (l2 or l1) else None,
+            frozen=frozen if l2 or l1 else (),
         )
         layout.penalty = arguments, penalty
     return layout.penalty[1]
@@ -160,14 +165,9 @@ def _factor(name: str, parameter: Any) -> Any:
     return float(not name.endswith("bias")) if parameter.penalty is None else parameter.penalty
 
 
-def _frozen_part(frozen: list[tuple[Any, Any]], l2: float, l1: float) -> float:
-    """The penalty of the frozen parameters. With it, freezing leaves the objective as it was."""
-    return sum(_sum_of_penalties(p.read(), factor, l2, l1) for factor, p in frozen)
-
-
 @opaque
 def _sum_of_penalties(array: Array, factor: Any, l2: float, l1: float) -> float:
-    """By `einsum`, which makes no copy of a large array."""
+    """The penalty of one array. `einsum` makes no copy of a large one."""
     factor, axes = np.broadcast_to(factor, array.shape), list(range(array.ndim))
     squares = np.einsum(factor, axes, array, axes, array, axes, [])
     sizes = np.einsum(factor, axes, np.abs(array), axes, []) if l1 else 0

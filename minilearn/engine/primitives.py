@@ -113,7 +113,7 @@ def look_up(table: Array, ids: Any) -> Array:
 
 @fused
 def _sums_by_id(g: Array, ids: Any, shape: tuple[int, ...]) -> Array:
-    """`np.add.at` is several times quicker on single numbers than on rows."""
+    """The sum of g's rows for each id. `np.add.at` is much quicker on single cells than on rows."""
     cells = np.asarray(ids, int)[..., None] * shape[1] + np.arange(shape[1])
     sums = np.zeros(shape, g.dtype)
     np.add.at(sums.ravel(), cells.ravel(), g.ravel())

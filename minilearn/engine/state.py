@@ -42,11 +42,12 @@ class ModelState:
     def __init__(self, key: str, first: float, waiting: Any = None) -> None:
         self.key, self.first = key, first
         self.by_parameter: WeakKeyDictionary[Any, tuple[Variable, Variable]] = WeakKeyDictionary()
-        # The latest model's names and weak references to parameters, and what `of` returned.
+        # For the model that was used last: its names and parameters, and what `of` returned.
         self.latest: tuple[list[Any], Variable, dict[str, Variable]] | None = None
-        self.waiting: dict[str, dict[str, Any]] = waiting or {}  # restored, for the next model
+        self.waiting: dict[str, dict[str, Any]] = waiting or {}  # from a checkpoint, not yet used
 
     def is_new(self, parameters: Mapping[str, Any]) -> bool:
+        """Whether nothing is remembered about any of these parameters."""
         return not self.waiting and not any(p in self.by_parameter for p in parameters.values())
 
     def of(self, parameters: Mapping[str, Any]) -> tuple[Variable, dict[str, Variable]]:
@@ -65,7 +66,7 @@ class ModelState:
         return self.latest[1:]
 
     def to_saved(self) -> dict[str, Any]:
-        """A parameter's own entry under `key` is written with a dot before it."""
+        """The latest model's dicts. If `update` uses the name `key` too, its entry gets a dot."""
         if self.latest is None:
             return self.waiting
         _, number, states = self.latest

@@ -258,7 +258,7 @@ def _operate(tracer: Tracer, function: Any, *others: Any, is_reflected: bool = F
 
 
 def _in_place(target: Any, function: Any, *args: Any) -> Any:
-    """Change a copy, and let the tracer stand for that copy. autograd adds up gradients so."""
+    """`target += x` and the like: change a copy, and let the tracer stand for that copy."""
     if any(map(isbox, args)) or not isinstance(target, np.ndarray):
         return NotImplemented  # a number cannot change, so Python goes on with a = a + b
     if type(target) is not Tracer or not target.example.flags.writeable:

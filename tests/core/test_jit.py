@@ -380,6 +380,21 @@ def test_numpy_warns_as_it_does_in_the_plain_function():
         compiled(X)
 
 
+def test_a_result_that_numpy_warns_of_does_not_repeat_the_update():
+    def make(parts):
+        step = step_of(parts)
+        return lambda x, y: np.log(step(x, y) - 5)
+
+    with pytest.warns(RuntimeWarning):
+        (_, plain), (_, compiled) = outcomes(setup(), make=make)
+    assert plain == compiled
+
+
+def test_a_model_that_is_made_in_the_function_is_refused():
+    with pytest.raises(TypeError, match="Make it outside"):
+        ml.jit(lambda x: ml.Linear(3, 1)(x))(X)
+
+
 class Learner:
     def __init__(self):
         self.parts, self.step = setup(), ml.jit(self.plain_step)
