@@ -15,7 +15,7 @@ import numpy as np
 import scipy
 from numpy.lib.stride_tricks import as_strided
 
-from minilearn.engine.budgets import BLOCK_CELLS, MAX_BLOCK_CELLS, MIN_ROWS, SAMPLE_ROWS
+from minilearn.engine import budgets
 from minilearn.engine.checks import Array
 from minilearn.engine.threads import add_up, equal_slices, map_and_add
 
@@ -69,17 +69,18 @@ class Matrix:
 
         They depend only on shapes, so sums are added in the same order on every machine.
         """
-        size = self._block_rows(max(BLOCK_CELLS // widest, MIN_WIDE_ROWS))
+        size = self._block_rows(max(budgets.BLOCK_CELLS // widest, MIN_WIDE_ROWS))
         return equal_slices(self.x.shape[0], max(1, size))
 
     def _block_rows(self, limit: int) -> int:
         """The rows in a block, given the `limit` that the model sets."""
         rows, width = self.x.shape[0], max(1, math.prod(self.x.shape[1:]))
         if isinstance(self.x, np.ndarray):  # even a sample gets blocks for several threads
-            cells = max(self.cells // BLOCKS, BLOCK_CELLS, MIN_ROWS * width)
-            return min(min(cells, MAX_BLOCK_CELLS) // width, SAMPLE_ROWS // 3, limit)
-        cells = max(MAX_BLOCK_CELLS // 2, CELLS_PER_COLUMN * width)
-        return min(cells * rows // max(1, self.cells), SAMPLE_ROWS, max(limit, width))
+            cells = max(self.cells // BLOCKS, budgets.BLOCK_CELLS, budgets.MIN_ROWS * width)
+            cells = min(cells, budgets.MAX_BLOCK_CELLS)
+            return min(cells // width, budgets.SAMPLE_ROWS // 3, limit)
+        cells = max(budgets.MAX_BLOCK_CELLS // 2, CELLS_PER_COLUMN * width)
+        return min(cells * rows // max(1, self.cells), budgets.SAMPLE_ROWS, max(limit, width))
 
     def block(self, rows: slice, dtype: Any = float) -> Any:
         """Consecutive rows as `dtype`. Other types are converted a block at a time, never whole."""
@@ -127,7 +128,11 @@ class Matrix:
         x, (rows, width) = self.x, self.x.shape
         if not 1 < width < COLUMNS_PER_RESULT * h.shape[1]:
             return np.array([_gram(x, weights) for weights in h.T])
-        sums = map_and_add(partial(_pair_sums, x, h), equal_slices(rows, MIN_ROWS))
+        pieces, is_large = (
+            equal_slices(rows, budgets.MIN_ROWS),
+            x.size * width > budgets.THREADED_WORK,
+        )
+        sums = map_and_add(partial(_pair_sums, x, h), pieces, threaded=is_large)
         return sums[pair_numbers(width)].transpose(2, 0, 1)
 
     def squared(self) -> Any:
@@ -228,7 +233,7 @@ class Sparse(Matrix):
         pairs = lengths @ lengths + rows * lengths.max(initial=0)  # short rows count as padded
         if SPARSE_COST * pairs < rows * width**2:
             return sparse_grams(self.x, h)
-        pieces = equal_slices(rows, MAX_BLOCK_CELLS // (width + 1) + 1)
+        pieces = equal_slices(rows, budgets.MAX_BLOCK_CELLS // (width + 1) + 1)
         return add_up(Matrix(self.x[piece].toarray()).gram(h[piece]) for piece in pieces)
 
     def weighted(self, weights: Array) -> Any:

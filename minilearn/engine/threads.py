@@ -52,14 +52,14 @@ def _set_limit(library: Any, threads: int) -> None:
 
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
-    """When fits overlap, the first saves the process's limit, and the last restores it."""
+    """Limit BLAS to one thread. If fits overlap, the last to end restores the process's limit."""
     thread = threading.get_ident()
-    if thread in _saved_limits:
+    if thread in _saved_limits:  # a nested call
         yield
         return
     with _lock:
         limits = {library: library.num_threads for library in _libraries()}
-        for earlier in _saved_limits.values():
+        for earlier in _saved_limits.values():  # these threads have already lowered the limit
             limits |= {library: n for library, n in earlier.items() if not _is_per_thread(library)}
         _saved_limits[thread] = limits
         for library in limits:

@@ -25,6 +25,7 @@ ARGUMENTS: dict[type[Module], Callable[[dict[str, Any]], Any]] = {
     Dropout: lambda parts: (parts["p"], parts["rng"]),
 } | dict.fromkeys([Sigmoid, Softmax, Tanh, ReLU], lambda parts: ())
 BUILT_IN = {kind.__name__: kind for kind in ARGUMENTS}
+MAX_DEPTH = 100  # loading a much deeper model would exceed Python's limit on recursion
 
 # For each kind of file that a higher layer writes, by its `to_saved`, what rebuilds its content.
 READERS: dict[str, Callable[[Any], Any]] = {}
@@ -84,6 +85,8 @@ def load(path: PathLike, into: Module | None = None) -> Any:
 def describe(model: Module) -> dict[str, Any]:
     layout = layout_of(model)
     modules, named = layout.modules, layout.parameters
+    if any(path.count(".") >= MAX_DEPTH for path in modules):
+        raise ValueError(f"Modules nested over {MAX_DEPTH} deep cannot be saved. Flatten them.")
     first = {parameter: name for name, parameter in named.items()}
     return {
         "layers": {

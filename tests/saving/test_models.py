@@ -196,3 +196,11 @@ def test_what_cannot_be_saved(tmp_path):
     with pytest.raises(TypeError, match=r"save\(model, path\)"):
         ml.save(tmp_path / "model", logistic(1))
     assert not os.listdir(tmp_path)
+
+
+def test_a_model_too_deep_to_load_is_not_saved(tmp_path):
+    model = logistic(1)
+    for _ in range(100):
+        model = ml.Sequential(model)
+    with pytest.raises(ValueError, match="nested over 100 deep"):
+        ml.save(model, tmp_path / "model")
