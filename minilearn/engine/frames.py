@@ -1,2 +1,0 @@
-# SHIM
-from minilearn.engine.inputs import to_pandas  # noqa: F401

@@ -1,2 +1,0 @@
-# SHIM
-from minilearn.engine.matrix import pair_numbers  # noqa: F401
