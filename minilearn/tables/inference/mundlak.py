@@ -56,9 +56,10 @@ class LevelMeans(NamedTuple):
         weights, sums, squares = totals
         is_real = weights > 0
         is_real[-1] &= not effect.has_pool
-        means = sums[is_real] / weights[is_real, None]
-        varies = squares - weights[is_real] @ means**2 > GRAM_TOL * squares
-        means = means[:, varies] - np.average(means[:, varies], 0, weights[is_real])
+        sizes, sums = weights[is_real], sums[is_real]
+        means = sums / sizes[:, None]
+        varies = squares - sizes @ means**2 > GRAM_TOL * squares
+        means = means[:, varies] - sums[:, varies].sum(axis=0) / sizes.sum()
         means /= np.sqrt(squares[varies] / weights.sum() * len(means))
         values, vectors = np.linalg.eigh(means.T @ means)
         kept = values > GRAM_TOL
@@ -66,9 +67,7 @@ class LevelMeans(NamedTuple):
         basis[is_real, : kept.sum()] = means @ vectors[:, kept]
         if effect.has_pool:  # its effect is not drawn from the distribution of single levels
             basis[-1, -1] = 1
-        return LevelMeans(
-            effect, len(means) + effect.has_pool, columns[~varies], columns[varies], basis
-        )
+        return LevelMeans(effect, np.sum(weights > 0), columns[~varies], columns[varies], basis)
 
     def without_aliased(self, posterior: Posterior) -> LevelMeans:
         """With an orthonormal basis of only the effects that no other term can take over.

@@ -173,3 +173,10 @@ def test_age_beside_the_visit_is_compared_across_subjects():
     at_entry = fit(X, y).summary().loc["shared", ["coef", "std_err"]]
     current = fit(X.assign(shared=X["shared"] + X["visit"]), y).summary().loc["shared"]
     assert current[["coef", "std_err"]].tolist() == pytest.approx(at_entry.tolist(), rel=0.05)
+
+
+def test_if_only_pooled_rows_are_complete_no_level_is_left_for_a_test():
+    X, y = towns(30, 10, 1)
+    X["town"] = np.where(X.index < 240, X["town"], X.index)
+    table = fit(X.assign(own=X["own"].mask(X.index < 240)), y, categorical=["town"]).summary()
+    assert table.attrs["rows"] == 60 and "too few" in table["note"]["shared"]
