@@ -49,7 +49,7 @@ class Likelihood:
     ) -> None:
         """The objective's penalty holds some coefficients, and gives some a prior."""
         self.objective, self.rows, self.fractions = objective, objective.rows, fit.labels.fractions
-        self.jeffreys = None if fit.priors.is_likelihood else _jeffreys(fit, objective, plan, start)
+        self.jeffreys = _jeffreys(fit, objective, plan, start, means)
         self.plan = self.jeffreys.plan if self.jeffreys else replace(plan, sample_size=0)
         vector, ridge = start.ravel(), objective.penalty.diagonal
         posterior = self.posterior_at(vector)
@@ -160,19 +160,22 @@ class Likelihood:
         return minimize(objective, vector, self.plan, hessian=posterior, method="newton").separating
 
 
-def _jeffreys(fit: Fit, objective: Objective, plan: Plan, start: Array) -> Jeffreys:
+def _jeffreys(
+    fit: Fit, objective: Objective, plan: Plan, start: Array, means: list[LevelMeans]
+) -> Jeffreys | None:
     """Firth's penalty, on the plan's sample unless a few extreme rows would decide a variance."""
-    scales, numbers = fit.priors.scales, fit.encoding.numbers
-    units = np.pad(scales, (0, len(start) - len(scales)), constant_values=1).repeat(start.shape[1])
+    if fit.priors.is_likelihood:
+        return None
+    numbers, count = fit.encoding.numbers, sum(of_effect.basis.shape[1] for of_effect in means)
     if plan.sample_size and not needs_sandwich(fit):
-        jeffreys, columns = Jeffreys(objective, plan, units), np.arange(len(numbers.columns))
+        jeffreys, columns = Jeffreys(fit, objective, plan, count), np.arange(len(numbers.columns))
         sample = jeffreys.objective.rows
         moments = sample.sum(lambda b: matrix(matrix(b.x).columns(columns)).moments(b.weights))
         usual = min(2 * objective.penalty.movable.sum() / sample.shape[0], MAX_MISMATCH)
         is_typical = np.allclose(moments.std, numbers.std * numbers.factor, MAX_MISMATCH, 0)
         if is_typical and jeffreys.at(start.ravel()).leverage < usual + MAX_LEVERAGE:
             return jeffreys
-    return Jeffreys(objective, replace(plan, sample_size=0), units)
+    return Jeffreys(fit, objective, replace(plan, sample_size=0), count)
 
 
 def _constrained_step(constraints: Array, point: Point, solve: Any) -> Array:

@@ -67,7 +67,9 @@ class LevelMeans(NamedTuple):
         basis[is_real, : kept.sum()] = means @ vectors[:, kept]
         if effect.has_pool:  # its effect is not drawn from the distribution of single levels
             basis[-1, -1] = 1
-        return LevelMeans(effect, np.sum(weights > 0), columns[~varies], columns[varies], basis)
+        return LevelMeans(
+            effect, np.count_nonzero(weights), columns[~varies], columns[varies], basis
+        )
 
     def without_aliased(self, posterior: Posterior) -> LevelMeans:
         """With an orthonormal basis of only the effects that no other term can take over.
