@@ -137,10 +137,12 @@ def as_matrix(X: Any, columns: Sequence[Any] | None = None) -> Any:
 
 def check_finite(x: Any, name: str, first_row: int = 0, columns: Any = None) -> None:
     """Name the first NaN or infinite cell."""
+    if type(x) is np.ndarray and x.flags.c_contiguous and is_finite(x):  # the usual case, quickly
+        return
     if isinstance(x, Matrix):  # an encoded table has none
         return
     cells = x.data if is_sparse(x) else np.atleast_1d(x)
-    if is_finite(cells) if cells.flags.c_contiguous else np.isfinite(cells).all():
+    if np.isfinite(cells).all():
         return
     index = tuple(np.argwhere(~np.isfinite(cells))[0])
     value = cells[index]
