@@ -68,7 +68,7 @@ class LevelMeans(NamedTuple):
         if effect.has_pool:  # its effect is not drawn from the distribution of single levels
             basis[-1, -1] = 1
         return LevelMeans(
-            effect, np.count_nonzero(weights), columns[~varies], columns[varies], basis
+            effect, int(np.sum(weights > 0)), columns[~varies], columns[varies], basis
         )
 
     def without_aliased(self, posterior: Posterior) -> LevelMeans:

@@ -170,12 +170,17 @@ def _are_matched_sets(
         return False
     if (counts == counts[0]).all(axis=0).any():
         return True
-    for coefficients in (fixed_part, base_rates(fit.encoding.size, fit.labels)):
-        by_level, squares = rows.sum(partial(_residual_sums, fit.weight_kind, effect, coefficients))
-        score, variance = np.split(np.sum(by_level**2, axis=0) - squares, 2)
-        if not np.any(score < MATCHED_Z * np.sqrt(2 * variance)):
-            return False
-    return True
+    sizes, p = counts.sum(axis=1, keepdims=True), counts.sum(axis=0) / counts.sum()
+    by_level = np.hstack([counts - sizes * p, sizes * p * (1 - p)])
+    squares = counts.sum() * np.append(p * (1 - p), (p * (1 - p)) ** 2)
+    of_rows = partial(_residual_sums, fit.weight_kind, effect, fixed_part)
+    return _is_negative(by_level, squares) and _is_negative(*rows.sum(of_rows))
+
+
+def _is_negative(by_level: Array, squares: Array) -> bool:
+    """Whether residuals of one level are negatively correlated, given their `_residual_sums`."""
+    score, variance = np.split(np.sum(by_level**2, axis=0) - squares, 2)
+    return bool(np.any(score < MATCHED_Z * np.sqrt(2 * variance)))
 
 
 def _residual_sums(
