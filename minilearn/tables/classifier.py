@@ -6,6 +6,7 @@ from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
 from numbers import Real
+from threading import Lock
 from typing import Any, Self, cast
 
 import numpy as np
@@ -33,14 +34,12 @@ from minilearn.optimizers import Optimizer
 from minilearn.solvers import Newton
 from minilearn.tables import saved
 from minilearn.tables.encoder import TableEncoder, TakesTables
-from minilearn.tables.fitting import logistic, monotone
+from minilearn.tables.fitting import logistic
 from minilearn.tables.fitting.copies import without_copies
-from minilearn.tables.fitting.fit import Options, fit
-from minilearn.tables.fitting.fitted import Fit
-from minilearn.tables.fitting.priors.search import MIN_STEPS
-from minilearn.tables.fitting.problem import held_out_objective, linear_model
+from minilearn.tables.fitting.fit import Fit, fit
+from minilearn.tables.fitting.logistic import held_out_objective, linear_model
+from minilearn.tables.fitting.prior import MIN_STEPS, SHARED
 from minilearn.tables.inference.inference import Inference
-from minilearn.tables.lazy import Lazy
 from minilearn.tables.reading.labels import Contrasts, Labels, check_two_classes
 from minilearn.tables.reading.levels import UNSEEN
 from minilearn.tables.reading.table import clean_name
@@ -56,6 +55,8 @@ from minilearn.tables.reports.results import Results
 from minilearn.tables.terms.effects import spreads
 from minilearn.tables.terms.encoding import Encoding
 from minilearn.trainer import Trainer
+
+_INFERENCE_LOCK = Lock()  # threads may ask for the first summary together
 
 
 class LogisticClassifier(ClassifierMixin, TakesTables):
@@ -85,7 +86,7 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
     l2_: float
     l1_: float
     history_: History
-    _inference: Lazy[Inference]
+    _inference: Inference | Fit  # the fit and its rows are kept until the summary is first needed
 
     def __init__(
         self,
@@ -149,16 +150,15 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         with single_threaded_blas():
             found = self._fit(copy or data, weight_kind, validation, resume)
             sizes = spreads(found.encoding, found.coefficients[:-1], found.objective.rows)
-        inference = Lazy(partial(_inference, found))
-        if copy is None:  # the user may change these rows, or free them, once `fit` returns
-            inference.get()
+            # Rows that were not copied may be changed or freed by the user once `fit` returns.
+            inference = found if copy else Inference.of(found)
         # One call sets everything, so that Ctrl-C leaves either the old model or the new one.
         self.__dict__.update(
             encoding_=found.encoding,
             labels_=found.labels,
             coefficients_=logistic.centred(found.coefficients),
             spreads_=sizes,
-            l2_=found.priors.l2,
+            l2_=float(found.priors.strengths[SHARED] / found.priors.total),
             l1_=float(found.priors.l1),
             history_=found.history,
             _inference=inference,
@@ -188,17 +188,8 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
 
         training = [self.optimizer, self.batch_size, self.tol, self.callbacks, self.metrics]
         needs_trainer = any([*training, validation, resume, epochs < MIN_STEPS])
-        options = Options(
-            l2=l2,
-            l1=l1,
-            contrasts=labels.contrasts(self.positive),
-            interactions=self.interactions,
-            monotone=monotone.signs(self.monotone, survey.encoding, labels, self.positive),
-            train=partial(self._train, labels, validation, resume) if needs_trainer else None,
-            epochs=epochs,
-            all_curves=self.curves is True or self.curves is np.True_,
-        )
-        return fit(data, survey, options)
+        train = partial(self._train, labels, validation, resume) if needs_trainer else None
+        return fit(data, survey, self, l2, l1, train)
 
     def _train(
         self, labels: Labels, validation: Any, resume: Any, objective: Objective, encoding: Encoding
@@ -219,11 +210,15 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
     @property
     def inference_(self) -> Inference:
         """The estimates and tests behind `summary`. They are computed when first needed."""
-        return self._inference.get()
+        with _INFERENCE_LOCK, single_threaded_blas():
+            if isinstance(self._inference, Fit):
+                self._inference = Inference.of(self._inference)
+            return self._inference
 
-    @inference_.setter
-    def inference_(self, inference: Inference) -> None:
-        self._inference = Lazy(None, inference)
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle or a copy holds the summary, and never the rows."""
+        state = super().__getstate__()
+        return state | {"_inference": self.inference_} if "_inference" in state else state
 
     @property
     def classes_(self) -> Array:
@@ -480,8 +475,3 @@ def _strength(name: str, value: Any) -> float | None:
 
 def _scores(z: Array) -> Array:
     return z[:, 0] if z.shape[1] == 1 else z
-
-
-def _inference(found: Fit) -> Inference:
-    with single_threaded_blas():
-        return Inference.of(found)

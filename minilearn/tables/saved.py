@@ -54,7 +54,7 @@ def fill(classifier: Any, saved: dict[str, Any]) -> None:
     classifier.labels_ = Labels.from_saved(saved["labels"])
     classifier.coefficients_, classifier.spreads_ = saved["coefficients"], saved["spreads"]
     classifier.l2_, classifier.l1_ = saved["l2"], saved["l1"]
-    classifier.inference_ = Inference.from_saved(saved["inference"])
+    classifier._inference = Inference.from_saved(saved["inference"])
     classifier.history_ = history = History()
     history.rows, history.stop_reason = saved["history"], saved["stop_reason"]
     history.restored_epoch = saved["restored_epoch"]

@@ -14,7 +14,7 @@ import numpy as np
 
 from minilearn.engine import Array, Batch, Rows, budgets, in_pieces, matrix
 from minilearn.tables.fitting.logistic import logits
-from minilearn.tables.fitting.priors.prior import SHARED, Priors
+from minilearn.tables.fitting.prior import SHARED, Priors
 from minilearn.tables.terms.encoding import Encoding
 
 # A column is aliased if the others leave less than RANK_TOL of its sum of squares. Rounding in a

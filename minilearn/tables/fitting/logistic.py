@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from minilearn.acceleration import memoized
 from minilearn.engine import Array, Batch, Rows, matrix, rows_of
 from minilearn.layers import Linear, Sequential, Sigmoid, Softmax
 from minilearn.losses import BCELoss, CrossEntropyLoss
@@ -22,6 +21,7 @@ from minilearn.tables.reading.levels import UNSEEN
 from minilearn.tables.reading.table import Table
 from minilearn.tables.reading.training_rows import checked_batch
 from minilearn.tables.terms.encoding import Encoding
+from minilearn.tables.terms.survey import Survey
 
 MAX_DENSE_CELLS = 2**20  # a design matrix of up to 8 MB is quickest as a dense array
 
@@ -103,13 +103,13 @@ def objective_of(model: Sequential, rows: Rows) -> Objective:
     return Objective(model, BCELoss() if model[0].bias.shape == (1,) else CrossEntropyLoss(), rows)
 
 
-def training_objective(
-    cells: Rows, count: int, has_missing: bool, encoding: Encoding, labels: Labels
-) -> Objective:
-    """The loss on the training rows, without a penalty, and with its model at the base rates."""
+def design_rows(survey: Survey, count: int) -> Rows:
+    """The survey's `count` training rows, as the design matrix and class numbers."""
+    encoding, labels = survey.encoding, survey.labels
+    assert labels is not None
     is_small = bool(encoding.terms) and count * encoding.size <= MAX_DENSE_CELLS
-    rows = cells.map(partial(_encoded, encoding, labels, has_missing, is_small)).prepared()
-    return memoized(objective_of(linear_model(base_rates(encoding.size, labels)), rows))
+    encode = partial(_encoded, encoding, labels, survey.has_missing, is_small)
+    return survey.cells.map(encode).prepared()
 
 
 def held_out_objective(

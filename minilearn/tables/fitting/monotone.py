@@ -19,7 +19,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from minilearn.engine import Array, Penalty, listing
 from minilearn.solvers import Point, Posterior, minimize, unit_scales
-from minilearn.tables.fitting.priors.search import Search
+from minilearn.tables.fitting.prior import Search
 from minilearn.tables.reading.labels import Labels, check_two_classes
 from minilearn.tables.terms.effects import MonotoneConstraints, spreads
 from minilearn.tables.terms.encoding import Encoding
@@ -72,16 +72,16 @@ class Monotone:
     their bounds, and restarts the search.
     """
 
-    def __init__(self, search: Search, encoding: Encoding, signs: dict[int, float]) -> None:
-        self.search, self.encoding, self.signs = search, encoding, signs
+    def __init__(self, search: Search, signs: dict[int, float]) -> None:
+        self.search, self.encoding, self.signs = search, search.encoding, signs
         self.free_value, self.free_spreads = search.converge().value, self._spreads()
-        self.constraints = [MonotoneConstraints(encoding, *item) for item in signs.items()]
+        self.constraints = [MonotoneConstraints(self.encoding, *item) for item in signs.items()]
         for column in self.constraints:
             for index, sign in column.bounds.items():
                 search.priors.bounds[0 if sign > 0 else 1, index] = 0
         search.restart()
         self.is_involved = np.any([column.is_involved for column in self.constraints], axis=0)
-        self.cuts = np.zeros((0, encoding.size + 1))  # the inequalities that held the last step
+        self.cuts = np.zeros((0, len(self.is_involved)))  # the inequalities that held the last step
         self.is_exact = True
 
     def enforce(self) -> bool:

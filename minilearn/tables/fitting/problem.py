@@ -1,8 +1,2 @@
 # SHIM
-from minilearn.tables.fitting.logistic import (  # noqa: F401
-    base_rates,
-    held_out_objective,
-    linear_model,
-    objective_of,
-    training_objective,
-)
+from minilearn.tables.fitting.logistic import base_rates, linear_model, objective_of  # noqa: F401

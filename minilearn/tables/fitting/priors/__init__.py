@@ -1,1 +1,1 @@
-"""The priors of the terms, and the choice of their strengths."""
+# SHIM

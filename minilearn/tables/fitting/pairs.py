@@ -1,4 +1,4 @@
-"""Building a pair from the margins of its two columns, on a sample of the rows.
+"""Building pairs from the margins of their two columns, on a sample of the rows.
 
 In a textbook product, a margin is the column's own line or levels, centred. In a smooth pair, it
 holds the principal components, over the rows, of a prior: a random walk along a number, and
@@ -8,12 +8,14 @@ only the products of the first few components.
 
 from __future__ import annotations
 
+from collections.abc import Collection, Container
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from minilearn.engine import Array, Batch, budgets, listing
+from minilearn.tables.fitting.logistic import with_class_numbers
 from minilearn.tables.reading.labels import Labels
 from minilearn.tables.terms import Pair, Product, Term
 from minilearn.tables.terms.base import INDICATOR_SCALE, Cells
@@ -22,7 +24,7 @@ from minilearn.tables.terms.curve import Spline, quantile_knots
 from minilearn.tables.terms.encoding import Encoding
 from minilearn.tables.terms.survey import Survey
 
-MAX_RAMPS, MAX_GROUPS = 32, 32  # in a smooth margin. The rarest levels share the last group
+MAX_PIECES = 32  # ramps or groups of levels in a smooth margin. The rarest levels share the last
 MAX_PRODUCTS = 150  # the coefficients of one smooth pair
 MAX_COEFFICIENTS = budgets.DENSE_PARAMETERS // 2  # of one product, or of all smooth pairs together
 # A number's component variances are raised to this power, which favours the finer components. A
@@ -45,25 +47,72 @@ class Sample(NamedTuple):
     population_weights: Array  # the fraction of the table's total weight that each row stands for
 
     @staticmethod
-    def of(survey: Survey, labels: Labels, count: int) -> Sample:
+    def of(survey: Survey, count: int) -> Sample:
         """`count` is the number of rows in the table."""
+        labels = survey.labels
+        assert labels is not None
         most = max(budgets.PILOT_ROWS, budgets.MEMORY_CELLS // len(survey.encoding.names))
         size, chances = min(budgets.SAMPLE_ROWS, most), np.ones(len(labels.fractions))
         if count > size:
             chances = np.minimum(size / count / len(labels.fractions) / labels.fractions, 1)
-        cells, classes, weights, *_ = zip(*survey.cells.reduce(partial(_drawn, labels, chances)))
-        y, weight = np.concatenate(classes), np.concatenate(weights)
-        represented = weight / chances[y]
-        return Sample(Cells.stack(cells), y, weight, represented / represented.sum())
+        parts = survey.cells.reduce(partial(_drawn, labels, chances))
+        cells, classes, weights, *_ = Batch.concatenate(parts)
+        represented = weights / chances[classes]
+        return Sample(cells, classes, weights, represented / represented.sum())
 
 
 def _drawn(labels: Labels, chances: Array, batch: Batch) -> list[Batch]:
-    classes = labels.read(batch.y)
-    weights = np.ones(len(classes)) if batch.weights is None else batch.weights
-    return [batch._replace(y=classes, weights=weights).sample(chances[classes] * (weights > 0))]
+    batch = with_class_numbers(labels, batch)
+    return [batch.sample(chances[batch.y] * (batch.weights > 0))]
 
 
-def product(encoding: Encoding, sample: Sample, columns: tuple[int, int], clips: bool) -> Product:
+def named_pairs(
+    survey: Survey, count: int, interactions: Any, all_smooth: bool, monotone: Container[int]
+) -> list[Term]:
+    """A named pair is smooth if `all_smooth` or if a column has a curve, and else a product."""
+    encoding, terms = survey.encoding, list[Term]()
+    assert survey.labels is not None
+    pairs, sample = _named_columns(interactions, encoding), Sample.of(survey, count)
+    smooth = [pair for pair in pairs if all_smooth or encoding.curves.keys() & pair]
+    for pair in pairs:
+        if pair not in smooth:
+            # If either column is monotone, clip the product's inputs to their training range, so
+            # that the slope cannot change its sign outside that range.
+            terms.append(_product(encoding, sample, pair, any(i in monotone for i in pair)))
+            continue
+        margins = [smooth_margin(encoding, sample, column) for column in pair]
+        most = MAX_COEFFICIENTS // len(survey.labels.contrasts().matrix) // len(smooth)
+        if all(margin.transform.size for margin in margins):  # a column may be constant here
+            terms.append(smooth_pair(margins, sample, sample.population_weights, most))
+    return terms
+
+
+def _named_columns(interactions: Any, encoding: Encoding) -> list[tuple[int, int]]:
+    """The positions of each pair's columns. A pair that is named twice counts once."""
+    is_list = isinstance(interactions, Collection) and not isinstance(interactions, str)
+    if not is_list or not all(isinstance(p, tuple | list) and len(p) == 2 for p in interactions):
+        raise ValueError(
+            "interactions must be None, 'auto' or a list of pairs of columns, such as "
+            f"[('age', 'sex')], not {interactions!r}."
+        )
+    pairs: dict[frozenset[int], tuple[int, int]] = {}
+    for names in interactions:
+        first, second = (encoding.find(name, "interactions") for name in names)
+        if first == second:
+            raise ValueError(
+                f"interactions pairs {names[0]!r} with itself. For a bend in one column's effect, "
+                f"pass curves=[{names[0]!r}], or curves=True."
+            )
+        pairs.setdefault(frozenset((first, second)), (first, second))
+    if ignored := sorted(set().union(*pairs) - set(encoding.used)):
+        raise ValueError(
+            f"interactions names {encoding.names[ignored[0]]!r}, which the model ignores "
+            f"({encoding.reasons.get(ignored[0], 'constant')}). Leave that pair out."
+        )
+    return list(pairs.values())
+
+
+def _product(encoding: Encoding, sample: Sample, columns: tuple[int, int], clips: bool) -> Product:
     """The textbook interaction. If `clips`, it is constant beyond each number's training range."""
     first, second = (len(encoding.main_term(column)[0].main_effect()[0]) for column in columns)
     if first * second > MAX_COEFFICIENTS:
@@ -131,7 +180,7 @@ def smooth_margin(encoding: Encoding, sample: Sample, column: int) -> Term:
 def _level_groups(encoding: Encoding, column: int) -> Term:
     """An indicator for each of the most frequent levels, and one for all the others."""
     ranks = np.argsort(np.argsort(-encoding.categories[column].means, kind="stable"))
-    groups = np.minimum(ranks + 1, MAX_GROUPS, dtype=np.int32)
+    groups = np.minimum(ranks + 1, MAX_PIECES, dtype=np.int32)
     return Groups(column, groups, np.eye(groups.max() + 1))
 
 
@@ -141,6 +190,6 @@ def _hats(encoding: Encoding, sample: Sample, column: int) -> Term:
     knots = line.knots
     if column in encoding.curves:
         x = sample.cells.number(column).clip(*line.bounds)
-        quantiles = quantile_knots(x, sample.population_weights, MAX_RAMPS)
+        quantiles = quantile_knots(x, sample.population_weights, MAX_PIECES)
         knots = quantiles if len(quantiles) > 1 else knots
     return Spline(column, knots, knots[[0, -1]], np.eye(len(knots) + 1))
