@@ -44,7 +44,7 @@ from minilearn.tables.reading.labels import Contrasts, Labels, check_two_classes
 from minilearn.tables.reading.levels import UNSEEN
 from minilearn.tables.reading.table import clean_name
 from minilearn.tables.reading.training_rows import TrainingRows, checked_batch, training_rows
-from minilearn.tables.reports import effects, explanation, margins, query, summary
+from minilearn.tables.reports import effects, margins, query, summary
 from minilearn.tables.reports.decisions import (
     Evaluation,
     cheapest_threshold,
@@ -261,7 +261,7 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
     @property
     def effect_names_(self) -> list[Any]:
         """Every input column, and then each pair. `spreads_` has their standard deviations."""
-        return explanation.effect_names(self.encoding_)
+        return effects.effect_names(self.encoding_)
 
     @property
     def units_(self) -> dict[str, float]:
@@ -342,7 +342,7 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
 
     def evaluate(self, X: Any, y: Any, sample_weight: Any = None) -> Evaluation:
         """Scores beside the base rate's, each class's precision and recall, and the confusion."""
-        return Evaluation.of(self.scores_on(X, y, sample_weight), self.labels_, *self._decision())
+        return Evaluation(self.scores_on(X, y, sample_weight), self.labels_, *self._decision())
 
     def scores_on(self, X: Any, y: Any, sample_weight: Any = None) -> Scores:
         """Any metric on these rows: `scores_on(X, y)("f1")`. Class 1 is the positive class."""
@@ -384,14 +384,15 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         return summary.report_table(self._results(), units, alpha)
 
     def marginal_effects(
-        self, X: Any, alpha: float = 0.05, *, sample_weight: Any = None
+        self, X: Any, alpha: float = 0.05, *, sample_weight: Any = None, units: Any = None
     ) -> pd.DataFrame:
         """Each term's effect on the probability, averaged over the complete rows of X.
 
         A number gets its derivative, and a level or an indicator its difference from the reference.
-        They come from the summary's unshrunk estimates, with errors by the delta method.
+        They come from the summary's unshrunk estimates, with errors by the delta method. `units` is
+        as in `report`.
         """
-        return margins.marginal_effects(self._results(), X, alpha, sample_weight)
+        return margins.marginal_effects(self._results(), X, alpha, sample_weight, units)
 
     def predict_interval(self, X: Any, alpha: float = 0.05) -> Any:
         """Each row's probability under the summary's unshrunk estimates, with its interval.
@@ -425,7 +426,7 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         The baseline is the log-odds of the average training row, and the columns add up to the
         row's log-odds. With more than two classes, each class has its columns, against the first.
         """
-        return map_parts(partial(explanation.explain, *self._as_reported()), X)
+        return map_parts(partial(effects.explain, *self._as_reported()), X)
 
     def reasons(self, X: Any, top: int = 3) -> Any:
         """For each row, the `top` effects that push it most towards the positive class.
@@ -435,7 +436,7 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         classes, they push towards the likeliest, which is in `class`.
         """
         top = check_count("top", top)
-        return map_parts(partial(explanation.reasons, *self._as_reported(), top), X)
+        return map_parts(partial(effects.reasons, *self._as_reported(), top), X)
 
     def to_sql(self, table: str | tuple[str, ...] = "rows", *, keep: Any = ()) -> str:
         """One SELECT for SQLite, DuckDB or PostgreSQL that scores the raw columns of `table`.

@@ -227,7 +227,7 @@ def test_more_epochs_reach_the_solver(monkeypatch):
         limits.append(options["max_steps"])
         return solvers.minimize(*arguments, **options)
 
-    monkeypatch.setattr("minilearn.tables.fitting.priors.search.minimize", minimize)
+    monkeypatch.setattr("minilearn.tables.fitting.prior.minimize", minimize)
     fit(*mixed(), epochs=5000)
     assert set(limits) == {5000}
 

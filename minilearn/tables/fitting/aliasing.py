@@ -45,18 +45,16 @@ def find_dependencies(rows: Rows, encoding: Encoding, candidates: Array) -> Depe
 
     Categories with more levels have priority, so that a column which is constant within another
     column's levels is left out whole, and no level goes in its place. Main effects come before
-    their products, and any columns that were added after the encoding's come last.
+    their products.
     """
-    priority = np.repeat([0, 2], [encoding.size, len(candidates) - encoding.size])
-    priority[np.flatnonzero(encoding.sources >= len(encoding.names))] = 1
-    absorbed = np.zeros(0, int)
+    priority, absorbed = np.where(encoding.sources < len(encoding.names), 0, 1), np.zeros(0, int)
     for category in encoding.categories.values():
         span = encoding.spans[category]
         levels = span.start + np.flatnonzero(candidates[span])
         priority[span] = 1 - len(levels)
         if len(levels) > max(1, len(absorbed)):
             absorbed = levels
-    order = np.append(encoding.reported, np.arange(encoding.size, len(candidates)))
+    order = encoding.reported
     order = order[candidates[order] & ~np.isin(order, absorbed)]
     order = order[np.argsort(priority[order], kind="stable")]
     if not 0 < len(order) <= budgets.DENSE_PARAMETERS:
@@ -144,7 +142,7 @@ def move_to_parts(coefficients: Array, encoding: Encoding, dependencies: Depende
     """Coefficients with the same log-odds, in which these aliased columns have no effect."""
     coefficients = coefficients.copy()
     for column, parts in dependencies.items():
-        reference = encoding.references[column] if column < encoding.size else -1
+        reference = encoding.references[column]
         base = coefficients[reference] if reference >= 0 else 0
         coefficients[list(parts)] += np.outer(list(parts.values()), coefficients[column] - base)
         coefficients[column] = base

@@ -30,8 +30,8 @@ MIN_DF_FRACTION, MIN_SIGNAL = 0.1, 5
 
 
 def evidence(scores: Array, curvatures: Array, strengths: Array) -> Array:
-    """The log evidence for each of the strengths."""
-    g, h, s = scores[:, None], curvatures[:, None], strengths
+    """The log evidence for each of the strengths, summed over all the coefficients."""
+    g, h, s = scores.reshape(-1, 1), curvatures.reshape(-1, 1), strengths
     return (g * g / (h + s) - np.log1p(h / s)).sum(axis=0) / 2
 
 

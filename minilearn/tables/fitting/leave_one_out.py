@@ -84,10 +84,8 @@ class LeaveOneOut:
             priors.strengths[SHARED] = np.exp(at)
             if len(fits) > 1:
                 search.apply_priors()
-                guesses = _predicted(fits, at).vector, *(fit.vector for fit in fits.values())
-                search.objective.move_to(
-                    min(guesses[0], guesses[-1], key=search.objective.value_at)
-                )
+                guesses = _predicted(fits, at).vector, search.objective.vector()
+                search.objective.move_to(min(guesses, key=search.objective.value_at))
 
         def loss(at: float) -> float:
             return self.loss(_predicted(fits, at)) + LOO_MARGIN * abs(at - preferred)

@@ -17,11 +17,9 @@ import numpy as np
 from minilearn.engine import Array, Batch, budgets, listing
 from minilearn.tables.fitting.logistic import with_class_numbers
 from minilearn.tables.reading.labels import Labels
-from minilearn.tables.terms import Pair, Product, Term
-from minilearn.tables.terms.base import INDICATOR_SCALE, Cells
-from minilearn.tables.terms.category import Groups
-from minilearn.tables.terms.curve import Spline, quantile_knots
+from minilearn.tables.terms.base import INDICATOR_SCALE, Cells, Term
 from minilearn.tables.terms.encoding import Encoding
+from minilearn.tables.terms.kinds import Groups, Pair, Product, Spline, quantile_knots
 from minilearn.tables.terms.survey import Survey
 
 MAX_PIECES = 32  # ramps or groups of levels in a smooth margin. The rarest levels share the last
@@ -114,7 +112,7 @@ def _named_columns(interactions: Any, encoding: Encoding) -> list[tuple[int, int
 
 def _product(encoding: Encoding, sample: Sample, columns: tuple[int, int], clips: bool) -> Product:
     """The textbook interaction. If `clips`, it is constant beyond each number's training range."""
-    first, second = (len(encoding.main_term(column)[0].main_effect()[0]) for column in columns)
+    first, second = (max(1, len(encoding.main_term(i)[0].means) - 1) for i in columns)
     if first * second > MAX_COEFFICIENTS:
         raise ValueError(
             f"The product of {listing(encoding.names[i] for i in columns)} has {first * second:,} "
@@ -131,13 +129,13 @@ def _product(encoding: Encoding, sample: Sample, columns: tuple[int, int], clips
 def _centred(encoding: Encoding, column: int, clips: bool) -> tuple[Term, list[str], float]:
     """A product's margin, the labels of its coefficients, and the scale of their prior."""
     if category := encoding.categories.get(column):
-        others = category.main_effect()[0]
+        others = np.delete(np.arange(len(category.means)), category.reference)
         transform = category.transform[:, others].toarray() - category.means[others]
-        labels = [f"={category.levels.names[k]}" for k in others]
+        labels = [category.suffixes[k] for k in others]
         return Groups(column, category.groups, transform), labels, INDICATOR_SCALE
     line = encoding.numbers.line(column)
     bounds, transform = line.knots if clips else line.bounds, line.transform.toarray() - line.means
-    return Spline(column, line.knots, bounds, transform), [""], line.prior().scales[0]
+    return Spline(column, line.knots, bounds, transform), [""], line.scale
 
 
 def smooth_pair(
@@ -157,7 +155,7 @@ def smooth_pair(
 def smooth_margin(encoding: Encoding, sample: Sample, column: int) -> Term:
     """The column's principal components, scaled so that their variances add up to 1."""
     is_number = column not in encoding.categories
-    margin = _hats(encoding, sample, column) if is_number else _level_groups(encoding, column)
+    margin = _margin_basis(encoding, sample, column)
     basis = margin.design(sample.cells)
     means, gram = sample.population_weights @ basis, (basis.T * sample.population_weights) @ basis
     root = np.eye(len(means))  # the prior covariance of the basis's heights is root @ root.T
@@ -177,15 +175,15 @@ def smooth_margin(encoding: Encoding, sample: Sample, column: int) -> Term:
     return margin
 
 
-def _level_groups(encoding: Encoding, column: int) -> Term:
-    """An indicator for each of the most frequent levels, and one for all the others."""
-    ranks = np.argsort(np.argsort(-encoding.categories[column].means, kind="stable"))
-    groups = np.minimum(ranks + 1, MAX_PIECES, dtype=np.int32)
-    return Groups(column, groups, np.eye(groups.max() + 1))
+def _margin_basis(encoding: Encoding, sample: Sample, column: int) -> Term:
+    """Indicators of the most frequent levels and of the rest, or hat functions of a number.
 
-
-def _hats(encoding: Encoding, sample: Sample, column: int) -> Term:
-    """Hat functions at a number's quantiles if it has a curve, and otherwise at its two ends."""
+    The hats are at the number's quantiles if it has a curve, and otherwise at its two ends.
+    """
+    if category := encoding.categories.get(column):
+        ranks = np.argsort(np.argsort(-category.means, kind="stable"))
+        groups = np.minimum(ranks + 1, MAX_PIECES, dtype=np.int32)
+        return Groups(column, groups, np.eye(groups.max() + 1))
     line = encoding.numbers.line(column)
     knots = line.knots
     if column in encoding.curves:

@@ -22,8 +22,9 @@ INITIAL_STRENGTH = 10.0  # of each other group, before it is learned
 ROUGH_TOL = 1e-3  # enough to judge strengths by, however many rows there are
 LEARNED_TOL = 1e-8  # for a small fit whose strengths are estimates themselves
 EXACT_TOL = 1e-14  # for plain maximum likelihood, whose digits are compared with other tools'
-# The same for a large fit, in units of log-likelihood.
-FINAL_TOL = 1e-3  # a twentieth of a standard error
+# The same in units of log-likelihood.
+SEARCH_TOL = 0.05  # enough to judge new terms by
+FINAL_TOL = 1e-3  # for a large fit: a twentieth of a standard error
 LAST_STEP_TOL = 2  # on very many rows, where the last step misses 0.1% of its gain
 MIN_STEPS = 200  # that each fit may take, even if the user has limited the final training to fewer
 
@@ -42,19 +43,19 @@ class Priors:
         """`total` is the weight of all rows. `l2` is None if it is to be learned."""
         self.outputs, self.total, self.l1 = outputs, total, l1
         self.is_likelihood = l2 == 0 and not l1  # then not even random effects are penalised
-        priors = [encoding.numbers.prior(), *(term.prior() for term in encoding.terms)]
-        scales = np.concatenate([prior.scales for prior in priors])
-        self.scales = np.where(scales > 0, scales, 1)
+        self.scales = np.where(encoding.scales > 0, encoding.scales, 1)
         # Under the lasso, a level costs what an indicator does.
         self.l1_scales = np.where(encoding.references >= 0, INDICATOR_SCALE, self.scales)
         self.groups = np.full(encoding.size, SHARED)
-        for (term, span), prior in zip(encoding.spans.items(), priors[1:]):
-            if prior.has_own_strength and not (self.is_likelihood and term.is_exclusive):
+        for term, span in encoding.spans.items():
+            if term.has_own_strength and not (self.is_likelihood and term.is_exclusive):
                 self.groups[span] = self.groups.max() + 1
 
-        # Under this shared strength, each line or term adds its share to a prior variance of 1.
+        # Under this shared strength, the prior variance of the log-odds is about 1.
+        numbers = encoding.numbers
+        spreads = numbers.std * numbers.factor / self.scales[: len(numbers.std)]
         terms = sum(self.groups[span.start] == SHARED for span in encoding.spans.values())
-        self.unit_variance_strength = max(1, np.count_nonzero(priors[0].scales) + terms)
+        self.unit_variance_strength = max(1, spreads @ spreads + terms)
         self.strengths = np.full(self.groups.max(initial=0) + 1, INITIAL_STRENGTH)
         self.strengths[SHARED] = self.unit_variance_strength if l2 is None else l2 * total
         self.is_learned = np.arange(len(self.strengths)) != SHARED
@@ -62,7 +63,7 @@ class Priors:
 
         # The lower and the upper bound of each coefficient for each output.
         self.bounds = np.full((2, encoding.size, outputs), np.inf) * [[[-1]], [[1]]]
-        self.bounds[:, scales == 0] = 0  # constant columns
+        self.bounds[:, encoding.scales == 0] = 0  # constant columns
 
     @property
     def precisions(self) -> Array:
@@ -121,16 +122,14 @@ class Search:
     def start_from(self, other: Search) -> None:
         """Take the coefficients and the learned strengths of the terms that both models have."""
         priors, lines = self.priors, slice(len(self.encoding.numbers.columns))
-        coefficients, known = self.coefficients, other.encoding.spans
-        shared = [
-            (span, known[term]) for term, span in self.encoding.spans.items() if term in known
-        ]
-        for new, old in [(lines, lines), *shared]:
+        coefficients, strengths = self.coefficients, priors.strengths.copy()
+        spans, known = self.encoding.spans, other.encoding.spans
+        for new, old in [(lines, lines), *((spans[t], known[t]) for t in spans if t in known)]:
             coefficients[new] = other.coefficients[old]
-            learned = other.priors.strengths[other.priors.groups[old]]
-            is_learned = priors.is_learned[priors.groups[new]]
-            priors.strengths[priors.groups[new][is_learned]] = learned[is_learned]
+            strengths[priors.groups[new]] = other.priors.strengths[other.priors.groups[old]]
         coefficients[-1] = other.coefficients[-1]
+        priors.strengths = np.where(priors.is_learned, strengths, priors.strengths)
+        self.apply_priors()
         self.objective.move_to(coefficients.ravel())
 
     @property
@@ -158,6 +157,9 @@ class Search:
         self.summed_loss, self._hessian = self.priors.total * loss, minimum.hessian
         return minimum
 
+    def converge_within(self, log_likelihood: float) -> Minimum:
+        return self.converge(log_likelihood / max(self.summed_loss, log_likelihood / ROUGH_TOL))
+
     def finish(self) -> Minimum:
         """Fit to the last digits, unless those are expensive or the strengths are estimates."""
         is_learned, plan = self.priors.is_learned.any(), self.plan
@@ -165,8 +167,7 @@ class Search:
             minimum = self.converge(EXACT_TOL)
         elif plan.has_expensive_passes or (is_learned and plan.prefers_lbfgs):
             has_many_rows = plan.sample_size and self.priors.penalty().is_smooth
-            tol = LAST_STEP_TOL if has_many_rows else FINAL_TOL
-            minimum = self.converge(min(ROUGH_TOL, tol / self.summed_loss))
+            minimum = self.converge_within(LAST_STEP_TOL if has_many_rows else FINAL_TOL)
         else:
             minimum = self.converge(LEARNED_TOL if is_learned else None)
         if minimum.reason == "converged":

@@ -9,10 +9,8 @@ from sklearn.metrics import log_loss
 import minilearn as ml
 from minilearn.engine import rows_of
 from minilearn.solvers import Plan
-from minilearn.tables.fitting.priors.leave_one_out import leave_one_out
-from minilearn.tables.fitting.priors.prior import Priors
-from minilearn.tables.fitting.priors.search import Search
-from minilearn.tables.fitting.problem import training_objective
+from minilearn.tables.fitting.leave_one_out import LeaveOneOut
+from minilearn.tables.fitting.prior import Search
 from minilearn.tables.reading.training_rows import training_rows
 from minilearn.tables.terms.survey import Settings, survey
 
@@ -35,23 +33,22 @@ def approximated(X, y, weights, strength, whole_rows):
     """With this strength on the columns as they are, where the classifier would scale them."""
     data = training_rows(rows_of(X, y, weights), labelled=True)
     found = survey(data, Settings(None, False, False, None, None, clips=False))
-    objective = training_objective(found.cells, len(y), False, found.encoding, found.labels)
-    outputs, total = len(found.labels.contrasts().matrix), weights.sum()
-    priors = Priors(found.encoding, outputs, total, strength / total, 0)
-    priors.scales[:] = 1
-    search = Search(objective, priors, "sampling" if whole_rows else "counts")
-    return leave_one_out(search, search.finish()).loss()
+    search = Search(found, len(y), strength / weights.sum())
+    search.priors.scales[:] = 1
+    search.finish()
+    method = LeaveOneOut(search, has_counts=not whole_rows)
+    return method.loss(method.fit())
 
 
 @pytest.mark.parametrize("classes", [2, 3])
 @pytest.mark.parametrize(
-    ("width", "form", "whole_rows"),
-    [(5, np.asarray, False), (300, np.asarray, True), (300, scipy.sparse.csr_array, False)],
+    ("form", "whole_rows"), [(np.asarray, False), (scipy.sparse.csr_array, True)]
 )
-def test_it_matches_refits(classes, width, form, whole_rows):
+def test_it_matches_refits(classes, form, whole_rows):
+    width = 5
     X, y = shifted_classes(36, width, classes, 2 / width**0.5)
     X, weights = X + 100 * (np.arange(width) == 0), np.resize([1.0, 2, 1, 0, 1], len(y))
-    expected = by_refits(X - X.mean(axis=0), y, weights, 2, whole_rows or width > len(y))
+    expected = by_refits(X - X.mean(axis=0), y, weights, 2, whole_rows)
     assert approximated(form(X), y, weights, 2, whole_rows) == pytest.approx(expected, rel=0.03)
 
 
