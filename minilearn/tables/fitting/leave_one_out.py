@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from bisect import bisect
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.optimize import brentq, minimize_scalar
@@ -134,7 +134,8 @@ def _predicted(fits: dict[float, LeftOut], at: float) -> LeftOut:
     i = min(max(bisect(fitted, at), 1), len(fitted) - 1)
     low, high = fitted[i - 1], fitted[i]
     fraction = (at - low) / (high - low)
-    return LeftOut(*(a + fraction * (b - a) for a, b in zip(fits[low], fits[high])))
+    ends: Any = zip(fits[low], fits[high])
+    return LeftOut(*(a + fraction * (b - a) for a, b in ends))
 
 
 def _moves_by_hessian(

@@ -18,7 +18,7 @@ from scipy.optimize import nnls
 from sklearn.exceptions import ConvergenceWarning
 
 from minilearn.engine import Array, Penalty, listing
-from minilearn.solvers import Point, Posterior, minimize, unit_scales
+from minilearn.solvers import Point, minimize, unit_scales
 from minilearn.tables.fitting.prior import Search
 from minilearn.tables.reading.labels import Labels, check_two_classes
 from minilearn.tables.terms.effects import MonotoneConstraints, spreads
@@ -103,7 +103,7 @@ class Monotone:
         rows = np.vstack([column.tightest(vector) for column in self.constraints])
         return rows[rows @ vector < 0]
 
-    def _step(self, point: Point, hessian: Any) -> Array:
+    def _step(self, point: Point, inverse: Any) -> Array:
         """A proximal Newton step: to the minimum of the quadratic model under all constraints.
 
         A bound at 0 is one more inequality. So is the lasso's kink: the coefficient is charged as
@@ -119,8 +119,7 @@ class Monotone:
         free = (~penalty.is_at_edge(point.vector) | is_released) & penalty.movable
 
         # The lasso allows redundant columns, so their curvature is raised. The optimum is the same.
-        hessian = Posterior(objective, point.vector, self.search.plan, free)
-        solve = hessian.under(Penalty(penalty.diagonal + l1**2), free).solve
+        solve = inverse.hessian.under(Penalty(penalty.diagonal + l1**2), free).solve
         gradient = objective.with_penalty(Penalty(penalty.diagonal)).slope_at(point.vector)[1]
         target = point.vector - solve((gradient + signs * l1) * free)
         limited = np.flatnonzero(free & (prices > 0))

@@ -186,7 +186,7 @@ class PairSearch:
             best = max(spans, key=lambda pair: judged(pair).max())
             values, span = judged(best), spans.pop(best)
             # The first pair must stand out from all possible ones, or tables without interactions
-            # would get some by chance. Each pair that is found makes it likelier that there are more.
+            # would get some by chance. Each pair that is found makes more pairs likelier.
             if not values.max() > max(
                 MIN_EVIDENCE, 1 + np.log(self.possible / (self.found + 1) ** 2)
             ):
