@@ -172,7 +172,7 @@ def _jeffreys(
         sample = jeffreys.objective.rows
         moments = sample.sum(lambda b: matrix(matrix(b.x).columns(columns)).moments(b.weights))
         usual = min(2 * objective.penalty.movable.sum() / sample.shape[0], MAX_MISMATCH)
-        usual += count / sample.shape[0]  # the means add about the same to every row
+        usual += 2 * count / sample.shape[0]  # the means' part, which marks no row as extreme
         is_typical = np.allclose(moments.std, numbers.std * numbers.factor, MAX_MISMATCH, 0)
         if is_typical and jeffreys.at(start.ravel()).leverage < usual + MAX_LEVERAGE:
             return jeffreys

@@ -7,6 +7,7 @@ columns of the design matrix, the model may have the unreported ones of `with_po
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -60,7 +61,9 @@ def fit_unshrunk(fit: Fit, indicators: Array, counts: RowCounts) -> tuple[Likeli
     can_move = (priors.bounds[0] < priors.bounds[1]).any(axis=1)
     precisions = priors.precisions * (priors.groups != SHARED) * can_move
 
-    objective, plan = _objective_on(fit, rows, start)
+    objective, plan = fit.objective, fit.plan  # they remember the fit's last pass and its sample
+    if rows is not objective.rows:
+        objective, plan = objective.replace(rows=rows), replace(plan, rows=rows)
     means = _level_means(fit, objective, plan, np.flatnonzero(is_plain), counts)
     if pooled := [of_effect for of_effect in means if of_effect.effect.has_pool]:
         copied = np.concatenate([of_effect.varying for of_effect in pooled])
@@ -68,7 +71,8 @@ def fit_unshrunk(fit: Fit, indicators: Array, counts: RowCounts) -> tuple[Likeli
         is_plain = np.pad(is_plain, (0, len(copied)))
         start = np.insert(start, [-1] * len(copied), 0, axis=0)
         rows = rows.map(partial(with_pool_slopes, pooled)).prepared()
-        objective, plan = _objective_on(fit, rows, start)
+        objective = memoized(objective_of(linear_model(start), rows))
+        plan = Plan.of(objective)
 
     # The plain columns are free except in the first of several classes, and so are all biases.
     is_free = np.outer(is_plain, np.arange(outputs) >= (outputs > 1)) | (precisions > 0)[:, None]
@@ -83,13 +87,6 @@ def fit_unshrunk(fit: Fit, indicators: Array, counts: RowCounts) -> tuple[Likeli
         return maximise_from(start), aliased
     except NotFiniteError:  # the classifier's own coefficients saturate too many rows
         return maximise_from(base_rates(len(start) - 1, fit.labels)), aliased
-
-
-def _objective_on(fit: Fit, rows: Rows, start: Array) -> tuple[Objective, Plan]:
-    if rows is fit.objective.rows:
-        return fit.objective, fit.plan  # they remember the fit's last pass and its sample
-    objective = memoized(objective_of(linear_model(start), rows))
-    return objective, Plan.of(objective)
 
 
 def _check_size(fit: Fit, terms: int, counts: RowCounts) -> None:
