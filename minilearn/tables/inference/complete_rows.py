@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from minilearn.engine import Array, Batch, Rows, matrix
-from minilearn.tables.fitting.fitted import Fit
+from minilearn.tables.fitting.fit import Fit
 
 
 class RowCounts(NamedTuple):

@@ -11,7 +11,7 @@ from scipy import linalg, sparse
 
 from minilearn.engine import Array, budgets
 from minilearn.solvers import Posterior
-from minilearn.tables.fitting.fitted import Fit
+from minilearn.tables.fitting.fit import Fit
 from minilearn.tables.inference.uncertainty import MAX_JOINT, Uncertainty
 
 

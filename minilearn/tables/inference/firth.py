@@ -13,9 +13,9 @@ import numpy as np
 from minilearn.engine import Array, Batch, in_pieces, matrix
 from minilearn.objective import Objective
 from minilearn.solvers import Plan, Posterior
-from minilearn.tables.fitting.fitted import Fit
+from minilearn.tables.fitting.fit import Fit
 from minilearn.tables.fitting.logistic import link, logits
-from minilearn.tables.fitting.priors.prior import SHARED
+from minilearn.tables.fitting.prior import SHARED
 from minilearn.tables.inference.mundlak import AddedTerm, MundlakPosterior
 
 

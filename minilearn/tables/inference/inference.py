@@ -9,9 +9,9 @@ import numpy as np
 
 from minilearn.engine import Array, NotFiniteError, listing
 from minilearn.tables.fitting.aliasing import INTERCEPT, Dependencies, is_copy
-from minilearn.tables.fitting.fitted import Fit
+from minilearn.tables.fitting.fit import Fit
 from minilearn.tables.fitting.logistic import contrast_matrix
-from minilearn.tables.fitting.priors.prior import SHARED
+from minilearn.tables.fitting.prior import SHARED
 from minilearn.tables.inference.complete_rows import RowCounts, count_rows
 from minilearn.tables.inference.distributions import JointEstimate, ModelPosterior
 from minilearn.tables.inference.likelihood import NoEstimate

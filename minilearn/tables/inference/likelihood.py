@@ -12,8 +12,8 @@ from scipy import sparse
 from minilearn.engine import Array, NotFiniteError, Penalty, matrix
 from minilearn.objective import Objective
 from minilearn.solvers import Minimum, Plan, Point, largest_move, minimize
-from minilearn.tables.fitting.fitted import Fit
-from minilearn.tables.fitting.priors.search import FINAL_TOL, LAST_STEP_TOL, SEARCH_TOL
+from minilearn.tables.fitting.fit import Fit
+from minilearn.tables.fitting.prior import FINAL_TOL, LAST_STEP_TOL, SEARCH_TOL
 from minilearn.tables.inference.firth import Jeffreys
 from minilearn.tables.inference.mundlak import AddedTerms, LevelMeans, MundlakPosterior
 from minilearn.tables.inference.random_effects import VARIATIONAL_TOL, VariationalTerm

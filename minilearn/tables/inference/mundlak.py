@@ -18,8 +18,8 @@ from scipy import linalg, sparse
 from minilearn.engine import Array, Batch, Encoded, Rows, matrix
 from minilearn.solvers import Posterior
 from minilearn.tables.fitting.aliasing import GRAM_TOL
+from minilearn.tables.fitting.evidence import WEAKEST
 from minilearn.tables.fitting.logistic import contrast_matrix
-from minilearn.tables.fitting.priors.evidence import WEAKEST
 from minilearn.tables.terms.kinds import LEVEL_SCALE
 
 WEAKEST_PRECISION = WEAKEST * LEVEL_SCALE**2  # of the prior on a level's effect
@@ -104,21 +104,18 @@ class LevelMeans(NamedTuple):
         return np.pad(vectors, [(before, after), (0, 0)])
 
 
-def level_means(
-    rows: Rows, effects: list[RandomEffect], columns: Array, numbers: int
-) -> list[LevelMeans]:
-    """For these `columns` of the design matrix, whose first `numbers` columns are dense."""
-    totals = rows.sum(partial(_level_sums, effects, columns, numbers))
+def level_means(rows: Rows, effects: list[RandomEffect], columns: Array) -> list[LevelMeans]:
+    """For these `columns` of the design matrix."""
+    totals = rows.sum(partial(_level_sums, effects, columns))
     return [LevelMeans.of(effect, columns, sums) for effect, sums in zip(effects, totals)]
 
 
-def _level_sums(
-    effects: list[RandomEffect], columns: Array, numbers: int, block: Batch
-) -> tuple[Any, ...]:
+def _level_sums(effects: list[RandomEffect], columns: Array, block: Batch) -> tuple[Any, ...]:
     """For each effect: each level's weight and sums, and the sums of squares outside the pool."""
     x, totals = matrix(block.x), []
-    dense = matrix(x.columns(columns[columns < numbers])).dense()
-    others = matrix(x.columns(columns[columns >= numbers])).sparse()
+    is_dense = columns < (x.numbers if isinstance(x, Encoded) else block.x).shape[1]
+    dense = matrix(x.columns(columns[is_dense])).dense()
+    others = matrix(x.columns(columns[~is_dense])).sparse()
     for effect in effects:
         levels = (effect.indicators(block.x).T * block.weights).tocsr()
         sums = np.hstack([levels @ dense, (levels @ others).toarray()])

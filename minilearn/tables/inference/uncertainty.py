@@ -14,7 +14,7 @@ from scipy import sparse
 
 from minilearn.engine import Array
 from minilearn.solvers import VISIBLE_MOVE
-from minilearn.tables.fitting.fitted import Fit
+from minilearn.tables.fitting.fit import Fit
 from minilearn.tables.fitting.logistic import contrast_matrix
 from minilearn.tables.inference.joint_tests import Test, many_levels_test, penalised_test, wald_test
 from minilearn.tables.inference.likelihood import NOT_COMPUTED, Likelihood, needs_sandwich

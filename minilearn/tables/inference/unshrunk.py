@@ -18,11 +18,16 @@ from minilearn.objective import Objective
 from minilearn.solvers import Plan
 from minilearn.tables.fitting import aliasing
 from minilearn.tables.fitting.aliasing import INTERCEPT, Dependencies
-from minilearn.tables.fitting.fitted import Fit
-from minilearn.tables.fitting.logistic import probabilities, residuals
-from minilearn.tables.fitting.priors.evidence import WEAKEST
-from minilearn.tables.fitting.priors.prior import SHARED
-from minilearn.tables.fitting.problem import base_rates, linear_model, objective_of
+from minilearn.tables.fitting.evidence import WEAKEST
+from minilearn.tables.fitting.fit import Fit
+from minilearn.tables.fitting.logistic import (
+    base_rates,
+    linear_model,
+    objective_of,
+    probabilities,
+    residuals,
+)
+from minilearn.tables.fitting.prior import SHARED
 from minilearn.tables.inference.complete_rows import RowCounts, complete_rows, row_counts
 from minilearn.tables.inference.likelihood import NOT_COMPUTED, Likelihood, NoEstimate
 from minilearn.tables.inference.mundlak import (
@@ -144,13 +149,12 @@ def _level_means(
         return []
     # Means of m rows each leave about 1/m of the confounding, which is within the standard errors
     # once m is the square root of all rows. Only all rows can show that a column is constant.
-    arguments = list(effects.values()), plain, len(encoding.numbers.columns)
     levels = max(effect.span.stop - effect.span.start for effect in effects.values())
     if plan.sample_size > levels * rows.shape[0] ** 0.5:
-        means = level_means(plan.sampled(objective).rows, *arguments)
+        means = level_means(plan.sampled(objective).rows, [*effects.values()], plain)
         if not any(len(of_effect.constant) for of_effect in means):
             return means
-    return level_means(rows if len(plain) else rows.pilot, *arguments)
+    return level_means(rows if len(plain) else rows.pilot, [*effects.values()], plain)
 
 
 def _are_matched_sets(
