@@ -33,15 +33,18 @@ def is_named_like_a_code(name: Any) -> bool:
     return bool(_CODE.fullmatch(str(name)))
 
 
-def are_row_numbers(x: Array, names: list[Any], count: int = 0) -> Array:
-    """Which columns of a sample hold whole numbers that tell the rows apart. `x` is transposed."""
+def are_row_numbers(x: Array, names: list[Any], count: int) -> Array:
+    """Which columns hold whole numbers that tell the `count` rows of a table apart.
+
+    `x` is a sample of those rows, transposed.
+    """
     found, rows = np.zeros(len(x), bool), x.shape[1]
     for j in np.flatnonzero((x == np.abs(np.floor(x))).all(axis=1) & (rows > 0)).tolist():
         distinct = 1 + np.count_nonzero(np.diff(np.sort(x[j])))
         if is_named_like_a_key(names[j]):
             found[j] = distinct > max(2, DISTINCT_FRACTION * rows)
-        elif distinct == rows >= FEWEST_CELLS:  # they fill half of their range, or they only rise
-            found[j] = rows > np.ptp(x[j]) / 2 or (np.diff(x[j]) > 0).all()
+        else:  # row numbers fill at least half of their range
+            found[j] = distinct == rows >= FEWEST_CELLS and count > np.ptp(x[j]) / 2
     return found
 
 

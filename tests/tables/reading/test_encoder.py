@@ -216,6 +216,11 @@ def test_useless_columns_are_reported_and_cost_little():
     assert (encoded.shape[1], peak < 60e6) == (2, True)
 
 
+def test_shuffled_row_numbers_are_flagged_in_a_long_table():
+    X = pd.DataFrame({"step": np.random.default_rng(0).permutation(50_000)})
+    assert ml.TableEncoder().fit(X).columns_["flag"]["step"] == "likely row numbers"
+
+
 def test_columns_that_give_the_label_away_are_flagged():
     X, y = mixed()
     X = X.assign(copy=y, refund=(y == "b") * 100 + X["age"], code=(y == "b") * 1)

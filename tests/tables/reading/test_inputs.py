@@ -169,6 +169,12 @@ def test_a_parquet_dictionary_of_digits_is_levels(ordered, last, tmp_path):
         assert_array_equal(found.transform(read[:rows]), expected.transform(X[:rows]))
 
 
+@pytest.mark.parametrize("time", ["24:00", "1:61", "13:05 AM", "1:05:07:09", "1:05 +9999"])
+def test_a_time_that_does_not_exist_is_refused(time):
+    with pytest.raises(ValueError, match="holds dates"):
+        fitted(["5/24/2009 1:05", "5/25/2009"]).transform(column([f"5/24/2009 {time}"]))
+
+
 def test_times_may_be_absent_zoned_or_before_the_year():
     spelled = ["May 24 2009", "Sun May 24 13:05:07 2009", "May 25, 2009 1:00 +0200", "n/a"]
     clean = ["2009-05-24 00:00:00", "2009-05-24 13:05:07", "2009-05-24 23:00:00", None]
