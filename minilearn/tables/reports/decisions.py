@@ -111,10 +111,6 @@ class Evaluation:
         }
         self.scores = pd.DataFrame(scores, ["model", "base_rate"]).T
 
-    @staticmethod
-    def of(*arguments: Any) -> Evaluation:  # TEMP
-        return Evaluation(*arguments)
-
     def __repr__(self) -> str:
         tables = f"{self.scores.round(4)}\n\n{self.by_class.round(4)}\n\n{self.confusion}"
         if self.threshold is None:

@@ -29,7 +29,7 @@ Change = tuple[int, Any]  # an input column, and the two values to compare, or N
 
 
 def marginal_effects(
-    results: Results, X: Any, alpha: float, sample_weight: Any, units: Any = None
+    results: Results, X: Any, alpha: float, sample_weight: Any, units: Any
 ) -> Summary:
     """Each term's effect on the probability, averaged over the complete rows of X."""
     level, known = check_alpha(alpha), results.distribution("marginal_effects")

@@ -93,15 +93,6 @@ class Term:
         index_of = {column: j for j, column in enumerate(values)}
         return self.design(Cells(np.column_stack(list(values.values())), index_of, values))
 
-    def prior(self) -> Any:  # TEMP
-        from types import SimpleNamespace
-
-        scales = np.full(len(self.means), self.scale)
-        return SimpleNamespace(scales=scales, has_own_strength=self.has_own_strength)
-
-    def main_effect(self) -> Any:  # TEMP
-        return (np.flatnonzero(np.arange(len(self.means)) != self.reference),)
-
     def breakpoints(self, column: int) -> Array:
         """The values of one of its input columns between which the term is linear."""
         raise NotImplementedError

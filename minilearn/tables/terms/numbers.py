@@ -62,11 +62,6 @@ class Numbers:
     def line(self, column: int) -> Line:
         return Line(self, self.index_of[column])
 
-    def prior(self) -> Any:  # TEMP
-        from types import SimpleNamespace
-
-        return SimpleNamespace(scales=self.scale * self.factor)
-
     def names(self, columns: Any) -> list[str]:
         return [str(columns[i]) for i in self.columns.tolist()]
 

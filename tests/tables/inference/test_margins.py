@@ -105,6 +105,14 @@ def test_levels_and_products_with_weights_and_clusters():
     assert widths[0].to_numpy() == pytest.approx(widths[1][found.index].to_numpy())
 
 
+def test_units_give_the_effect_of_a_rescaled_column():
+    X, y = clinic()
+    decades = X.assign(age=X["age"] / 10)
+    found = fit(X, y).marginal_effects(X, units={"age": 10})
+    assert list(found.index) == ["age (per 10)", "smoker", "ward=b", "ward=c"]
+    assert found.to_numpy() == pytest.approx(fit(decades, y).marginal_effects(decades), rel=1e-5)
+
+
 def test_several_classes():
     X, y = clinic(classes=3)
     X, design = X[["age"]].assign(x=np.cos(np.arange(500))), sm.add_constant

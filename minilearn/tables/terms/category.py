@@ -1,4 +1,0 @@
-# SHIM
-from minilearn.tables.terms.kinds import LEVEL_SCALE, Groups
-
-__all__ = ["LEVEL_SCALE", "Groups"]
