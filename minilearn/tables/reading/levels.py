@@ -30,6 +30,7 @@ MOST_COUNTED = 200_000  # distinct values, which take about 15 MB as short texts
 # When spellings that differ only in case are one level:
 USUAL_FRACTION = 0.95  # if one spelling has this much of the weight, the others are typing errors
 SHORT_WORDS = {"no", "y", "n", "ok", "on", "0", "1"}  # words, although as short as codes
+LONGEST_CODE = 4  # letters. A longer word may have one unusual spelling, such as McCoy
 
 # pandas reads these as missing values, and a database as text. DuckDB reads Yes and No as booleans.
 READ_AS_MISSING = ["NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "None", "NaN", "nan"]
@@ -114,7 +115,7 @@ def _are_one_word(weights: dict[str, float]) -> bool:
         return False
     usual = {word, word.upper(), word.title(), word.capitalize()}
     unusual = {text.removesuffix(".") for text in weights} - usual
-    return len(unusual) <= 1  # such as McCoy
+    return len(unusual) <= (1 if len(letters) > LONGEST_CODE else 0)
 
 
 def unambiguous(pairs: Iterable[tuple[Any, int]], conflict: int) -> dict[Any, int]:

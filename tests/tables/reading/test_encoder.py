@@ -152,7 +152,8 @@ def test_spellings_of_one_word_are_one_level():
 
 
 @pytest.mark.parametrize(
-    "values", [["AA", "Aa", "aa"], ["AABB", "AaBb", "aabb"], ["AAA", "Aaa", "aaa"]]
+    "values",
+    [["AA", "Aa", "aa"], ["AABB", "AaBb", "aabb"], ["AAA", "Aaa", "aaa"], ["rYb", "RYB", "ryb"]],
 )
 def test_case_that_carries_meaning_is_kept(values):
     with pytest.warns(UserWarning, match="differ only in case"):
