@@ -29,7 +29,9 @@ MAX_ROUNDS, MAX_PAIRS = 6, 40
 MAX_COLUMNS = 50  # whose pairs are screened. The work grows with the square of this
 SCREENED_COMPONENTS = 12  # of each margin; the later ones hardly change a pair's rank
 GRID_STEP = 6  # screening tries only every sixth of the usual prior strengths
-MIN_EVIDENCE = 2.0  # that any new term needs
+ROUND_ROOM = 300  # for the candidates that one round tests together
+# The evidence that a new term needs. Less suffices in screening, which underrates correlated columns.
+MIN_EVIDENCE, MIN_SCREENED = 2, 1
 # A product is left out if its curvature is below this fraction of the prior's strength, because
 # the prior would shrink its coefficient nearly to 0.
 MIN_CURVATURE = 0.3
@@ -79,7 +81,7 @@ class PairSearch:
         # Like `ProgressBar`, the bar appears after a delay, and only in a terminal or a notebook.
         hidden, delay = False if "ipykernel" in sys.modules else None, ProgressBar().delay
         for _ in tqdm(range(MAX_ROUNDS), "Searching for pairs", delay=delay, disable=hidden):
-            candidates = self._screen(values, spans, max_size - self.model.encoding.size)
+            candidates = self._screen(values, spans, min(ROUND_ROOM, max_size - self.model.encoding.size))
             if not (candidates and (passed := self._test(candidates))):
                 break
             self.model = self._model_with([*self.model.encoding.terms, *passed])
@@ -146,17 +148,14 @@ class PairSearch:
             block = np.s_[:, spans[i], spans[j]]
             by_strength = evidence(g[block], h[block], strengths)
             ranked.append((by_strength.max(), strengths[by_strength.argmax()], i, j))
-        best = sorted((pair for pair in ranked if pair[0] > MIN_EVIDENCE), reverse=True)
-        best = best[: np.clip(room, 0, MAX_PAIRS - self.found)]
 
-        # With many rows, the first few pairs could fill the room. So it is divided among them.
-        claims, candidates = np.sqrt([value for value, *_ in best]), list[Term]()
-        for (_, strength, i, j), most in zip(best, room * claims / claims.sum()):
+        candidates: list[Term] = []
+        for value, strength, i, j in sorted(ranked, reverse=True)[: MAX_PAIRS - self.found]:
             margins, floor = [self.margins[i], self.margins[j]], MIN_CURVATURE * strength
-            pair = pairs.smooth_pair(
-                margins, self.sample, curvatures.mean(axis=1), int(most), floor
-            )
-            pair.is_searched = True
+            if value < MIN_SCREENED or room <= 0:
+                break
+            pair = pairs.smooth_pair(margins, self.sample, curvatures.mean(axis=1), room, floor)
+            pair.is_searched, room = True, room - len(pair.means)
             candidates.append(pair)
             self.untested.remove((i, j))
         return candidates
