@@ -36,7 +36,7 @@ from minilearn.tables import saved
 from minilearn.tables.encoder import TableEncoder, TakesTables
 from minilearn.tables.fitting import logistic
 from minilearn.tables.fitting.copies import without_copies
-from minilearn.tables.fitting.fit import Fit, fit
+from minilearn.tables.fitting.fit import Fit
 from minilearn.tables.fitting.logistic import held_out_objective, linear_model
 from minilearn.tables.fitting.prior import MIN_STEPS, SHARED
 from minilearn.tables.inference.inference import Inference
@@ -189,7 +189,7 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         training = [self.optimizer, self.batch_size, self.tol, self.callbacks, self.metrics]
         needs_trainer = any([*training, validation, resume, epochs < MIN_STEPS])
         train = partial(self._train, labels, validation, resume) if needs_trainer else None
-        return fit(data, survey, self, l2, l1, train)
+        return Fit(data, survey, self, l2, l1, train)
 
     def _train(
         self, labels: Labels, validation: Any, resume: Any, objective: Objective, encoding: Encoding
@@ -300,7 +300,8 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
 
     def predict(self, X: Any) -> Any:
         """The positive class where its probability is above `threshold`; of many, the likeliest."""
-        return map_parts(self._predicted, X)
+        check_is_fitted(self)
+        return map_parts(lambda part: self.classes_[self._class_numbers(part)], X)
 
     def _of_logits(self, function: Callable[[Array], Array], X: Any) -> Array:
         cells = self._cells(X)
@@ -319,10 +320,6 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         """The positive class's number and the threshold. Both may be changed after the fit."""
         threshold = check_threshold(self.threshold, len(self.classes_))
         return self.labels_.number_of(self.positive), threshold
-
-    def _predicted(self, X: Any) -> Array:
-        numbers = self._class_numbers(X)  # first, for its error if there has been no fit
-        return self.classes_[numbers]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Accuracy. A class that training never saw counts as a miss."""

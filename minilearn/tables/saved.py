@@ -22,9 +22,8 @@ SETTINGS = (
 
 
 def to_saved(classifier: Any) -> dict[str, Any]:
-    settings = {name: _plain(getattr(classifier, name)) for name in SETTINGS}
     return {
-        "settings": settings,
+        "settings": {name: _plain(getattr(classifier, name)) for name in SETTINGS},
         "encoding": classifier.encoding_.to_saved(),
         "labels": classifier.labels_.to_saved(),
         "coefficients": classifier.coefficients_,

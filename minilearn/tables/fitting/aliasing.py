@@ -65,8 +65,7 @@ def find_dependencies(rows: Rows, encoding: Encoding, candidates: Array) -> Depe
 
 
 def _dependencies_in(rows: Rows, absorbed: Array, order: Array) -> Dependencies:
-    pilot = rows.pilot.batch.block(slice(0, rows.pilot.shape[0]))
-    columns, offsets = np.sort(order), matrix(pilot.x).offsets()
+    columns, offsets = np.sort(order), matrix(rows.pilot.batch.block().x).offsets()
     of_rows = partial(_gram_and_level_sums, absorbed, columns, offsets)
     gram, sums, counts = rows.sum(partial(in_pieces, of_rows, len(columns)))
     index = np.searchsorted(columns, order)
@@ -79,9 +78,7 @@ def _dependencies_in(rows: Rows, absorbed: Array, order: Array) -> Dependencies:
         kept = ~is_aliased
         slopes = np.linalg.solve(within[np.ix_(kept, kept)], within[np.ix_(kept, is_aliased)])
         slopes *= norms[is_aliased] / norms[kept, None]
-        shifts = (
-            means[:, is_aliased] - means[:, kept] @ slopes
-        )  # each level's, last the reference's
+        shifts = means[:, is_aliased] - means[:, kept] @ slopes  # by level, the reference last
         # Coefficients whose logits are the aliased columns' residuals.
         residuals = np.zeros((rows.shape[1] + 1, is_aliased.sum()))
         residuals[order[is_aliased], range(is_aliased.sum())] = 1

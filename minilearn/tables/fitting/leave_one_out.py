@@ -48,8 +48,8 @@ class LeaveOneOut:
     So does every row of a wide table, where its remaining counts would give its label away.
     """
 
-    def __init__(self, search: Search, has_counts: bool) -> None:
-        self.search, self.has_counts = search, has_counts
+    def __init__(self, search: Search, weight_kind: str) -> None:
+        self.search, self.has_counts = search, weight_kind == "counts"
         sample = search.objective.rows.sample(search.plan.max_sample_size)
         self.rows = sample.batch.block()
         self.weights = self.rows.weights * search.priors.total / sample.total
@@ -58,6 +58,8 @@ class LeaveOneOut:
         """Fit under the search's current priors, and leave out each row in turn."""
         minimum, rows, priors = self.search.converge(), self.rows, self.search.priors
         z, posterior = logistic.logits(rows.x, self.search.coefficients), minimum.hessian
+        correction = self.search.summed_loss - self.weights @ logistic.log_losses(z, rows.y)
+        z = logistic.logits(rows.x, minimum.refined.reshape(-1, priors.outputs))
         g = logistic.residuals(logistic.link(z), rows.y)
         # Leverages stay below 1 only if h is taken where Q was measured, which may be a step away.
         p = logistic.probabilities(rows.x, posterior.vector.reshape(-1, priors.outputs))
@@ -66,8 +68,7 @@ class LeaveOneOut:
             moves = _moves_by_hessian(posterior, rows, p, g, leaving)
         else:
             moves = _variances_by_probe(posterior, rows, p, rows.weights / priors.total) * g
-        correction = self.search.summed_loss - self.weights @ logistic.log_losses(z, rows.y)
-        return LeftOut(minimum.vector, z + moves, correction)
+        return LeftOut(minimum.refined, z + moves, correction)
 
     def loss(self, fit: LeftOut) -> float:
         """The leave-one-out loss, summed over all rows."""

@@ -95,6 +95,7 @@ class Monotone:
                 objective, start, self.search.plan, method="newton", direction=self._step
             )
             objective.move_to(found.vector)
+            self.search.last_point = self.search.coefficients
         self._warn()
         return must_move
 

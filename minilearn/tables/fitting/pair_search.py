@@ -81,7 +81,9 @@ class PairSearch:
         # Like `ProgressBar`, the bar appears after a delay, and only in a terminal or a notebook.
         hidden, delay = False if "ipykernel" in sys.modules else None, ProgressBar().delay
         for _ in tqdm(range(MAX_ROUNDS), "Searching for pairs", delay=delay, disable=hidden):
-            candidates = self._screen(values, spans, min(ROUND_ROOM, max_size - self.model.encoding.size))
+            candidates = self._screen(
+                values, spans, min(ROUND_ROOM, max_size - self.model.encoding.size)
+            )
             if not (candidates and (passed := self._test(candidates))):
                 break
             self.model = self._model_with([*self.model.encoding.terms, *passed])

@@ -114,7 +114,7 @@ class Search:
         self.apply_priors()
         self.objective.move_to(self.base_rates.ravel())
         self.summed_loss = self.null_loss  # over all rows and without the penalty, at the last fit
-        self._hessian: Posterior | None = None
+        self.hessian: Posterior | None = None
 
     def apply_priors(self) -> None:
         self.objective = self.objective.with_penalty(self.priors.penalty())
@@ -143,18 +143,14 @@ class Search:
         if not self.priors.is_likelihood:
             plan = replace(plan, has_cheap_hessian=False)  # under a prior, an old Hessian serves
         method = "newton" if self.priors.is_likelihood else None
+        start, steps = objective.vector(), self.epochs
         minimum = minimize(
-            objective,
-            objective.vector(),
-            plan,
-            tol,
-            self._hessian,
-            method=method,
-            max_steps=self.epochs,
+            objective, start, plan, tol, self.hessian, method=method, max_steps=steps
         )
         objective.move_to(minimum.vector)
+        self.last_point = self.coefficients  # at which the objective remembers its gradient
         loss = minimum.value - objective.penalty.value(minimum.vector)
-        self.summed_loss, self._hessian = self.priors.total * loss, minimum.hessian
+        self.summed_loss, self.hessian = self.priors.total * loss, minimum.hessian
         return minimum
 
     def converge_within(self, log_likelihood: float) -> Minimum:

@@ -36,7 +36,7 @@ def approximated(X, y, weights, strength, whole_rows):
     search = Search(found, len(y), strength / weights.sum())
     search.priors.scales[:] = 1
     search.finish()
-    method = LeaveOneOut(search, has_counts=not whole_rows)
+    method = LeaveOneOut(search, "sampling" if whole_rows else "counts")
     return method.loss(method.fit())
 
 
