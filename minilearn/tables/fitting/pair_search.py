@@ -30,7 +30,7 @@ MAX_COLUMNS = 50  # whose pairs are screened. The work grows with the square of 
 SCREENED_COMPONENTS = 12  # of each margin; the later ones hardly change a pair's rank
 GRID_STEP = 6  # screening tries only every sixth of the usual prior strengths
 ROUND_ROOM = 300  # for the candidates that one round tests together
-# The evidence that a new term needs. Less suffices in screening, which underrates correlated columns.
+# The evidence that a new term needs, and less in screening, which underrates correlated columns.
 MIN_EVIDENCE, MIN_SCREENED = 2, 1
 # A product is left out if its curvature is below this fraction of the prior's strength, because
 # the prior would shrink its coefficient nearly to 0.
