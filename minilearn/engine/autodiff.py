@@ -18,7 +18,7 @@ from typing import Any
 import autograd.numpy as anp
 import numpy as np
 from autograd.core import VJPNode, backward_pass, primitive_vjps
-from autograd.extend import primitive
+from autograd.extend import defvjp_argnums, primitive
 from autograd.tracer import box_types, isbox, new_box, notrace_primitives
 
 from minilearn.engine.checks import Array
@@ -116,11 +116,16 @@ def hvp(function: Function, arrays: Sequence[Array]) -> Callable[[Array], list[A
     return lambda v: backward(v.reshape(np.shape(result)))
 
 
-def fused(function: Callable[..., Any], is_opaque: bool = True) -> Any:
-    """autograd's `primitive`, for positional arguments alone and at a third of its overhead.
+def fused(*rules: Callable[..., Any], is_opaque: bool = True) -> Any:
+    """Make a function a primitive. `rules[i](g, result, *args)` is the gradient of argument i.
 
     `jit` records it as one call if it is opaque, and otherwise records the operations inside it.
     """
+    return partial(_primitive, rules, is_opaque)
+
+
+def _primitive(rules: Sequence[Any], is_opaque: bool, function: Callable[..., Any]) -> Any:
+    """autograd's `primitive`, for positional arguments alone and at a third of its overhead."""
     recorded = opaque(function) if is_opaque else function
 
     @wraps(function)
@@ -141,6 +146,10 @@ def fused(function: Callable[..., Any], is_opaque: bool = True) -> Any:
         node = type(top._node)(result, traced, values, {}, argnums, parents)
         return new_box(result, top._trace, node)
 
+    def backward(argnums: list[int], result: Any, args: list[Any], kwargs: Any) -> Any:
+        return lambda g: [rules[i](g, result, *args) for i in argnums]
+
+    defvjp_argnums(traced, backward)
     vars(traced)["fun"] = function
     return traced
 

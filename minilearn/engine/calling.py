@@ -22,7 +22,7 @@ check_cells = effect(inputs.check_finite)
 
 
 def call_on_data(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Start a forward pass, and call the module in it. A first argument that is data is checked."""
+    """Start a pass, and run `forward` in it. A first argument that is data is checked."""
     layout, outer = layout_of(module), current.get()
     if outer is None:
         running = ForwardPass()
@@ -33,17 +33,19 @@ def call_on_data(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     running.is_inside_forward = True
     if not args and "x" in kwargs:
         args = (kwargs.pop("x"),)
-    x, columns = args[0] if args else None, module.columns
-    if not (x.__class__ is np.ndarray and x.ndim > 1 and x.dtype.kind in "biuf"):
+    x: Any = args[0] if args else None
+    columns = module.columns
+    is_array_of_rows = x.__class__ is np.ndarray and x.ndim > 1 and x.dtype.kind in "biuf"
+    if not is_array_of_rows:
         if not _is_data(x):
             with running:
-                return module(*args, **kwargs)
+                return module.forward(*args, **kwargs)
         if inputs.is_dask(x):
             return sources.map_parts(module, x)
         columns = columns_for(module, x := inputs.to_pandas(x))
         x = sources.as_input(x, columns, module.input_width)
         if columns and running.layout is not None and running.mode.training:
-            module.columns = columns
+            module.columns = columns  # only training teaches a model the order of its columns
     with running:
         # The built-in layers treat each row by itself, so large data need not be converted whole.
         is_long = x.ndim > 1 and x.shape[0] > HEAD_ROWS and type(x) is not Tracer
@@ -56,14 +58,14 @@ def call_on_data(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         check_cells(x, "X", 0, columns)
         if type(x) is np.ndarray and not layout.is_built_in:
             (x := x.view()).setflags(write=False)  # a user's forward must not change the data
-        return module(x, *args[1:], **kwargs)
+        return module.forward(x, *args[1:], **kwargs)
 
 
 def _in_blocks(module: Any, x: Matrix, dtype: Any, columns: Any) -> Any:
     outputs = []
     for rows in x.blocks():
         check_cells(block := x.block(rows, dtype), "X", rows.start, columns)
-        outputs.append(module(block))
+        outputs.append(module.forward(block))
     if len(outputs) == 1:
         return outputs[0]
     values, links = zip(*map(output_of, outputs))

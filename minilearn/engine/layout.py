@@ -76,7 +76,7 @@ class Layout:
         ends = list(accumulate((p.stored.size for p in self.trainable.values()), initial=0))
         self.slices = [slice(start, stop) for start, stop in pairwise(ends)]
         self.size = ends[-1]
-        self.penalty: tuple[Any, Any] = None, None  # the latest Penalty, after its arguments
+        self.penalty: tuple[Any, Any] = None, None  # `penalty_for` keeps its last result here
         for parameter in self.parameters.values():
             if np.ndim(parameter.penalty):
                 self.watch.add_array(parameter.penalty)
@@ -153,7 +153,10 @@ class Layout:
 def _walk(
     name: str, item: Any, above: tuple[Any, ...], watch: Watch | None = None
 ) -> Iterator[tuple[str, Any]]:
-    """The trees and variables in an item. With a watch, also those inside the trees."""
+    """The trees and variables in an item, by dotted name. `above` holds the item's parents.
+
+    With a watch, the walk also goes inside the trees, and watches each container that it meets.
+    """
     if isinstance(item, str | int | float | None) or any(item is parent for parent in above):
         return
     inside: Any = ()

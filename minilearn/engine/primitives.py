@@ -1,19 +1,20 @@
 """The operations that autograd traces as one step each, with the derivative rule of each.
 
 autograd's cost is for each step, whatever the size of the arrays, so a whole formula is made one
-primitive. Every rule is made of traceable operations, so it can be differentiated again.
+primitive. A rule gets the gradient g of the result, the result, and the arguments. Every rule is
+made of traceable operations, so it can be differentiated again.
 """
 
 from __future__ import annotations
 
 import math
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import autograd.numpy as anp
 import numpy as np
 import scipy
-from autograd.extend import defvjp, defvjp_argnums
+from autograd.extend import defvjp_argnums
 from autograd.tracer import isbox
 
 from minilearn.engine.autodiff import fused
@@ -38,9 +39,7 @@ def as_dtype(value: Any, dtype: Any) -> Any:
 _as_array, copy_as = opaque(np.asarray), opaque(np.array)
 
 
-# Linear layers
-
-shown = partial(fused, is_opaque=False)  # so that compiled code shows x @ weight and x.T @ dz
+# Linear layers. These are not opaque, so that compiled code shows x @ weight and x.T @ dz.
 
 
 @opaque
@@ -57,7 +56,13 @@ def _is_minibatch(x: Any) -> bool:
     return isinstance(x, np.ndarray) and x.ndim == 2 and len(x) <= MINIBATCH_ROWS
 
 
-@shown
+_PRODUCT_RULES = (
+    lambda dz, z, x, weight, *_: matmul(dz, weight.T),
+    lambda dz, z, x, weight, *_: _transposed_matmul(x, dz),
+)
+
+
+@fused(*_PRODUCT_RULES, is_opaque=False)
 def matmul(x: Any, b: Array) -> Array:
     """`x @ b`, where `x` may be sparse."""
     if not _is_minibatch(x):
@@ -65,39 +70,28 @@ def matmul(x: Any, b: Array) -> Array:
     return x @ b if len(b) > 1 else x.dot(b)  # `@` makes no use of BLAS for an outer product
 
 
-@shown
+@fused(lambda g, _, x, b: matmul(b, g.T), lambda g, _, x, b: matmul(x, g), is_opaque=False)
 def _transposed_matmul(x: Any, b: Array) -> Array:
     """`x.T @ b`, summed over any leading axes."""
     return x.T @ b if _is_minibatch(x) else transposed_times(x, b)
 
 
-@shown
+@fused(*_PRODUCT_RULES, lambda dz, *_: _column_sums(dz), is_opaque=False)
 def affine(x: Any, weight: Array, bias: Array) -> Array:
     """`x @ weight + bias`."""
     return named(matmul.fun(x, weight) + bias, "z")
 
 
-@fused
+@fused(lambda h, _, g: h + np.zeros(g.shape))
 def _column_sums(g: Array) -> Array:
     """The sum over all axes but the last. A product with ones is quicker than `sum`."""
     return ones(len(g), g.dtype).dot(g) if g.ndim == 2 else g.sum(axis=tuple(range(g.ndim - 1)))
 
 
-_PRODUCT_RULES = (
-    lambda z, x, weight, *_: lambda dz: matmul(dz, weight.T),
-    lambda z, x, weight, *_: lambda dz: _transposed_matmul(x, dz),
+@fused(
+    lambda g, _, table, ids: _sums_by_id(g, ids, table.shape),
+    lambda g, _, table, ids: np.zeros(ids.shape),
 )
-defvjp(matmul, *_PRODUCT_RULES)
-defvjp(affine, *_PRODUCT_RULES, lambda *_: _column_sums)
-defvjp(_column_sums, lambda ans, g: lambda h: h + np.zeros(g.shape))
-defvjp(
-    _transposed_matmul,
-    lambda ans, x, b: lambda g: matmul(b, g.T),
-    lambda ans, x, b: lambda g: matmul(x, g),
-)
-
-
-@fused
 def look_up(table: Array, ids: Any) -> Array:
     """`table[ids]`."""
     ids = np.asarray(ids)
@@ -111,7 +105,7 @@ def look_up(table: Array, ids: Any) -> Array:
     return table.take(ids.astype(int), axis=0)
 
 
-@fused
+@fused(lambda h, _, g, ids, shape: look_up(h, ids))
 def _sums_by_id(g: Array, ids: Any, shape: tuple[int, ...]) -> Array:
     """The sum of g's rows for each id. `np.add.at` is much quicker on single cells than on rows."""
     cells = np.asarray(ids, int)[..., None] * shape[1] + np.arange(shape[1])
@@ -120,14 +114,10 @@ def _sums_by_id(g: Array, ids: Any, shape: tuple[int, ...]) -> Array:
     return sums
 
 
-defvjp(look_up, lambda ans, table, ids: lambda g: _sums_by_id(g, ids, table.shape), None)
-defvjp(_sums_by_id, lambda ans, g, ids, shape: lambda h: look_up(h, ids))
-
-
 # Activations
 
 
-@fused
+@fused(lambda g, p, z: g * (p * sigmoid(-z)))  # sigmoid(-z) is 1 - p, with all its digits
 def sigmoid(z: Array) -> Array:
     """1 / (1 + exp(-z))."""
     if getattr(z, "size", 1) <= FEW_NUMBERS:
@@ -142,27 +132,20 @@ def _shifted(z: Array) -> Array:
     return z - z.max(axis=-1, keepdims=True)
 
 
-@fused
+@fused(lambda g, p, z: p * (g - (g * p).sum(axis=-1, keepdims=True)))
 def softmax(z: Array) -> Array:
     exp = np.exp(_shifted(z))
     return exp / exp.sum(axis=-1, keepdims=True)
 
 
-@fused
+@fused(lambda g, t, z: g * (1 - t * t))
 def tanh(z: Array) -> Array:
     return np.tanh(z)
 
 
-@fused
+@fused(lambda g, _, z: g * (z > 0.0))
 def relu(z: Array) -> Array:
     return np.maximum(z, 0.0)
-
-
-# sigmoid(-z) is 1 - p, and keeps its digits where p rounds to 1.
-defvjp(sigmoid, lambda p, z: lambda g: g * (p * sigmoid(-z)))
-defvjp(softmax, lambda p, z: lambda g: p * (g - (g * p).sum(axis=-1, keepdims=True)))
-defvjp(tanh, lambda t, z: lambda g: g * (1 - t * t))
-defvjp(relu, lambda r, z: lambda g: g * (z > 0.0))
 
 
 def dropout(x: Any, p: float, seed: tuple[Any, ...]) -> Any:
@@ -188,7 +171,7 @@ def _sparse_dropout(x: Any, p: float, *seed: Any) -> Any:
 # Losses
 
 
-@fused
+@fused(lambda g, _, z, y: g * (sigmoid(z) - y))
 def log_loss(z: Array, y: Array) -> Array:
     """-y log(p) - (1 - y) log(1 - p) at p = sigmoid(z), with all its digits in both tails."""
     yz = y * z
@@ -197,15 +180,11 @@ def log_loss(z: Array, y: Array) -> Array:
     return np.maximum(z, 0) - yz + np.log1p(np.exp(-np.abs(z)))
 
 
-@fused
+@fused(lambda g, _, z, y: g[:, None] * (softmax(z) - y))
 def cross_entropy(z: Array, y: Array) -> Array:
     """-sum(y log(p)) for each row at p = softmax(z). Each row of y must sum to 1."""
     z = _shifted(z)
     return np.log(np.exp(z).sum(axis=1)) - np.einsum("ij,ij->i", y, z)
-
-
-defvjp(log_loss, lambda ans, z, y: lambda g: g * (sigmoid(z) - y))
-defvjp(cross_entropy, lambda ans, z, y: lambda g: g[:, None] * (softmax(z) - y))
 
 
 def xlogy(y: Array, p: Any) -> Any:
@@ -220,16 +199,6 @@ def one_hot(y: Array, width: int, dtype: Any = float) -> Array:
     return y if y.shape[1] == width else (np.arange(width)[:, None] == y.T).astype(dtype).T
 
 
-@fused
-def zero_one(z: Array, y: Array) -> Array:
-    """1 for each row whose scores predict another class than its label. NaN if any score is."""
-    if z.shape[1] == 1:
-        wrong = (z > 0) != y
-    else:
-        wrong = z.argmax(axis=1) != (y.argmax(axis=1) if y.shape[1] > 1 else y[:, 0])
-    return wrong + np.nan if math.isnan(np.vdot(z, z)) else wrong.astype(float)
-
-
 def _no_gradient(*_: Any) -> Any:
     raise TypeError(
         "ZeroOneLoss is flat almost everywhere, so it has no gradient to follow. "
@@ -237,7 +206,14 @@ def _no_gradient(*_: Any) -> Any:
     )
 
 
-defvjp(zero_one, _no_gradient)
+@fused(_no_gradient)
+def zero_one(z: Array, y: Array) -> Array:
+    """1 for each row whose scores predict another class than its label. NaN if any score is."""
+    if z.shape[1] == 1:
+        wrong = (z > 0) != y
+    else:
+        wrong = z.argmax(axis=1) != (y.argmax(axis=1) if y.shape[1] > 1 else y[:, 0])
+    return wrong + np.nan if math.isnan(np.vdot(z, z)) else wrong.astype(float)
 
 
 # Sums and means
@@ -250,7 +226,7 @@ def ones(count: int, dtype: Any = float) -> Array:
     return array
 
 
-@fused
+@fused(lambda g, _, losses, weights: g * weights.reshape(losses.shape))
 def weighted_sum(losses: Array, weights: Array) -> float:
     """`sum(weights * losses)`. A row of no weight adds nothing, even if its loss is NaN."""
     total = weights.dot(losses).item()
@@ -259,10 +235,7 @@ def weighted_sum(losses: Array, weights: Array) -> float:
     )
 
 
-defvjp(weighted_sum, lambda ans, losses, weights: lambda g: g * weights.reshape(losses.shape))
-
-
-@fused
+@fused()  # its rule follows
 def weighted_mean(losses: Array, weights: Array, total: float) -> float:
     """`weighted_sum(losses, weights) / total`."""
     return weighted_sum.fun(losses, weights) / total

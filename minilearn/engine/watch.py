@@ -78,6 +78,7 @@ def _cells(array: Any) -> Any:
 
 
 def _equal_means_same(value: Any) -> bool:
+    """Whether a replacement that compares equal could never come to behave differently."""
     if type(value) is tuple:
         return all(map(_equal_means_same, value))
     return isinstance(value, IMMUTABLE) or type(value).__eq__ is object.__eq__
