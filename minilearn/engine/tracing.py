@@ -163,7 +163,7 @@ def record(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if type(leaf) is not Tracer:
             return leaf
         tracers.append(leaf)
-        return read_only(leaf).example  # the result may be a view of it
+        return leaf.example
 
     examples, options = map_leaves(example_of, (args, kwargs))
     name = getattr(function, "__name__", function)
@@ -180,7 +180,11 @@ def record(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     first = tracers[0]
     if _is_scaled_by_one(function, args, first) and _memory(first.example) == _memory(result):
         return Tracer(first.node, first.recording, result)
-    return first.recording.add(function, args, kwargs, result)
+    traced = first.recording.add(function, args, kwargs, result)
+    is_new = type(traced) is Tracer and getattr(result, "base", None) is None
+    if not is_new or any(result is tracer.example for tracer in tracers):  # it may be a view
+        map_leaves(read_only, (traced, tracers))
+    return traced
 
 
 def _is_scaled_by_one(function: Any, args: Any, tracer: Tracer) -> bool:
@@ -228,6 +232,8 @@ class Tracer:
         return record(function, *args, **kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function in (np.sum, np.reshape) and args and isinstance(args[0], np.ndarray):
+            function = function.__name__  # the method is the same, and quicker to call
         return record(function, *args, **kwargs)
 
     def __getitem__(self, index: Any) -> Any:

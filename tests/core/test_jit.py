@@ -267,6 +267,15 @@ def test_results_are_new_arrays():
     assert not np.shares_memory(*compiled(x)[2:])
 
 
+def test_a_new_array_may_be_changed_in_place():
+    def centred(x):
+        h, unchanged = x + 1, x + 1
+        h -= h.mean()
+        return h, unchanged
+
+    assert np.array_equal(ml.jit(centred)(X), centred(X))
+
+
 def test_inside_a_gradient_or_training_mode_it_is_the_plain_function():
     model = with_dropout()
     predict = ml.jit(lambda x: model(x))
