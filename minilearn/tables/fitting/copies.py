@@ -51,7 +51,7 @@ def without_copies(data: TrainingRows, survey: Survey, is_likelihood: bool) -> T
         return None
 
     fraction = min(1, budgets.MEMORY_CELLS / data.count)
-    chance = _collision_probability(cells, hashes, repeats) / fraction
+    chance = _collision_probability(cells, hashes, classes, repeats) / fraction
     parts = survey.cells.reduce(partial(_hashed, labels, fraction))
     hashes, classes, weights, _, clusters = Batch.concatenate(parts)
     limit = MAX_LIKELIHOOD_DESIGN_EFFECT if is_likelihood else MAX_DESIGN_EFFECT
@@ -98,18 +98,24 @@ def _never_disagree(hashes: Array, classes: Array, repeats: Array) -> bool:
     return bool(agreement > MIN_AGREEMENT * (disagreement + 0.5))  # Haldane's correction
 
 
-def _collision_probability(cells: Cells, hashes: Array, repeats: Array) -> float:
+def _collision_probability(cells: Cells, hashes: Array, classes: Array, repeats: Array) -> float:
     """The probability that two rows are equal, if their columns were drawn independently.
 
-    A number that only one distinct row has is taken for a measurement, which never recurs.
+    In a table of one number, that would excuse all copies. There, honest repeats disagree on the
+    label about as often as neighbouring values do. If they disagree far less, a number that only
+    one distinct row has is taken for a measurement, which does not recur by chance.
     """
+    order = np.lexsort([classes, hashes, np.ravel(cells.numbers.sum(axis=1))])
+    are_equal = (np.diff(hashes[order]) == 0)[np.diff(classes[order]) != 0]  # where labels change
+    is_measured = np.sum(~are_equal) > MIN_AGREEMENT * (np.sum(are_equal) + 0.5)
+
     fractions = _merged(repeats, _numbered(hashes)) / repeats.sum()
     cells, fractions = cells.take(np.flatnonzero(fractions)), fractions[fractions > 0]
     blocks = [cells.numbers, *(codes[:, None] for codes in cells.codes.values())]
     entries = sparse.hstack([sparse.coo_array(block, dtype=float) for block in blocks], "coo")
     values, fractions = _numbered(entries.col, entries.data), fractions[entries.row]
-    can_recur = (np.bincount(values)[values] > 1) | (entries.col >= cells.numbers.shape[1])
-    same_value = fractions * np.bincount(values, fractions)[values] * can_recur
+    is_unique = (np.bincount(values)[values] == 1) & (entries.col < cells.numbers.shape[1])
+    same_value = fractions * np.bincount(values, fractions)[values] * ~(is_unique & is_measured)
     both_zero = (1 - np.bincount(entries.col, fractions)) ** 2
     return float(np.prod(np.bincount(entries.col, same_value) + both_zero))
 

@@ -1,8 +1,10 @@
 """Strengths with the least loss in approximate leave-one-out, after Rad and Maleki (2020).
 
 One Newton step takes a row out of the fit. With g and h the derivatives of the row's loss by its
-logits, and Q the posterior covariance of those logits, they move by `(I - Q h)^-1 Q g`. Q comes
-from the Hessian if that is formed, and in a wider table from one random probe.
+logits, and Q the posterior covariance of those logits, they move by `(I - Q h)^-1 Q g`.
+
+Q comes from the Hessian if that is formed. In a wider table it comes from the kernel of the rows if
+they are few, and otherwise from one random probe, which is too rough on few rows.
 """
 
 from __future__ import annotations
@@ -27,7 +29,9 @@ L2_STEP, L1_STEP = np.log([4, 1.4])
 MAX_EXTRAPOLATION = 3  # beyond the strengths that were fitted, in multiples of their range
 PROHIBITIVE_L1 = 1e75  # keeps every coefficient at 0, and has a finite square
 
-# The probe.
+# Wide tables.
+MAX_KERNEL_LOGITS = 500  # the joint covariance of this many logits costs less than a fit does
+FLAT_PRIOR = 1e6  # times a typical variance, stands in for the prior of an unpenalised coefficient
 PROBE_ACCURACY = 0.05  # of conjugate gradients and of the factor, well within the probe's noise
 PROBE_SEED = 0x9E3779B9  # an unusual one, since labels drawn from the same seed would equal it
 MAX_LOG_FACTOR = 30  # between a row's prior variance and its variance given the other rows
@@ -66,6 +70,8 @@ class LeaveOneOut:
         if posterior.is_formed:
             leaving = np.minimum(rows.weights, 1) if self.has_counts else rows.weights
             moves = _moves_by_hessian(posterior, rows, p, g, leaving)
+        elif p.size <= MAX_KERNEL_LOGITS and len(p) == self.search.objective.rows.shape[0]:
+            moves = _moves_by_kernel(posterior, rows, p, g, rows.weights / priors.total)
         else:
             moves = _variances_by_probe(posterior, rows, p, rows.weights / priors.total) * g
         return LeftOut(minimum.refined, z + moves, correction)
@@ -139,18 +145,40 @@ def _predicted(fits: dict[float, LeftOut], at: float) -> LeftOut:
     return LeftOut(*(a + fraction * (b - a) for a, b in ends))
 
 
+def _moves(q: Array, p: Array, g: Array) -> Array:
+    """`(I - Q h)^-1 Q g` for each row."""
+    remaining = np.eye(p.shape[1]) - q @ logistic.curvatures(p)
+    return np.linalg.solve(remaining, q @ g[:, :, None])[:, :, 0]
+
+
 def _moves_by_hessian(
     posterior: Posterior, rows: Batch, p: Array, g: Array, leaving: Array
 ) -> Array:
-    """`(I - Q h)^-1 Q g` for each row, where Q is for the weight that is `leaving`."""
-
     def moves_of(part: Array) -> list[Array]:
         q = posterior.row_covariances(rows.take(part).x) * leaving[part, None, None]
-        remaining = np.eye(p.shape[1]) - q @ logistic.curvatures(p[part])
-        return [np.linalg.solve(remaining, q @ g[part, :, None])[:, :, 0]]
+        return [_moves(q, p[part], g[part])]
 
     count = p.size * posterior.dense_size // budgets.MAX_BLOCK_CELLS + 1
     return np.vstack(map_and_add(moves_of, np.array_split(np.arange(len(p)), count)))
+
+
+def _moves_by_kernel(
+    posterior: Posterior, rows: Batch, p: Array, g: Array, fractions: Array
+) -> Array:
+    """Each row's Q is a diagonal block of `(I + K h)^-1 K`, where h includes the rows' weights.
+
+    K is the covariance of all the rows' logits under the prior.
+    """
+    (count, outputs), fractions = p.shape, fractions[:, None, None]
+    x = matrix(rows.x).minus(matrix(rows.x).offsets())
+    transposed = x.T if isinstance(x, np.ndarray) else matrix(x).sparse().T.tocsr()
+    kernels = matrix(transposed).gram(_prior_variances(posterior, outputs))
+    kernels += FLAT_PRIOR * kernels.diagonal(0, 1, 2).mean()  # the biases' part
+    prior = np.einsum("aij,ab->iajb", kernels, np.eye(outputs)).reshape(p.size, -1)
+    product = np.einsum("aij,jab->iajb", kernels, logistic.curvatures(p) * fractions)
+    covariance = np.linalg.solve(np.eye(p.size) + product.reshape(prior.shape), prior)
+    q = np.einsum("iaib->iab", covariance.reshape(count, outputs, count, outputs))
+    return _moves(q * fractions, p, g)
 
 
 def _variances_by_probe(posterior: Posterior, rows: Batch, p: Array, fractions: Array) -> Array:
@@ -160,13 +188,11 @@ def _variances_by_probe(posterior: Posterior, rows: Batch, p: Array, fractions: 
     add up to Hutchinson's estimate of their sum. Both sides of that equation are measured on the
     same random signs, so that most of their noise cancels.
     """
-    x, outputs, ridge = matrix(rows.x), p.shape[1], posterior.penalty.diagonal
-    # A coefficient without a normal prior, as under the lasso, gets the variance of the data.
-    variances = np.divide(posterior.free, ridge, posterior.diagonal_inverse.copy(), where=ridge > 0)
-    variances = variances.reshape(-1, outputs)[:-1].mean(axis=1, keepdims=True)
+    x, outputs = matrix(rows.x), p.shape[1]
+    variances = _prior_variances(posterior, outputs)
     means = x.transposed_times(rows.weights[:, None]) / rows.weights.sum()
     squares = matrix(x.squared()).times(variances) - 2 * x.times(means * variances)
-    prior = np.maximum(squares + np.sum(means**2 * variances), 0) * fractions[:, None]
+    prior = np.maximum(squares + np.sum(means**2 * variances, axis=0), 0) * fractions[:, None]
     # One output is treated as two classes, each with half of its variance.
     by_class, p = (prior, p) if outputs > 1 else (prior / 2, np.hstack([p, 1 - p]))
 
@@ -188,3 +214,10 @@ def _variances_by_probe(posterior: Posterior, rows: Batch, p: Array, fractions: 
     if not log_ratio(low) < 0 < log_ratio(high):
         return prior
     return prior * np.exp(brentq(log_ratio, low, high, xtol=PROBE_ACCURACY))
+
+
+def _prior_variances(posterior: Posterior, outputs: int) -> Array:
+    """The weights' prior variances: a column for each output, or one if all outputs agree."""
+    ridge, flat = posterior.penalty.diagonal, FLAT_PRIOR * posterior.diagonal_inverse
+    variances = np.divide(posterior.free, ridge, flat, where=ridge > 0).reshape(-1, outputs)[:-1]
+    return variances[:, :1] if (variances == variances[:, :1]).all() else variances

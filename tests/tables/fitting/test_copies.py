@@ -183,6 +183,13 @@ def test_copies_of_a_single_measurement_are_found(columns):
     assert copied.to_numpy() == pytest.approx(distinct.to_numpy(), rel=0.01)
 
 
+@pytest.mark.parametrize("risk", [0.3, 1])
+def test_a_single_number_that_mostly_decides_the_label_keeps_its_evidence(risk):
+    rng = np.random.default_rng(0)
+    age = rng.integers(18, 80, size=5000)
+    assert_taken_as_counts(age[:, None], rng.random(5000) < risk * (age > 70))
+
+
 def test_copies_are_found_in_a_dask_table_of_many_numbers(monkeypatch):
     monkeypatch.setattr(budgets, "MEMORY_CELLS", 10_000)
     test_copies_in_different_dask_partitions_are_found()

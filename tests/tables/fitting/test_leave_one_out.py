@@ -42,13 +42,13 @@ def approximated(X, y, weights, strength, whole_rows):
 
 @pytest.mark.parametrize("classes", [2, 3])
 @pytest.mark.parametrize(
-    ("form", "whole_rows"), [(np.asarray, False), (scipy.sparse.csr_array, True)]
+    ("width", "form", "whole_rows"),
+    [(5, np.asarray, False), (300, np.asarray, True), (300, scipy.sparse.csr_array, False)],
 )
-def test_it_matches_refits(classes, form, whole_rows):
-    width = 5
+def test_it_matches_refits(classes, width, form, whole_rows):
     X, y = shifted_classes(36, width, classes, 2 / width**0.5)
     X, weights = X + 100 * (np.arange(width) == 0), np.resize([1.0, 2, 1, 0, 1], len(y))
-    expected = by_refits(X - X.mean(axis=0), y, weights, 2, whole_rows)
+    expected = by_refits(X - X.mean(axis=0), y, weights, 2, whole_rows or width > len(y))
     assert approximated(form(X), y, weights, 2, whole_rows) == pytest.approx(expected, rel=0.03)
 
 
