@@ -20,13 +20,12 @@ GRID_SPACING = 0.25  # of the log strengths that are tried; a parabola interpola
 FEW_ROWS = 50  # with fewer, the shared strength has a hyperprior
 MAX_CORRELATED = 200  # in a larger group, the coefficients are treated as independent
 MAX_ROUNDS = 30  # of any search for a strength
-# A loss of this much log-likelihood is a move of one standard error, and is not worth more work.
-NEGLIGIBLE_GAIN = 0.5
-
+# In log-likelihood: a gain of one standard error, which is not worth more work, and a gain that a
+# column of noise seldom gives.
+NEGLIGIBLE_GAIN, CLEAR_GAIN = 0.5, 5
 # Leave-one-out takes over if the degrees of freedom exceed this fraction of the summed loss. Below
-# that, a better strength gains little. The fit must also beat the base rates by this
-# log-likelihood, since a handful of rows are often separable by chance.
-MIN_DF_FRACTION, MIN_SIGNAL = 0.1, 5
+# that, a better strength gains little.
+MIN_DF_FRACTION = 0.1
 
 
 def evidence(scores: Array, curvatures: Array, strengths: Array) -> Array:
@@ -83,7 +82,9 @@ def _overfits(search: Search) -> bool:
     priors, is_shared = search.priors, search.priors.groups == SHARED
     # Where the evidence is greatest, this sum equals the degrees of freedom (MacKay, 1992).
     df = priors.precisions[is_shared] @ np.sum(search.coefficients[:-1][is_shared] ** 2, axis=1)
-    has_signal = search.null_loss - search.summed_loss > MIN_SIGNAL
+    has_signal = (
+        search.null_loss - search.summed_loss > CLEAR_GAIN
+    )  # few rows often separate by chance
     return bool(has_signal and df > MIN_DF_FRACTION * search.summed_loss)
 
 

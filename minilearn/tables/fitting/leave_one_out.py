@@ -61,9 +61,13 @@ class LeaveOneOut:
     def fit(self) -> LeftOut:
         """Fit under the search's current priors, and leave out each row in turn."""
         minimum, rows, priors = self.search.converge(), self.rows, self.search.priors
-        z, posterior = logistic.logits(rows.x, self.search.coefficients), minimum.hessian
-        correction = self.search.summed_loss - self.weights @ logistic.log_losses(z, rows.y)
-        z = logistic.logits(rows.x, minimum.refined.reshape(-1, priors.outputs))
+        fitted_losses = logistic.log_losses(
+            logistic.logits(rows.x, self.search.coefficients), rows.y
+        )
+        correction = self.search.summed_loss - self.weights @ fitted_losses
+        # The last step helps, but under the lasso it may free terms that the Hessian lacks.
+        vector, posterior = minimum.vector if priors.l1 else minimum.refined, minimum.hessian
+        z = logistic.logits(rows.x, vector.reshape(-1, priors.outputs))
         g = logistic.residuals(logistic.link(z), rows.y)
         # Leverages stay below 1 only if h is taken where Q was measured, which may be a step away.
         p = logistic.probabilities(rows.x, posterior.vector.reshape(-1, priors.outputs))
@@ -74,7 +78,7 @@ class LeaveOneOut:
             moves = _moves_by_kernel(posterior, rows, p, g, rows.weights / priors.total)
         else:
             moves = _variances_by_probe(posterior, rows, p, rows.weights / priors.total) * g
-        return LeftOut(minimum.refined, z + moves, correction)
+        return LeftOut(vector, z + moves, correction)
 
     def loss(self, fit: LeftOut) -> float:
         """The leave-one-out loss, summed over all rows."""

@@ -19,6 +19,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from minilearn.engine import Array, Penalty, listing
 from minilearn.solvers import Point, minimize, unit_scales
+from minilearn.tables.fitting.evidence import CLEAR_GAIN
 from minilearn.tables.fitting.prior import Search
 from minilearn.tables.reading.labels import Labels, check_two_classes
 from minilearn.tables.terms.effects import MonotoneConstraints, spreads
@@ -29,19 +30,15 @@ MIN_RISE = 1e-5  # in log-odds: each piece aims for this, so that rounding leave
 RIDGE = 1e-11  # relative to the diagonal of the dual, which redundant inequalities make singular
 MAX_CUTS = 2000  # rounds of adding the inequalities that are broken
 
-# A constraint is reported if it leaves under this fraction of an effect, and costs more than this
-# log-likelihood, which a column of noise seldom does.
-MIN_KEPT_FRACTION, MAX_LOST_LIKELIHOOD = 0.5, 4
+MIN_KEPT_FRACTION = 0.5  # a constraint that leaves less of a clear effect is reported
 
 
 def signs(monotone: Any, encoding: Encoding, labels: Labels, positive: Any) -> dict[int, float]:
     """For each column that `monotone` names, 1 if the logit of class 1 must rise, or else -1."""
     if monotone is None:
         return {}
-    is_mapping = isinstance(monotone, Mapping)
-    if not is_mapping or not all(
-        isinstance(s, Real) and s in (-1, 0, 1) for s in monotone.values()
-    ):
+    values = monotone.values() if isinstance(monotone, Mapping) else [None]
+    if not all(isinstance(sign, Real) and sign in (-1, 0, 1) for sign in values):
         raise ValueError(
             "monotone must map columns to +1 (rising), -1 (falling) or 0 (free), as in "
             f"monotone={{'income': +1}}, not {monotone!r}."
@@ -91,9 +88,8 @@ class Monotone:
             # Start where these columns have no effect, or none has. Every step stays monotone.
             vector[-1] += self.encoding.means @ (vector * self.is_involved)[:-1]
             start = min(vector * ~self.is_involved, 0 * vector, key=objective.value_at)
-            found = minimize(
-                objective, start, self.search.plan, method="newton", direction=self._step
-            )
+            plan = self.search.plan
+            found = minimize(objective, start, plan, method="newton", direction=self._step)
             objective.move_to(found.vector)
             self.search.last_point = self.search.coefficients
         self._warn()
@@ -166,7 +162,7 @@ class Monotone:
             )
         is_reduced = self._spreads() < MIN_KEPT_FRACTION * self.free_spreads
         lost = self.search.priors.total * (self.search.objective.value() - self.free_value)
-        if is_reduced.any() and lost > MAX_LOST_LIKELIHOOD:
+        if is_reduced.any() and lost > CLEAR_GAIN:
             names = [self.encoding.names[i] for i in np.compress(is_reduced, list(self.signs))]
             warnings.warn(
                 f"monotone took away most of the effect of {listing(names)}, which does not go in "
