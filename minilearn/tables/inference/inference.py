@@ -14,10 +14,9 @@ from minilearn.tables.fitting.logistic import contrast_matrix
 from minilearn.tables.fitting.prior import SHARED
 from minilearn.tables.inference.complete_rows import RowCounts, count_rows
 from minilearn.tables.inference.distributions import JointEstimate, ModelPosterior
-from minilearn.tables.inference.likelihood import NoEstimate
 from minilearn.tables.inference.profiles import Profile
 from minilearn.tables.inference.uncertainty import Uncertainty
-from minilearn.tables.inference.unshrunk import fit_unshrunk
+from minilearn.tables.inference.unshrunk import NoEstimate, fit_unshrunk
 from minilearn.tables.terms.effects import missing_indicators
 
 FIRTH, LIKELIHOOD = "Firth", "maximum likelihood"

@@ -8,6 +8,7 @@ Integrating g out leaves the usual ridge on b, except that it all but vanishes a
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
@@ -60,6 +61,7 @@ class LevelMeans(NamedTuple):
         means = sums / sizes[:, None]
         varies = squares - sizes @ means**2 > GRAM_TOL * squares
         means = means[:, varies] - sums[:, varies].sum(axis=0) / sizes.sum()
+        # Standardise the means, and keep their principal components that exceed rounding.
         means /= np.sqrt(squares[varies] / weights.sum() * len(means))
         values, vectors = np.linalg.eigh(means.T @ means)
         kept = values > GRAM_TOL
@@ -67,25 +69,8 @@ class LevelMeans(NamedTuple):
         basis[is_real, : kept.sum()] = means @ vectors[:, kept]
         if effect.has_pool:  # its effect is not drawn from the distribution of single levels
             basis[-1, -1] = 1
-        return LevelMeans(
-            effect, int(np.sum(weights > 0)), columns[~varies], columns[varies], basis
-        )
-
-    def without_aliased(self, posterior: Posterior) -> LevelMeans:
-        """With an orthonormal basis of only the effects that no other term can take over.
-
-        The means of age are aliased, for example, if a column for the visit explains its changes.
-        """
-        if not self.basis.size:
-            return self
-        entries = self._entries(posterior)[:, :: max(1, posterior.outputs - 1)]  # of one contrast
-        covariance = entries.T @ posterior.solve(entries)
-        variances, vectors = linalg.eigh(covariance, self.basis.T @ self.basis)
-        ridge = posterior.penalty.diagonal[self.effect.span.start * posterior.outputs]
-        aliased = vectors[:, 1 / variances - ridge < GRAM_TOL * (1 + ridge)]
-        # Keep the combinations of means that give no weight to the aliased ones.
-        kept = np.linalg.qr(vectors.T @ aliased, "complete")[0][:, aliased.shape[1] :]
-        return self._replace(basis=self.basis @ (vectors @ kept))
+        levels = int(np.sum(weights > 0))
+        return LevelMeans(effect, levels, columns[~varies], columns[varies], basis)
 
     def relief(self, posterior: Posterior) -> Array:
         """The K for which `ridge * (I - K K^T)` is the Hessian of Mundlak's prior.
@@ -94,14 +79,38 @@ class LevelMeans(NamedTuple):
         """
         ridge = posterior.penalty.diagonal[self.effect.span.start * posterior.outputs]
         remaining = min(WEAKEST_PRECISION / (ridge * posterior.total), 1) / len(self.basis)
-        return self._entries(posterior) * np.sqrt(1 - remaining)
+        return self.entries(posterior) * np.sqrt(1 - remaining)
 
-    def _entries(self, posterior: Posterior) -> Array:
+    def entries(self, posterior: Posterior) -> Array:
         """Each column of `basis` as a vector of parameters, for each orthonormal contrast."""
         span, outputs = self.effect.span, posterior.outputs
         vectors = np.kron(self.basis, np.linalg.qr(contrast_matrix(outputs))[0])
         before, after = span.start * outputs, len(posterior.vector) - span.stop * outputs
         return np.pad(vectors, [(before, after), (0, 0)])
+
+
+def without_aliased(means: list[LevelMeans], posterior: Posterior) -> Iterator[LevelMeans]:
+    """Each with an orthonormal basis of only the effects that no earlier term can take over.
+
+    The means of age are aliased, for example, if a column for the visit explains its changes.
+    """
+    added = np.zeros((len(posterior.vector), 0))  # what earlier means add, as in `MundlakPosterior`
+    contrasts = max(1, posterior.outputs - 1)
+    for of_effect in means:
+        if (basis := of_effect.basis).size:
+            entries = of_effect.entries(posterior)[
+                :, ::contrasts
+            ]  # of the first contrast
+            solved = posterior.solve(entries) + added @ (added.T @ entries)
+            variances, vectors = linalg.eigh(entries.T @ solved, basis.T @ basis)
+            ridge = posterior.penalty.diagonal[of_effect.effect.span.start * posterior.outputs]
+            aliased = vectors[:, 1 / variances - ridge < GRAM_TOL * (1 + ridge)]
+            # Keep the combinations of means that give no weight to the aliased ones.
+            kept = np.linalg.qr(vectors.T @ aliased, "complete")[0][:, aliased.shape[1] :]
+            factor = np.linalg.cholesky(kept.T * (1 / ridge - variances) @ kept)
+            added = np.hstack([added, solved @ (vectors @ kept @ np.linalg.inv(factor).T)])
+            basis = basis @ (vectors @ kept)
+        yield of_effect._replace(basis=basis)
 
 
 def level_means(rows: Rows, effects: list[RandomEffect], columns: Array) -> list[LevelMeans]:
@@ -181,8 +190,9 @@ class MundlakPosterior(Posterior):
 
     @property
     def root(self) -> Array:
-        function = self.penalty.function
-        return function.root if isinstance(function, AddedTerms) else self.vector[:, None][:, :0]
+        if isinstance(self.penalty.function, AddedTerms):
+            return self.penalty.function.root
+        return np.zeros((len(self.vector), 0))
 
     @cached_property
     def added(self) -> Array:

@@ -17,8 +17,8 @@ from scipy.interpolate import CubicHermiteSpline
 from minilearn.engine import Array, NotFiniteError, budgets
 from minilearn.solvers import Minimum
 from minilearn.tables.inference.joint_tests import Test, chi2_test
-from minilearn.tables.inference.likelihood import Likelihood
 from minilearn.tables.inference.random_effects import VARIATIONAL_TOL
+from minilearn.tables.inference.unshrunk import Likelihood
 
 TOL = 1e-6  # in log-likelihood, for each fit along the profile
 # The profile is measured in steps of this size in its signed root, as far as a 99.9% interval.

@@ -25,7 +25,7 @@ from scipy import sparse
 from minilearn.engine import Array, Batch, Rows, in_pieces, matrix
 from minilearn.tables.fitting.aliasing import GRAM_TOL
 from minilearn.tables.fitting.logistic import class_probabilities, logits, probabilities
-from minilearn.tables.inference.likelihood import Likelihood
+from minilearn.tables.inference.unshrunk import Likelihood
 
 TINY = np.finfo(float).tiny  # keeps 0 / 0 out of rows whose probability has rounded to 0 or 1
 

@@ -17,9 +17,9 @@ from minilearn.solvers import VISIBLE_MOVE
 from minilearn.tables.fitting.fit import Fit
 from minilearn.tables.fitting.logistic import contrast_matrix
 from minilearn.tables.inference.joint_tests import Test, many_levels_test, penalised_test, wald_test
-from minilearn.tables.inference.likelihood import NOT_COMPUTED, Likelihood, needs_sandwich
 from minilearn.tables.inference.profiles import likelihood_ratio_test, profiles_of
 from minilearn.tables.inference.sandwich import Sandwich
+from minilearn.tables.inference.unshrunk import NOT_COMPUTED, Likelihood, needs_sandwich
 from minilearn.tables.terms.effects import effect_grid
 
 MAX_JOINT = 200  # the most coefficients of one effect whose covariance is formed as a matrix
@@ -87,8 +87,7 @@ class Uncertainty:
     def _separating_terms(self) -> Array:
         """The terms but the intercept that the separating direction moves visibly."""
         direction = self.model.separating_direction()
-        if direction is None:
-            return np.zeros(len(self.columns), bool)
+        direction = self.model.separating_within_levels() + (0 if direction is None else direction)
         moves = self.terms @ direction.reshape(self.model.coefficients.shape) @ self.contrasts
         units = abs(self.terms[:, : self.fit.encoding.size]) @ (1 / self.fit.priors.scales)
         return (np.abs(moves).max(axis=1) > VISIBLE_MOVE * units) & (self.effects >= 0)

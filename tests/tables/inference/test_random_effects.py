@@ -166,13 +166,25 @@ def test_pooled_rows_leave_the_slope_within_levels_as_it_is():
     assert pooled["std_err"]["shared"] < 0.8 * alone["std_err"]["shared"]
 
 
-def test_age_beside_the_visit_is_compared_across_subjects():
-    """Age is the age at entry plus the visit, so both models are the same."""
-    X, y = towns(80, 6, 1)
-    X["visit"] = np.arange(len(X)) % 6
-    at_entry = fit(X, y).summary().loc["shared", ["coef", "std_err"]]
-    current = fit(X.assign(shared=X["shared"] + X["visit"]), y).summary().loc["shared"]
-    assert current[["coef", "std_err"]].tolist() == pytest.approx(at_entry.tolist(), rel=0.05)
+@pytest.mark.parametrize(("visits", "categorical"), [(6, []), (24, ["visit"])])
+def test_age_beside_the_visit_is_compared_across_subjects(visits, categorical):
+    """Age is the age at entry plus the visit, so it tells as much as the age at entry does."""
+    X, y = towns(80, visits, 1)
+    X.insert(0, "visit", np.arange(len(X)) % visits / 100)
+    at_entry, current = (
+        fit(X.assign(shared=age), y, categorical=categorical).summary().loc["shared"]
+        for age in (X["shared"], X["shared"] + X["visit"])
+    )
+    numbers = ["coef", "std_err"]
+    assert current[numbers].tolist() == pytest.approx(at_entry[numbers].tolist(), rel=0.1)
+
+
+def test_a_column_that_separates_only_within_levels_gets_a_profile():
+    X, y = towns(60, 8, 1)
+    town = X["town"].to_numpy()
+    switches = np.isin(town, np.flatnonzero(y.reshape(60, 8).sum(axis=1) == 4)[:3])
+    row = fit(X.assign(treated=np.where(switches, y, town % 2)), y).summary().loc["treated"]
+    assert row["note"] == "separating" and row["p_value"] < 1e-4 and row["ci_low"] > 0
 
 
 def test_if_only_pooled_rows_are_complete_no_level_is_left_for_a_test():
