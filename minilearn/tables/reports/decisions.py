@@ -87,11 +87,11 @@ class Evaluation:
     def __init__(self, measured: Scores, labels: Labels, positive: int, threshold: float) -> None:
         """`positive` is the positive class's number in `labels`. `measured` has it as class 1."""
         counts = measured.confusion if positive else measured.confusion[::-1, ::-1]
-        counts = counts.astype(int) if (counts == counts.round()).all() else counts
+        shown = counts.astype(int) if (counts == counts.round()).all() else counts
         classes = pd.Index(labels.classes, name="class")
-        self.confusion = pd.DataFrame(counts, classes.rename("true"), classes.rename("predicted"))
-        precision = counts.diagonal() / self.confusion.sum(axis=0)
-        recall = counts.diagonal() / self.confusion.sum(axis=1)
+        self.confusion = pd.DataFrame(shown, classes.rename("true"), classes.rename("predicted"))
+        with np.errstate(invalid="ignore"):  # a class that is never predicted has no precision
+            precision, recall = counts.diagonal() / [counts.sum(axis=0), counts.sum(axis=1)]
         rates = counts.sum(axis=1) / counts.sum()
         by_class = {"precision": precision, "recall": recall, "base_rate": rates}
         self.by_class = pd.DataFrame(by_class, classes)

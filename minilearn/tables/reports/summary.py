@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from textwrap import shorten
 from typing import Any
 
 import numpy as np
@@ -11,10 +10,11 @@ import pandas as pd
 
 from minilearn.engine import Array, listing
 from minilearn.tables.inference.inference import FIRTH, LIKELIHOOD
-from minilearn.tables.reports.results import WIDTH, Results, Summary, check_alpha, term_table, wald
+from minilearn.tables.reports.results import Results, Summary, check_alpha, term_table, wald
 from minilearn.tables.terms.kinds import MISSING, Indicator
 
 METHODS = {FIRTH: "Firth's estimates", LIKELIHOOD: "Maximum likelihood estimates"}
+COSTLIEST = 5  # the columns with missing values that the heading names
 
 
 def summary_table(results: Results, alpha: float, by: str) -> Summary:
@@ -116,10 +116,10 @@ def _attributes(results: Results, alpha: float, by: str) -> dict[str, Any]:
         lines.append(f"{rows:,} rows{sizes}{fit}.")
     if left_out := _plain(inference.left_out):
         costs = sorted(inference.missing.items(), key=lambda item: -item[1])
-        named = ", ".join(f"{encoding.names[i]!r} ({_plain(count):,})" for i, count in costs)
+        named = ", ".join(f"{encoding.names[i]!r} ({_plain(n):,})" for i, n in costs[:COSTLIEST])
+        named += f" and {len(costs) - COSTLIEST:,} more columns" if costs[COSTLIEST:] else ""
         cases = {t.case for t in encoding.terms if isinstance(t, Indicator) and t.missing == 0}
         cause = "missing or far-off" if cases - {MISSING} else "missing"
-        named = shorten(named, WIDTH)
         lines.append(f"{left_out:,} more rows are left out for {cause} values, in {named}.")
     lines.append(_method_line(results, check_alpha(alpha), by))
     if encoding.by_name and (unused := set(range(len(encoding.names))) - set(encoding.used)):

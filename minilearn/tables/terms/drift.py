@@ -68,12 +68,14 @@ class Baseline:
                 continue
             if not np.isfinite(cells).all():
                 refuse_infinity(block, first_row + rows.start, numbers.names(names))
-            widths = np.maximum(low[j] - cells, cells - high[j]) / (high - low)[j]
+            with np.errstate(over="ignore"):
+                widths = np.maximum(low[j] - cells, cells - high[j]) / (high - low)[j]
             kinds = np.isnan(widths), widths > 0, widths > LIMIT, widths > ABSURD
             counts += [np.bincount(j[kind], minlength=len(low)) for kind in kinds]
         tallies = list(self._tallies(values, numbers, counts))
         # The zeros of a sparse matrix are not counted, but they too may lie beyond the limits.
-        if self.clips and (counts[2].any() or is_sparse(values)):
+        has_far = counts[2].any() or (is_sparse(values) and np.clip(0, *self.limits).any())
+        if self.clips and has_far:
             values = clipped(values, self.limits)
         return values, bool(counts[0].any()), tallies
 

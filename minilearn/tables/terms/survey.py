@@ -30,8 +30,10 @@ from minilearn.tables.terms.numbers import Numbers, clipped
 
 KEY = "an identifier, by its name and values; rename it to use it"
 
-SAMPLE_ROWS = 4000  # for flags and fences. Curves take a large sample
+# The sample for flags and fences, usually and in a very wide table. Curves take a large sample.
+SAMPLE_ROWS, FEWEST_SAMPLE_ROWS = 4000, 200
 INFLATION = 3  # values beyond the fences are far if they multiply the standard deviation by this
+FAR_CODE_COUNT = 5  # far values get an indicator if this many lie on one side
 RAMPS, FEWEST_RAMPS = 20, 4  # the linear pieces of a curve, with plenty of room and with little
 FAR_OFF = 30  # standard deviations from 0, beyond which a column is centred to keep its digits
 
@@ -42,7 +44,7 @@ class Settings(NamedTuple):
     categorical: Any
     curves: Any  # True, False, or the columns that get a curve
     standardize: bool
-    min_count: Any  # a number, or None for the default
+    min_count: float | None
     max_levels: int | None
     reference: Any = None
     clips: bool = True  # False for maximum likelihood, which neither clips nor pools
@@ -58,8 +60,6 @@ class Survey(NamedTuple):
 
 def survey(data: TrainingRows, settings: Settings) -> Survey:
     """Decide what each column is, learn its terms, and read the training rows as cells."""
-    if settings.min_count is None:
-        settings = settings._replace(min_count=2 if settings.clips else 0)
     table, reasons = Table(data.rows.example), dict[int, str]()
     names, by_name = [table.name(i) for i in range(table.width)], table.names is not None
     numeric, counts, labels = _kinds_of_columns(data.rows, table, settings, reasons)
@@ -69,11 +69,12 @@ def survey(data: TrainingRows, settings: Settings) -> Survey:
     rows = data.rows.map(partial(_read_cells, list(numeric), readings, categories))
 
     fits_in_memory = budgets.MEMORY_CELLS / 2 / (1 if is_sparse(table.X) else table.width)
-    sample_size = min(LARGE_SAMPLE_ROWS if curved else SAMPLE_ROWS, fits_in_memory)
+    wanted = LARGE_SAMPLE_ROWS if curved else SAMPLE_ROWS
+    sample_size = min(wanted, max(FEWEST_SAMPLE_ROWS, fits_in_memory))
     draw = partial(_draw, labels, sample_size / data.count)
     numbers = NumberSurvey(rows, {i: names[i] for i in numeric}, reasons, draw)
     numbers.flag_suspects(data.count)
-    far = numbers.far_values(settings.clips, settings.min_count)
+    far = numbers.far_values(settings.clips)
     curves = numbers.curves(curved, _room(settings, labels, categories)) if curved else []
     indicators = numbers.missing_values() + far
     for indicator in indicators:
@@ -145,7 +146,9 @@ def _categories(
     asked = settings.reference or {}
     references = dict(zip(_positions(table, list(asked), "reference"), asked.values()))
     named = set(_positions(table, settings.categorical, "categorical"))
-    min_count, categories = settings.min_count, {}
+    default_min_count = 2 if settings.clips else 0
+    min_count = default_min_count if settings.min_count is None else settings.min_count
+    categories = {}
     for i, counts in counted.items():
         # Levels beyond the limit are pooled. They are refused if the user has asked for them all.
         max_levels = settings.max_levels or (None if i in named or not min_count else MOST_LEVELS)
@@ -242,11 +245,8 @@ class NumberSurvey:
             for column in np.array([*self.columns, *codes], int)[leaks].tolist():
                 _note(self.flags, column, flags.LEAK)
 
-    def far_values(self, clips: bool, min_count: float) -> list[Indicator]:
-        """Flag far values and clip them to the usual range.
-
-        Those on one side get an indicator if they are as many as a level needs.
-        """
+    def far_values(self, clips: bool) -> list[Indicator]:
+        """Flag far values and clip them to the usual range. Those that recur get an indicator."""
         std = matrix(clipped(self.values, self.usual)).moments(self.sample.weights).std
         is_judged = self.is_useful & np.isfinite(self.usual[0]) & (std > 0)
         if not len(suspects := np.flatnonzero(is_judged & (self.moments.std > INFLATION * std))):
@@ -264,7 +264,7 @@ class NumberSurvey:
                 self.moments.mean[j], self.moments.squares[j] = moments.mean[k], moments.squares[k]
                 sides = zip((FAR_BELOW, FAR_ABOVE), beyond[:, k], self.fences[:, j])
                 for case, weight, fence in sides:
-                    if weight and weight >= min_count:
+                    if weight >= FAR_CODE_COUNT:
                         indicators.append(Indicator(column, case, weight / self.total, fence))
         self.values = clipped(self.values, self.bounds)
         return indicators
