@@ -96,7 +96,7 @@ class Module(Tree):
         """Run `forward`. The outermost call first turns a list or a frame into a checked array."""
         running = current.get()  # the forward pass that this thread is in, if any
         if running is None or not running.is_inside_forward:
-            return call_on_data(self, args, kwargs)  # starts a pass, and calls this again
+            return call_on_data(self, args, kwargs)  # starts a pass, and runs forward in it
         output = self.forward(*args, **kwargs)
         if running.calls is not None:  # a solver or the gradient checker is looking on
             running.calls.append(Call(self, args[0] if args else None, output))

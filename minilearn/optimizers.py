@@ -87,14 +87,15 @@ class RandomPerturbation(Optimizer):
     def __init__(self, scale: float | None = None, rng: Seed = None) -> None:
         self.scale = None if scale is None else check_amount("scale", scale)
         self.seed, self.rng = rng, np.random.default_rng(rng)
-        self.state = ModelState("width", first=0.1)  # the adapted size of the noise
+        self.state = ModelState("width", first=None)  # the adapted size of the noise
 
     def step(self, objective: Objective) -> float:
         objective, layout = objective.in_training(), objective.layout
         refusals.check_trainable(layout.trainable)
-        if self.state.is_new(layout.parameters):  # a new model gets the same noise as the first
-            self.rng = np.random.default_rng(self.seed)
         width, _ = self.state.of(layout.parameters)  # a variable that is kept for this model
+        if width.read() is None:  # a new model gets the same noise as the first
+            self.rng = np.random.default_rng(self.seed)
+            width.store(0.1)
         scale = width.read() if self.scale is None else self.scale
 
         best = layout.read()

@@ -156,9 +156,9 @@ def _key(argument: Any) -> Any:
     kind = type(argument)
     if argument is None or kind is float:
         return kind
-    if isinstance(argument, int | str | range):
+    if isinstance(argument, (int, str, range)):
         return kind, argument
-    if kind is dict or isinstance(argument, tuple | list):
+    if kind is dict or isinstance(argument, (tuple, list)):
         items = argument.items() if kind is dict else enumerate(argument)
         return kind, *[(name, _key(item)) for name, item in items]
     if not hasattr(kind, "shape"):

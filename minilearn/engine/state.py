@@ -39,16 +39,12 @@ class ModelState:
 
     __slots__ = ("by_parameter", "first", "key", "latest", "waiting")  # so that `jit` ignores them
 
-    def __init__(self, key: str, first: float, waiting: Any = None) -> None:
+    def __init__(self, key: str, first: float | None, waiting: Any = None) -> None:
         self.key, self.first = key, first
         self.by_parameter: WeakKeyDictionary[Any, tuple[Variable, Variable]] = WeakKeyDictionary()
         # For the model that was used last: its names and parameters, and what `of` returned.
         self.latest: tuple[list[Any], Variable, dict[str, Variable]] | None = None
         self.waiting: dict[str, dict[str, Any]] = waiting or {}  # from a checkpoint, not yet used
-
-    def is_new(self, parameters: Mapping[str, Any]) -> bool:
-        """Whether nothing is remembered about any of these parameters."""
-        return not self.waiting and not any(p in self.by_parameter for p in parameters.values())
 
     def of(self, parameters: Mapping[str, Any]) -> tuple[Variable, dict[str, Variable]]:
         """The variable for the model's number, and that for each parameter's dict by name."""
