@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from scipy.special import entr
@@ -115,6 +116,7 @@ class Search:
         self.objective.move_to(self.base_rates.ravel())
         self.summed_loss = self.null_loss  # over all rows and without the penalty, at the last fit
         self.hessian: Posterior | None = None
+        self._fitted: dict[Any, Minimum] = {}  # the last fit, by its strengths and tolerance
 
     def apply_priors(self) -> None:
         self.objective = self.objective.with_penalty(self.priors.penalty())
@@ -138,6 +140,9 @@ class Search:
 
     def converge(self, tol: float | None = ROUGH_TOL) -> Minimum:
         """Fit to within this fraction of the loss. None stands for the solver's default."""
+        key = *self.priors.strengths.astype(np.float32), self.priors.l1, tol
+        if key in self._fitted:
+            return self._fitted[key]
         self.apply_priors()
         objective, plan = self.objective, self.plan
         if not self.priors.is_likelihood:
@@ -151,6 +156,7 @@ class Search:
         self.last_point = self.coefficients  # at which the objective remembers its gradient
         loss = minimum.value - objective.penalty.value(minimum.vector)
         self.summed_loss, self.hessian = self.priors.total * loss, minimum.hessian
+        self._fitted = {key: minimum}
         return minimum
 
     def converge_within(self, log_likelihood: float) -> Minimum:
