@@ -1,2 +1,0 @@
-# SHIM
-from minilearn.tables.fitting.fit import Fit  # noqa: F401

@@ -1,2 +1,0 @@
-# SHIM
-from minilearn.tables.fitting.evidence import WEAKEST  # noqa: F401

@@ -1,2 +1,0 @@
-# SHIM
-from minilearn.tables.fitting.prior import SHARED  # noqa: F401
