@@ -17,8 +17,7 @@ from minilearn.solvers import VISIBLE_MOVE, Posterior, separating_direction
 from minilearn.tables.fitting import aliasing, monotone
 from minilearn.tables.fitting.evidence import NEGLIGIBLE_GAIN, maximise_evidence
 from minilearn.tables.fitting.leave_one_out import LeaveOneOut
-from minilearn.tables.fitting.pair_search import PairSearch
-from minilearn.tables.fitting.pairs import named_pairs
+from minilearn.tables.fitting.pairs import PairSearch, named_pairs
 from minilearn.tables.fitting.prior import SHARED, Search
 from minilearn.tables.reading.training_rows import TrainingRows
 from minilearn.tables.terms.effects import missing_indicators
