@@ -3,6 +3,7 @@
 Other packages import only the names below. docs/internals/solvers.md describes the methods.
 """
 
+# ruff: noqa: F401
 from minilearn.solvers.factors import unit_scales
 from minilearn.solvers.hessian import hessian_product
 from minilearn.solvers.optimizers import LBFGS, Newton
@@ -11,18 +12,3 @@ from minilearn.solvers.posterior import Posterior
 from minilearn.solvers.saturation import VISIBLE_MOVE, largest_move, separating_direction
 from minilearn.solvers.solver import Minimum, minimize
 from minilearn.solvers.steps import Point
-
-__all__ = [
-    "LBFGS",
-    "VISIBLE_MOVE",
-    "Minimum",
-    "Newton",
-    "Plan",
-    "Point",
-    "Posterior",
-    "hessian_product",
-    "largest_move",
-    "minimize",
-    "separating_direction",
-    "unit_scales",
-]

@@ -8,17 +8,19 @@ from typing import Any, Self
 
 import numpy as np
 
-from minilearn.engine import Array, Batch, Penalty, budgets
+from minilearn.engine import Array, Batch, InMemory, Penalty, budgets
 from minilearn.engine.autodiff import hvp
 from minilearn.objective import Objective
 from minilearn.solvers.factors import Cholesky, unit_scales
 from minilearn.solvers.plan import Plan
 from minilearn.solvers.structure import BlockLoss, input_scales
 
+ROUNDING = float(np.finfo(float).resolution)  # the relative error of a computed value
 MAX_ITERATIONS = 250  # of conjugate gradients, each of which is a pass over the rows
 FULL_ACCURACY = 1e-8  # of conjugate gradients, where the solution must be exact
 SADDLE_STEPS = 0.25 ** np.arange(6)  # the lengths tried from a saddle, in standardised units
-TYPICAL_CURVATURE = 0.2  # p (1 - p), the second derivative of a log loss, before it is measured
+
+Traces = dict[int, Callable[[Array], list[Array]]]  # Hessian-vector products, by block
 
 
 class Hessian:
@@ -39,9 +41,11 @@ class Hessian:
         self.objective, self.vector, self.penalty = objective, vector, objective.penalty
         self.free = ~self.penalty.is_at_edge(vector) if free is None else free
         self.plan, self.max_dense = plan, plan.max_dense if max_dense is None else max_dense
-        self.loss = BlockLoss.of(objective)
-        self.divisor = objective.rows.divisor(objective.loss.class_weights)  # of the mean loss
-        self.block_product = BlockProduct(self.loss, vector, objective.rows.widest)
+        # Conjugate gradients visit the same blocks many times. Keeping autograd's trace of each
+        # block halves their work, but takes memory for every layer's output on every row.
+        rows = objective.rows
+        may_keep = isinstance(rows, InMemory) and rows.shape[0] * rows.widest <= budgets.BLOCK_CELLS
+        self.traces: Traces | None = {} if may_keep else None
         self._measure()
 
     def _measure(self) -> None:
@@ -53,9 +57,9 @@ class Hessian:
         return len(self.vector) <= self.max_dense
 
     @property
-    def is_singular(self) -> bool:
-        """Whether it is only the damping that makes the matrix invertible."""
-        return False
+    def is_exact(self) -> bool:
+        """Whether `precondition` gives Newton's step, with no need for conjugate gradients."""
+        return self.is_formed
 
     def precondition(self, gradient: Array) -> Array:
         """`H^-1 gradient`, as nearly as it is known without a pass over the rows."""
@@ -74,8 +78,7 @@ class Hessian:
     def product(self, directions: Array) -> Array:
         """H times a vector, or times each column of a matrix, in one pass over the rows."""
         columns = directions.reshape(len(directions), -1) * self.free[:, None]
-        product = self.objective.rows.sum(partial(self.block_product, columns)) / self.divisor
-        product += self.penalty.product(self.vector, columns)
+        product = hessian_product(self.objective, self.vector, columns, self.traces)
         return (product * self.free[:, None]).reshape(directions.shape)
 
     def under(self, penalty: Penalty, free: Array | None = None) -> Self:
@@ -92,37 +95,12 @@ class Hessian:
         return other
 
 
-class BlockProduct:
-    """Multiplies by the Hessian of the summed loss of a block of rows.
-
-    Conjugate gradients visit the same blocks many times. So autograd's trace of a block is kept,
-    which halves the work. To bound the memory, traces are kept for only `BLOCK_CELLS / widest`
-    rows, where `widest` is the width of the widest layer.
-    """
-
-    def __init__(self, loss: BlockLoss, vector: Array, widest: int) -> None:
-        self.loss, self.vector, self.widest = loss, vector, widest
-        self.traces: dict[int, Callable[[Array], list[Array]]] = {}  # by the block's first row
-
-    def __call__(self, directions: Array, block: Batch) -> Array:
-        loss, layout = self.loss, self.loss.layout
-        times = self.traces.get(block.first_row) or hvp(
-            lambda arrays: loss.total(block, loss.forward(block, arrays)[0]),
-            layout.split(self.vector),
-        )
-        if (block.first_row + len(block.y)) * self.widest <= budgets.BLOCK_CELLS:
-            self.traces[block.first_row] = times
-        return np.array([layout.flat(times(direction)) for direction in directions.T]).T
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"traces": {}}
-
-
 class GeneralHessian(Hessian):
     """The Hessian of a model that is not linear. It is formed one column at a time, if at all."""
 
     def _measure(self) -> None:
-        self.centring, self.scales = input_scales(self.objective, self.vector, self.plan.structure)
+        layers = self.plan.input_layers
+        self.centring, self.scales = input_scales(self.objective, self.vector, layers)
         if self.is_formed:
             whole = self.under(self.penalty, np.ones_like(self.free))
             products = whole.product(self.centring.to_parameters(np.eye(len(self.vector))))
@@ -145,7 +123,7 @@ class GeneralHessian(Hessian):
         if self.is_formed:
             step[self.free] = self.factor.solve(gradient[self.free])
         else:
-            diagonal = TYPICAL_CURVATURE * self.scales**2 + self.penalty.diagonal
+            diagonal = self.scales**2 + self.penalty.diagonal
             known = self.free & (diagonal > 0)  # the weight of a constant column has no curvature
             step[known] = gradient[known] / diagonal[known]
         return self.centring.to_parameters(step)
@@ -166,12 +144,27 @@ class GeneralHessian(Hessian):
         return None
 
 
-def hessian_product(objective: Objective, vector: Array, directions: Array) -> Array:
+def hessian_product(
+    objective: Objective, vector: Array, directions: Array, traces: Traces | None = None
+) -> Array:
     """The Hessian of an objective at `vector`, times each column of `directions`."""
     rows = objective.rows
-    of_block = partial(BlockProduct(BlockLoss.of(objective), vector, rows.widest), directions)
+    of_block = partial(_block_product, BlockLoss.of(objective), vector, directions, traces)
     of_loss = rows.sum(of_block) / rows.divisor(objective.loss.class_weights)
     return of_loss + objective.penalty.product(vector, directions)
+
+
+def _block_product(
+    loss: BlockLoss, vector: Array, directions: Array, traces: Traces | None, block: Batch
+) -> Array:
+    traces = {} if traces is None else traces
+    if block.first_row not in traces:
+        traces[block.first_row] = hvp(
+            lambda arrays: loss.total(block, loss.forward(block, arrays)[0]),
+            loss.layout.split(vector),
+        )
+    times = traces[block.first_row]
+    return np.array([loss.layout.flat(times(direction)) for direction in directions.T]).T
 
 
 def conjugate_gradients(

@@ -46,7 +46,7 @@ class SecondOrder(Optimizer):
         self.release()  # a step that fails would leave the solver half changed
         vector = self._last_vector(objective)
         if solver and solver.point.vector is vector and solver.objective.rows is objective.rows:
-            solver.objective, solver.tol, solver.reason = objective, self.tol, None
+            solver.objective, solver.tol = objective, self.tol
             return solver
         solver = Solver(objective, Plan.of(objective), self.tol, self.method, self.memory)
         if vector is None:

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from minilearn.engine import Array, Batch, Rows, budgets, matrix
+from minilearn.engine.links import Link
 from minilearn.metrics import class_numbers
 from minilearn.objective import Objective
-from minilearn.solvers.structure import Structure, structure_of
+from minilearn.solvers.structure import InputLayer, trace_model
 
 # The default tolerance is tight unless passes over the rows are expensive. Below the loose one,
 # rounding can make any step fail.
@@ -43,7 +44,8 @@ class Plan:
     """
 
     rows: Rows
-    structure: Structure
+    input_layers: list[InputLayer]
+    link: Link | None  # the model's final sigmoid or softmax
     has_classes: bool  # the labels look like classes, so that a sample should be balanced
     is_linear: bool  # the Hessian is `X^T diag(h) X` plus a diagonal
     has_cheap_hessian: bool  # forming the Hessian costs about as much as a gradient does
@@ -56,35 +58,29 @@ class Plan:
     @staticmethod
     def of(objective: Objective) -> Plan:
         """Make it before giving the penalty a function whose curvature BFGS is to learn."""
-        plan = Plan.by_size(objective, structure_of(objective))
-        return replace(plan, **_overrides.get({}))
-
-    @staticmethod
-    def by_size(objective: Objective, structure: Structure) -> Plan:
-        """The plan for a model whose structure is known. It ignores `override`."""
         rows, parameters = objective.rows, objective.layout.size
         count = rows.shape[0]
-        is_linear = structure.is_linear and not objective.penalty.function
+        input_layers, is_linear, link = trace_model(objective)
+        is_linear = is_linear and not objective.penalty.function
         has_cheap_hessian = count * parameters**2 <= budgets.CHEAP_WORK
 
         max_dense = FEW_PARAMETERS
         if is_linear:
             # With more parameters than the Hessian's rank, conjugate gradients are faster.
-            max_rank = (count + 1) * structure.input_layers[0].weight.shape[1]
+            max_rank = (count + 1) * input_layers[0].weight.shape[1]
             max_dense = min(max(max_rank, FEW_PARAMETERS), budgets.DENSE_PARAMETERS)
 
-        rows_in_memory = (
-            budgets.MEMORY_CELLS * len(rows.head.y) // max(1, matrix(rows.head.x).cells)
-        )
-        max_sample_size = min(rows_in_memory, budgets.SAMPLE_ROWS)
+        cells_per_row = max(1, matrix(rows.head.x).cells // len(rows.head.y))
+        max_sample_size = min(budgets.MEMORY_CELLS // cells_per_row, budgets.SAMPLE_ROWS)
         sample_size = min(count // SAMPLE_RATIO, max_sample_size)
         is_too_small = sample_size < max(budgets.PILOT_ROWS, SAMPLE_RATIO * parameters)
         if is_too_small or has_cheap_hessian or not is_linear:
             sample_size = 0
 
-        return Plan(
+        plan = Plan(
             rows=rows,
-            structure=structure,
+            input_layers=input_layers,
+            link=link,
             has_classes=objective.loss.has_minimum is False,
             is_linear=is_linear,
             has_cheap_hessian=has_cheap_hessian,
@@ -94,6 +90,7 @@ class Plan:
             sample_size=sample_size,
             prefers_lbfgs=parameters > LBFGS_PARAMETERS and not sample_size,
         )
+        return replace(plan, **_overrides.get({}))
 
     @staticmethod
     @contextmanager

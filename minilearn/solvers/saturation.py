@@ -24,7 +24,6 @@ from minilearn.solvers.structure import BlockLoss, input_scales
 
 VISIBLE_MOVE = 1e-3  # a smaller change of a logit changes the odds by under 0.1%
 SATURATED_SLOPE = 1e-6  # as a fraction of the slope at a score of 0; a logit of about 14 has it
-PERFECT_LOSS = 1e-10  # a log loss below this has every row right
 MAX_START_LOGIT = 5  # the sigmoid's slope there is under 3% of its largest
 SHRINK_FACTOR = 10  # for the weights of a network's start, as often as it is needed
 
@@ -48,7 +47,7 @@ def unsaturated_start(objective: Objective, vector: Array, plan: Plan) -> Point:
 def _shrunk(objective: Objective, vector: Array, plan: Plan) -> Array:
     """A network's weights, made small enough. They cannot start at zero, which is a saddle."""
     # First read the weights as if they had been drawn for standardised columns.
-    centring, scales = input_scales(objective, vector, plan.structure)
+    centring, scales = input_scales(objective, vector, plan.input_layers)
     rescaled = centring.to_parameters(vector / np.where(scales > 0, scales, 1))
     if (np.abs(rescaled - vector) * scales > MAX_START_LOGIT * np.abs(vector).max()).any():
         vector = rescaled
@@ -97,23 +96,21 @@ def _relative(changes: Any, output: Output) -> Any:
     return changes - changes[np.arange(len(changes)), output.values.argmax(axis=1)][:, None]
 
 
-def may_separate(objective: Objective, plan: Plan) -> bool:
-    """Whether some weight is free to grow without end, under a loss that may reward it."""
-    if objective.loss.has_minimum or objective.penalty.function:
-        return False
+def find_separation(
+    objective: Objective, vector: Array, plan: Plan, sample: Objective
+) -> Array | None:
+    """`separating_direction`, which costs a Hessian, unless a quicker test rules separation out."""
     is_held = objective.penalty.is_held
-    if plan.is_linear:
-        return not is_held[plan.structure.input_layers[0].weight].all()
-    return not is_held.any()
-
-
-def beyond_rounding(vector: Array, plan: Plan) -> Array:
-    """The vector, doubled if rounding may have stopped its scores short of saturation.
-
-    A column far from 0 does that, because its scores are then differences of huge numbers.
-    """
-    shifts = [layer.offsets @ vector[layer.weight] for layer in plan.structure.input_layers]
-    return 2 * vector if any(np.abs(s).max() > 1 / SATURATED_SLOPE for s in shifts) else vector
+    cannot_grow = is_held[plan.input_layers[0].weight].all() if plan.is_linear else is_held.any()
+    if cannot_grow or objective.loss.has_minimum or objective.penalty.function:
+        return None
+    # A column far from 0 makes the scores differences of huge numbers. Rounding then stops them
+    # short of saturation, so the test looks further along the same direction.
+    shifts = [layer.offsets @ vector[layer.weight] for layer in plan.input_layers]
+    if any(np.abs(shift).max() > 1 / SATURATED_SLOPE for shift in shifts):
+        vector = 2 * vector
+    has_saturated_scores = count_moved(sample, vector, vector)[0]
+    return separating_direction(objective, vector, plan) if has_saturated_scores else None
 
 
 def separating_direction(objective: Objective, vector: Array, plan: Plan) -> Array | None:
@@ -128,7 +125,7 @@ def separating_direction(objective: Objective, vector: Array, plan: Plan) -> Arr
     unpenalised = squares.with_penalty(Penalty(np.zeros(len(vector))))
     gram = hessian_class(plan)(unpenalised, vector, plan, free)
     direction = vector * free
-    for _ in range(2):  # the second round removes what rounding left of the first
+    for _ in range(3):  # each round removes what rounding left of the one before
         direction = direction - gram.solve(gram.product(direction))
         # Rounding can add a huge multiple of a null vector, which would blur the other scores.
         direction /= max(1, np.abs(direction).max() / np.abs(vector).max())

@@ -19,10 +19,10 @@ import numpy as np
 from minilearn.engine import Array, budgets, single_threaded_blas
 from minilearn.objective import Objective
 from minilearn.solvers import saturation, steps
-from minilearn.solvers.hessian import FULL_ACCURACY, GeneralHessian, Hessian
+from minilearn.solvers.hessian import FULL_ACCURACY, ROUNDING, GeneralHessian, Hessian
 from minilearn.solvers.plan import LOOSE_TOL, SAMPLE_RATIO, TIGHT_TOL, Plan
 from minilearn.solvers.posterior import hessian_class
-from minilearn.solvers.steps import ROUNDING, InverseHessian, Point
+from minilearn.solvers.steps import InverseHessian, Point
 
 MEMORY = 20  # the most BFGS updates that are kept
 MIN_FALL = 4  # Newton keeps an expensive Hessian while each step divides the decrement by this
@@ -68,7 +68,8 @@ def minimize(
       line search never goes beyond the full step.
     """
     method = method or ("lbfgs" if plan.prefers_lbfgs else "newton")
-    solver = Solver(objective, plan, tol, method, MEMORY, direction)
+    solver = Solver(objective, plan, tol, method)
+    solver.rule = direction
     with numerical_settings(len(start)):
         solver.start(start, hessian)
         values: list[float] = []
@@ -110,26 +111,22 @@ class Solver:
     floor: float  # a smaller value is rounding error, beside the value at the start
     point: Point
     hessian: Hessian
+    reason: str | None
+    separating: Array | None = None
+    rule: DirectionRule | None = None
 
     def __init__(
-        self,
-        objective: Objective,
-        plan: Plan,
-        tol: float | None,
-        method: str,
-        memory: int = MEMORY,
-        rule: DirectionRule | None = None,
+        self, objective: Objective, plan: Plan, tol: float | None, method: str, memory: int = MEMORY
     ) -> None:
         self.objective, self.plan, self.penalty = objective, plan, objective.penalty
-        self.tol, self.method, self.memory, self.rule = tol, method, memory, rule
+        self.tol, self.method, self.memory = tol, method, memory
         self.hessian_class = hessian_class(plan)
-        self.reason: str | None = None
-        self.separating: Array | None = None
 
     def iterate(self) -> None:
         """Take one step. Then find the next step, with a new Hessian if one is due, or stop."""
-        start = self.point
-        flatness = steps.TIGHT if self.is_newton_step else steps.LOOSE
+        self.reason = None
+        start, was_newton_step = self.point, self.is_newton_step
+        flatness = steps.TIGHT if was_newton_step else steps.LOOSE
         is_capped = bool(self.rule) or not self.penalty.is_smooth
         self.point = steps.line_search(self.objective, start, self.step, flatness, is_capped)
         if self.point is not start:
@@ -137,30 +134,26 @@ class Solver:
             if self.penalty.is_smooth and step @ change > 0:  # at a kink the gradient jumps
                 self.pairs = [*self.pairs, (step, change)][-self.memory :]
             self._find_step()
-            self._review()
-        elif not self.is_newton_step:
+            self._review(was_newton_step)
+        elif not was_newton_step:
             self._measure()
         else:
             # Rounding can defeat the line search before the decrement reaches a tight tolerance.
-            is_near = self._has_converged(max(self.tolerance, LOOSE_TOL))
-            self._stop("converged" if is_near else "stalled")
+            self._stop("converged" if self._has_converged(LOOSE_TOL) else "stalled")
 
-    def _review(self) -> None:
+    def _review(self, was_newton_step: bool = False) -> None:
         """Stop if the fit has converged. Measure the Hessian if that is due, or to be sure."""
         is_small = self.decrements[-1] <= self.tolerance
-        if is_small and self._is_hessian_valid() and self._has_converged(self.tolerance):
+        if is_small and self._is_hessian_valid(was_newton_step) and self._has_converged():
             self._stop("converged")
             return
         if is_small or self._is_hessian_due():
             self._measure()
-        if self.is_newton_step and self._has_converged(self.tolerance):
+        negligible = max(TIGHT_TOL, ROUNDING * np.abs(self.point.vector).max())
+        if self.is_newton_step and self._has_converged():
             self._stop("converged")
-        elif (
-            self.decrements[-1] <= TIGHT_TOL
-            or is_small
-            or self.point.value < saturation.PERFECT_LOSS
-        ):
-            self._stop(None)
+        elif is_small or self.decrements[-1] <= negligible or 0 <= self.point.value <= TIGHT_TOL:
+            self._stop(None)  # so little is left to gain that there may be no minimum
 
     @property
     def tolerance(self) -> float:
@@ -198,9 +191,10 @@ class Solver:
         age = len(self.decrements) - 1  # the steps taken with this Hessian
         if not age:
             return False
-        if self.method == "lbfgs":  # it has no updates to go by under L1 or bounds
-            is_affordable = len(self.step) <= self.plan.max_dense
-            return (age >= self.memory and is_affordable) or not self.penalty.is_smooth
+        if not self.penalty.is_smooth and (self.method == "lbfgs" or not self.hessian.is_exact):
+            return True  # under L1 or bounds, there are no updates to improve a rough Hessian
+        if self.method == "lbfgs":
+            return age >= self.memory and len(self.step) <= self.plan.max_dense
         # A penalty's function has curvature that only the BFGS updates learn.
         is_cheap = self.plan.has_cheap_hessian and self.hessian.is_formed
         if not self.plan.is_linear or (is_cheap and not self.penalty.function):
@@ -246,35 +240,38 @@ class Solver:
 
     # Stopping
 
-    def _is_hessian_valid(self) -> bool:
+    def _is_hessian_valid(self, was_newton_step: bool = False) -> bool:
         """Whether a Hessian from an earlier point, or from a sample, can confirm convergence."""
-        return self.plan.is_linear and self.hessian.is_formed and not self._has_drifted()
+        if not self.plan.is_linear:
+            return False
+        # An exact Newton step squares the decrement, and a rough one divides it by about ten.
+        first = self.decrements[0]
+        expected = first * (first if self.hessian.is_exact else STEP_ACCURACY**2)
+        if was_newton_step and expected <= self.tolerance:
+            return True
+        return self.hessian.is_formed and not self._has_drifted()
 
-    def _has_converged(self, tol: float) -> bool:
-        """Whether the decrement is within `tol`, and does not hide a long way to go.
+    def _has_converged(self, tol: float = 0) -> bool:
+        """Whether the decrement is within tolerance, or `tol`, and does not hide a long way to go.
 
         The weight of a rare column, or of one with a far outlier, can be far from its optimum and
         yet have little to gain. So at a tight tolerance the step must also leave the scores alone.
         """
+        tol = max(tol, self.tolerance)
         if not self.decrements[-1] <= tol:
             return False
         if tol > LOOSE_TOL or self.objective.loss.has_minimum:
             return True
-        return not any(saturation.count_moved(self.hessian.objective, self.point.vector, self.step))
+        step = self.step
+        if not (self.hessian.is_formed or self.rule):  # a rough step can miss such a column
+            step = step - self.hessian.precondition(self.point.gradient)
+        return not any(saturation.count_moved(self.hessian.objective, self.point.vector, step))
 
     def _stop(self, reason: str | None) -> None:
         """Stop as "separable" if there is no minimum. Otherwise stop for `reason`, if any."""
-        objective, (vector, value, _) = self.objective, self.point
-        self.reason = reason
-        if not saturation.may_separate(objective, self.plan):
-            return
-        vector = saturation.beyond_rounding(vector, self.plan)
-        # The test costs a Hessian, so it is made only if the vector has saturated some score.
-        if saturation.count_moved(self.hessian.objective, vector, vector)[0]:
-            self.separating = saturation.separating_direction(objective, vector, self.plan)
-        is_perfect = objective.loss.has_minimum is False and value < saturation.PERFECT_LOSS
-        if is_perfect or self.separating is not None:
-            self.reason = "separable"
+        objective, vector, sample = self.objective, self.point.vector, self.hessian.objective
+        self.separating = saturation.find_separation(objective, vector, self.plan, sample)
+        self.reason = reason if self.separating is None else "separable"
 
     def try_last_step(self) -> tuple[Array, float]:
         """The vector and the value to report: those after `step`, if that step can end the fit.
@@ -332,12 +329,13 @@ class Solver:
     def _start_from_sample(self, vector: Array) -> bool:
         """Set out from the minimum of the plan's sample. Return whether that beats `vector`."""
         objective, plan = self.objective, self.plan
-        if self.method != "newton" or not plan.sample_size or len(vector) > plan.max_dense:
+        has_sample = 0 < plan.sample_size < objective.rows.shape[0] / 2
+        if self.method != "newton" or not has_sample or len(vector) > plan.max_dense:
             return False
         sample = plan.sampled(objective)
         # By Wilks' theorem, the sample's minimum is about this fraction above the true one.
         noise = len(vector) / sample.rows.shape[0]
-        rough = Solver(sample, Plan.by_size(sample, plan.structure), None, "newton")
+        rough = Solver(sample, Plan.of(sample), None, "newton")
         rough.start(vector)
         for _ in range(MAX_START_STEPS):
             if rough.reason or rough.decrements[-1] <= noise / SAMPLE_RATIO:

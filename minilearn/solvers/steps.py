@@ -6,25 +6,20 @@ The direction is `-B g`, where B is near the inverse Hessian and g is the gradie
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from minilearn.engine import Array, NotFiniteError, Penalty
 from minilearn.objective import Objective
-from minilearn.solvers.hessian import Hessian, conjugate_gradients
+from minilearn.solvers.hessian import ROUNDING, Hessian, conjugate_gradients
 
-# Wolfe's first condition: the value falls by this fraction of what the starting slope predicts.
-SUFFICIENT_DECREASE = 1e-4
-# His second: the slope flattens to this fraction of the starting slope. The tight value gets the
-# most out of a direction that cost a Hessian. All three are Nocedal and Wright's usual values.
+# Wolfe's curvature condition: a step flattens the slope to this fraction of the starting slope. The
+# tight value gets the most out of a direction that cost a Hessian. Both are Nocedal and Wright's.
 LOOSE, TIGHT = 0.9, 0.1
-MAX_TRIALS = 40  # enough to shrink a step by 30 orders of magnitude, and then to bisect
-MAX_GROWTH, MAX_SHRINK = 4, 10  # the factors by which the length may change between two trials
+MAX_FACTOR = 4  # by which the length of a step changes between two trials
 OVERSHOOT = 1.3  # the log loss flattens out, so a longer step aims past the secant's zero
-ROUNDING = float(np.finfo(float).resolution)  # the relative error of a computed value
-
-MIN_ENTERING = 10  # the entries that may always join the active set, so that it can start empty
 MAX_SOLVES = 30  # in one step under L1 or bounds, each of which factorises the Hessian again
 
 
@@ -61,25 +56,31 @@ class InverseHessian(NamedTuple):
         return np.apply_along_axis(self.times, 0, targets)
 
     def times(self, target: Array) -> Array:
-        hessian, target = self.hessian, target * self.hessian.free
-        if self.accuracy is None or (hessian.is_formed and not hessian.is_singular):
-            return self._two_loops(target)
+        hessian, guess = self.hessian, self._with_updates()
+        target = target * hessian.free
+        if self.accuracy is None or hessian.is_exact:
+            return guess(target)
         accuracies = self.accuracy, self.negligible
-        return conjugate_gradients(hessian.product, self._two_loops, target, *accuracies)[0]
+        return conjugate_gradients(hessian.product, guess, target, *accuracies)[0]
 
-    def _two_loops(self, target: Array) -> Array:
+    def _with_updates(self) -> Callable[[Array], Array]:
         """The two-loop recursion of L-BFGS (Nocedal and Wright, algorithm 7.4)."""
-        weights = []
-        for step, change in reversed(self.pairs):
-            weights.append(step @ target / (step @ change))
-            target = target - weights[-1] * change
-        result = self.hessian.precondition(target)
-        if self.pairs and not self.hessian.is_formed:  # scale the diagonal to fit the latest update
-            step, change = self.pairs[-1]
-            result *= step @ change / (change @ self.hessian.precondition(change))
-        for step, change in self.pairs:
-            result += (weights.pop() - change @ result / (step @ change)) * step
-        return result
+        updates, scale = [(step, change, step @ change) for step, change in self.pairs], 1.0
+        if updates and not self.hessian.is_formed:  # scale the diagonal to fit the latest update
+            _, change, curvature = updates[-1]
+            scale = curvature / (change @ self.hessian.precondition(change))
+
+        def times(target: Array) -> Array:
+            target, weights = target.copy(), []
+            for step, change, curvature in reversed(updates):
+                weights.append(step @ target / curvature)
+                target -= weights[-1] * change
+            result = scale * self.hessian.precondition(target)
+            for step, change, curvature in updates:
+                result += (weights.pop() - change @ result / curvature) * step
+            return result
+
+        return times
 
 
 def free_entries(penalty: Penalty, point: Point) -> Array:
@@ -95,7 +96,7 @@ def free_entries(penalty: Penalty, point: Point) -> Array:
     slopes = np.abs(point.gradient) * ~free
     if penalty.l1 is not None:  # an entry's slope and its penalty have the same units
         slopes /= np.where(penalty.l1 > 0, penalty.l1, 1)
-    steepest = np.argsort(-slopes)[: max(MIN_ENTERING, int(free.sum()))]
+    steepest = np.argsort(-slopes)[: free.sum() + 1]
     free[steepest[slopes[steepest] > 0]] = True
     return free
 
@@ -128,38 +129,27 @@ def active_set_step(point: Point, inverse: InverseHessian) -> Array:
 def line_search(
     objective: Objective, start: Point, direction: Array, flatness: float, is_capped: bool
 ) -> Point:
-    """A point `start + t * direction` that meets Wolfe's conditions, or else the lowest one found.
+    """A point `start + t * direction` that is lower than `start`, or else `start` itself.
 
-    The result is `start` if no step helps. If `is_capped`, t is at most 1.
+    The step shrinks until the value falls, or grows until it meets Wolfe's curvature condition. If
+    `is_capped`, t is at most 1.
     """
-    slope, penalty = float(start.gradient @ direction), objective.penalty
+    slope, error = float(start.gradient @ direction), ROUNDING * abs(start.value)
     if not -math.inf < slope <= 0:
         return start
-    error = ROUNDING * abs(start.value)
     # Losses are rarely negative, so a step that predicts a value far below 0 is too long.
-    t = min(1.0, MAX_GROWTH * abs(start.value) / -slope) if start.value and slope else 1.0
-    best, too_short, too_long = start, 0.0, math.inf
-    for _ in range(MAX_TRIALS):
-        point = trial_point(objective, penalty.clipped(start.vector + t * direction))
+    t = min(1.0, MAX_FACTOR * abs(start.value) / -slope) if start.value and slope else 1.0
+    best, may_grow = start, not is_capped
+    while True:
+        point = trial_point(objective, objective.penalty.clipped(start.vector + t * direction))
         if -slope <= 2 * error and point.value <= start.value + error:
             return point  # rounding hides the gain, but the step may still lead off a plateau
-        if point.value <= min(best.value, start.value + SUFFICIENT_DECREASE * t * slope):
-            best, too_short = point, t
-            slope_left = point.gradient @ direction / slope if slope else 0
-            is_first_try = t <= 1 and too_long == math.inf
-            if (is_capped and t == 1) or slope_left <= (flatness if is_first_try else LOOSE):
-                break
+        if point.value < best.value:
+            best, slope_left = point, point.gradient @ direction / slope if slope else 0
+            if not may_grow or slope_left <= (flatness if t <= 1 else LOOSE):
+                return best
+            t /= max(1 - OVERSHOOT * slope_left, 1 / MAX_FACTOR)
+        elif best is start and -t * slope > error:
+            t, may_grow = t / MAX_FACTOR, False
         else:
-            too_long = t
-
-        if too_long == math.inf:
-            t /= max(1 - OVERSHOOT * slope_left, 1 / MAX_GROWTH)
-            t = min(t, 1) if is_capped else t
-        elif -t * slope <= error:
-            break  # rounding would hide whatever a shorter step gains
-        elif too_short:
-            t = (too_short + too_long) / 2
-        else:  # the minimum of the parabola with the starting value and slope, and this value
-            fraction = -slope * t / (2 * (point.value - start.value - slope * t))
-            t *= min(max(fraction, 1 / MAX_SHRINK), 0.5)
-    return best if best.value < start.value else start
+            return best  # the previous trial was better, or rounding hides a shorter step's gain

@@ -61,16 +61,11 @@ class InputLayer(NamedTuple):
     offsets: Array  # the median of each input that lies far from 0, and 0 for the others
 
 
-class Structure(NamedTuple):
-    """What one forward pass shows of a model. `link` is its final sigmoid or softmax, if any."""
+def trace_model(objective: Objective) -> tuple[list[InputLayer], bool, Link | None]:
+    """The input layers, whether the model is linear, and its final sigmoid or softmax, if any.
 
-    input_layers: list[InputLayer]
-    is_linear: bool  # one input layer gives the scores, and holds all trainable parameters
-    link: Link | None
-
-
-def structure_of(objective: Objective) -> Structure:
-    """Trace a forward pass on a few rows, to see which values depend on the parameters."""
+    It traces a forward pass on a few rows, to see which values depend on the parameters.
+    """
     layout, head, passes = objective.layout, objective.rows.head, []
     with np.errstate(all="ignore"):
         forward = partial(BlockLoss.of(objective).forward, head)
@@ -85,7 +80,7 @@ def structure_of(objective: Objective) -> Structure:
             weight, bias = indices.pop(layer.weight), indices.pop(layer.bias, None)
             layers.append(InputLayer(call, weight, bias, matrix(x).offsets()))
             is_linear = output is scores and not indices and len(layers) == 1
-    return Structure(layers, is_linear, link)
+    return layers, is_linear, link
 
 
 class Centring:
@@ -99,10 +94,10 @@ class Centring:
         self.shifts = []  # for each layer, the sparse matrix that gives `centre @ weight`
         for layer, centre in centres:
             if layer.bias is not None and centre.any():
-                values, *cells = map(
-                    np.ravel, np.broadcast_arrays(centre, layer.bias, layer.weight)
-                )
+                entries = np.broadcast_arrays(centre, layer.bias, layer.weight)
+                values, *cells = map(np.ravel, entries)
                 self.shifts.append(scipy.sparse.coo_array((values, cells), (size, size)))
+        self.transposes = [shift.T for shift in self.shifts]
 
     def to_parameters(self, step: Array) -> Array:
         """Turn a step in the centred variables, or a matrix of steps, into the parameters."""
@@ -112,20 +107,20 @@ class Centring:
 
     def to_centred(self, gradient: Any) -> Any:
         """Turn a gradient, or a matrix of gradients, into one by the centred variables."""
-        for shift in self.shifts:
-            gradient = gradient - shift.T @ gradient
+        for transposed in self.transposes:
+            gradient = gradient - transposed @ gradient
         return gradient
 
 
 def input_scales(
-    objective: Objective, vector: Array, structure: Structure
+    objective: Objective, vector: Array, layers: list[InputLayer]
 ) -> tuple[Centring, Array]:
     """The centring of the input layers, and the scale of the input that each parameter multiplies.
 
     The scale is a standard deviation, or a root mean square in a layer without a bias. It is 1 for
     the parameters of other layers.
     """
-    layers, centres, scales = structure.input_layers, [], np.ones(len(vector))
+    centres, scales = [], np.ones(len(vector))
     of_block = partial(_input_moments, BlockLoss.of(objective), layers, vector)
     for layer, moments in zip(layers, objective.rows.sum(of_block) if layers else ()):
         centres.append((layer, moments.mean[:, None]))

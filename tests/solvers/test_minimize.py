@@ -101,6 +101,19 @@ def test_a_rare_column_that_separates_is_the_direction(any_plan):
     assert np.flatnonzero(np.abs(result.separating) > 1e-3).tolist() == [6]
 
 
+@pytest.mark.parametrize("choices", [EXPENSIVE, {"max_dense": 0}], ids=str)
+@pytest.mark.parametrize("sentinel", [1e14, -1e22])
+def test_no_path_calls_a_column_hidden_by_a_sentinel_converged(choices, sentinel):
+    for seed in range(8):
+        X, y = noisy_rows(50, 3, seed)
+        optimum = newton_by_hand(X[1:], y[1:], 0)
+        X[0, 0], y[0] = sentinel, optimum[0] * sentinel > 0
+        with Plan.override(**choices):
+            objective, plan = problem(X, y)
+            result = minimize(objective, np.zeros(4), plan)
+        assert result.reason != "converged" or result.vector == pytest.approx(optimum, abs=1e-3)
+
+
 def test_a_start_within_the_tolerance_takes_no_step():
     objective, plan = problem(l2=0.01)
     optimum = newton_by_hand(X, y, 0.01)

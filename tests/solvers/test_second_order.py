@@ -201,7 +201,7 @@ def test_a_far_row_is_not_separation(optimizer, far):
 
 
 @pytest.mark.parametrize("l2", [0, 1e-9])
-@pytest.mark.parametrize("sentinel", [1e11, 1e15, -1e16, 1e18])
+@pytest.mark.parametrize("sentinel", [1e11, 1e15, -1e16, 1e18, 1e22])
 @pytest.mark.parametrize(("rows", "seed"), [(2000, 0), (50, 1), (300, 2)])
 def test_a_sentinel_cell_does_not_hide_its_column(optimizer, l2, sentinel, rows, seed):
     X, y = noisy_rows(rows, 3, seed)
