@@ -26,8 +26,10 @@ MIN_AGREEMENT = 10
 SPLIT_WEIGHT = 1 / 40
 # With fewer distinct rows, as in a truth table, every row will come again and repeats are honest.
 MIN_DISTINCT_ROWS = 30
-# Repeats are left alone unless they inflate the evidence by this factor more than chance would. The
-# second is for plain maximum likelihood, which users compare with other tools' frequency weights.
+# So are rows that are equal up to this many times as often as independent columns would be.
+CHANCE_FACTOR = 2
+# Copies are left alone unless they overstate the evidence by this factor. The second limit is for
+# weights under plain maximum likelihood, which users compare with other tools' frequency weights.
 MAX_DESIGN_EFFECT, MAX_LIKELIHOOD_DESIGN_EFFECT = 1.25, 10
 
 
@@ -59,8 +61,8 @@ def without_copies(data: TrainingRows, survey: Survey, is_likelihood: bool) -> T
     def are_copies(repeats: Array, chance: float) -> bool:
         """Labels that the cells decide never disagree either, but those rows recur by chance."""
         inflation = design_effect(np.bincount(classes, repeats), np.bincount(classes, repeats**2))
-        is_unlikely = inflation > limit * (1 + chance * repeats.sum())
-        return is_unlikely and _never_disagree(hashes, classes, repeats)
+        is_unlikely = repeats @ (repeats - 1) > CHANCE_FACTOR * chance * repeats.sum() ** 2
+        return inflation > limit and is_unlikely and _never_disagree(hashes, classes, repeats)
 
     sets = _numbered(hashes, classes, clusters, weights > 0)
     merged = _merged(weights, sets)
@@ -105,7 +107,8 @@ def _collision_probability(cells: Cells, hashes: Array, classes: Array, repeats:
     label about as often as neighbouring values do. If they disagree far less, a number that only
     one distinct row has is taken for a measurement, which does not recur by chance.
     """
-    order = np.lexsort([classes, hashes, np.ravel(cells.numbers.sum(axis=1))])
+    sums = np.ravel(cells.numbers.sum(axis=1))
+    order = np.lexsort([classes, hashes, sums, *cells.codes.values()])
     are_equal = (np.diff(hashes[order]) == 0)[np.diff(classes[order]) != 0]  # where labels change
     is_measured = np.sum(~are_equal) > MIN_AGREEMENT * (np.sum(are_equal) + 0.5)
 

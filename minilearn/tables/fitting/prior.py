@@ -145,7 +145,7 @@ class Search:
             return self._fitted[key]
         self.apply_priors()
         objective, plan = self.objective, self.plan
-        if not self.priors.is_likelihood:
+        if plan.has_cheap_hessian and not self.priors.is_likelihood:
             plan = replace(plan, has_cheap_hessian=False)  # under a prior, an old Hessian serves
         method = "newton" if self.priors.is_likelihood else None
         start, steps = objective.vector(), self.epochs
