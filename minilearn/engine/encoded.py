@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -75,6 +74,12 @@ class Encoded(Matrix):
         transform = scipy.sparse.block_diag([self.transform, identity], "csr")
         tensors = np.pad(self.tensors, (0, columns.shape[1]))
         return Encoded(self.numbers, basis, transform, self.exclusive, tensors)
+
+    def after(self, added: Callable[[Any], Array]) -> Encoded:
+        """With the dense columns `added(rows)` put first."""
+        numbers = np.hstack([added(self), self.numbers])
+        exclusive = [c + numbers.shape[1] - self.numbers.shape[1] for c in self.exclusive]
+        return Encoded(numbers, self.basis, self.transform, exclusive, self.tensors)
 
     def stack(self, parts: Sequence[Encoded]) -> Encoded:
         numbers = np.concatenate([part.numbers for part in parts])
@@ -181,7 +186,7 @@ class Deferred(Encoded):
         return self.build(slice(None)).sparse()
 
     def with_columns(self, added: Callable[[Any], Any]) -> Encoded:
-        return Deferred(partial(self._rows_with, added), self.shape[0])
+        return Deferred(lambda rows: self.build(rows).with_columns(added), self.shape[0])
 
-    def _rows_with(self, added: Callable[[Any], Any], rows: slice | Array) -> Encoded:
-        return self.build(rows).with_columns(added)
+    def after(self, added: Callable[[Any], Array]) -> Encoded:
+        return Deferred(lambda rows: self.build(rows).after(added), self.shape[0])

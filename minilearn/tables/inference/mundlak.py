@@ -8,7 +8,7 @@ Integrating g out leaves the usual ridge on b, except that it all but vanishes a
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
@@ -98,9 +98,7 @@ def without_aliased(means: list[LevelMeans], posterior: Posterior) -> Iterator[L
     contrasts = max(1, posterior.outputs - 1)
     for of_effect in means:
         if (basis := of_effect.basis).size:
-            entries = of_effect.entries(posterior)[
-                :, ::contrasts
-            ]  # of the first contrast
+            entries = of_effect.entries(posterior)[:, ::contrasts]  # of the first contrast
             solved = posterior.solve(entries) + added @ (added.T @ entries)
             variances, vectors = linalg.eigh(entries.T @ solved, basis.T @ basis)
             ridge = posterior.penalty.diagonal[of_effect.effect.span.start * posterior.outputs]
@@ -132,6 +130,17 @@ def _level_sums(effects: list[RandomEffect], columns: Array, block: Batch) -> tu
         squares = np.append(weights @ dense**2, weights @ others**2)
         totals.append((levels.sum(axis=1), sums, squares))
     return tuple(totals)
+
+
+def with_means(means: Sequence[LevelMeans], batch: Batch) -> Batch:
+    """The batch with the means of each row's levels as its first columns, as in the textbook."""
+
+    def columns(x: Any) -> Array:
+        return np.hstack([each.effect.indicators(x) @ each.basis for each in means])
+
+    if isinstance(batch.x, Encoded):
+        return batch._replace(x=batch.x.after(columns))
+    return batch._replace(x=np.hstack([columns(batch.x), batch.x]))
 
 
 def with_pool_slopes(means: list[LevelMeans], batch: Batch) -> Batch:

@@ -227,7 +227,7 @@ class Likelihood:
     ) -> None:
         """The objective's penalty holds some coefficients, and gives some a prior."""
         self.objective, self.rows, self.fractions = objective, objective.rows, fit.labels.fractions
-        self.jeffreys = _jeffreys(fit, objective, plan, start, means)
+        self.jeffreys = _jeffreys(fit, objective, plan, start)
         self.plan = self.jeffreys.plan if self.jeffreys else replace(plan, sample_size=0)
         vector, ridge = start.ravel(), objective.penalty.diagonal
         posterior = self.posterior_at(vector)
@@ -238,6 +238,10 @@ class Likelihood:
         self.means = list(without_aliased(means, posterior))
         reliefs = [of_effect.relief(posterior) for of_effect in self.means]
         self.relief = np.hstack([np.zeros((len(vector), 0)), *reliefs])
+        # A few means on many rows add too little bias for Firth's penalty to need them.
+        count = sum(of_effect.basis.shape[1] for of_effect in self.means)
+        if self.jeffreys and count > BIASING_DF * self.rows.total**0.5:
+            self.jeffreys = Jeffreys(fit, objective, self.plan, self.means)
         spans = [of_effect.effect.span for of_effect in means]
         self.variational = self._variational(spans, start) if means else None
         penalty = self._penalty(ridge, self.jeffreys, self.variational)
@@ -313,7 +317,7 @@ class Likelihood:
 
     def posterior_at(self, vector: Array) -> MundlakPosterior:
         """The Laplace approximation, without the curvature of Firth's penalty, as in logistf."""
-        if self.jeffreys and self.jeffreys.max_dense is None:
+        if self.jeffreys and self.jeffreys.max_dense is None and not self.jeffreys.means:
             # Firth's penalty has already computed the whole information matrix, so reuse that.
             return self.jeffreys.at(vector).information.under(self.objective.penalty)
         return MundlakPosterior(self.plan.sampled(self.objective), vector, self.plan)
@@ -347,27 +351,25 @@ class Likelihood:
         vector = self.posterior.vector
         pull = self.posterior.prior_times(vector[:, None])[:, 0] / self.rows.total
         step = self.posterior.solve(self.relief @ (pull @ self.relief))
-        is_far = self.jeffreys.free & (np.abs(step) * self.jeffreys.units > FINITE_STEP)
+        last = slice(-len(vector), None)  # without the entries for the means
+        is_far = self.jeffreys.free[last] & (np.abs(step) * self.jeffreys.units[last] > FINITE_STEP)
         return step * is_far
 
 
-def _jeffreys(
-    fit: Fit, objective: Objective, plan: Plan, start: Array, means: list[LevelMeans]
-) -> Jeffreys | None:
+def _jeffreys(fit: Fit, objective: Objective, plan: Plan, start: Array) -> Jeffreys | None:
     """Firth's penalty, on the plan's sample unless a few extreme rows would decide a variance."""
     if fit.priors.is_likelihood:
         return None
-    numbers, count = fit.encoding.numbers, sum(of_effect.basis.shape[1] for of_effect in means)
+    numbers = fit.encoding.numbers
     if plan.sample_size and not needs_sandwich(fit):
-        jeffreys, columns = Jeffreys(fit, objective, plan, count), np.arange(len(numbers.columns))
+        jeffreys, columns = Jeffreys(fit, objective, plan), np.arange(len(numbers.columns))
         sample = jeffreys.objective.rows
         moments = sample.sum(lambda b: matrix(matrix(b.x).columns(columns)).moments(b.weights))
         usual = min(2 * objective.penalty.movable.sum() / sample.shape[0], MAX_MISMATCH)
-        usual += 2 * count / sample.shape[0]  # the means' part, which marks no row as extreme
         is_typical = np.allclose(moments.std, numbers.std * numbers.factor, MAX_MISMATCH, 0)
         if is_typical and jeffreys.at(start.ravel()).leverage < usual + MAX_LEVERAGE:
             return jeffreys
-    return Jeffreys(fit, objective, replace(plan, sample_size=0), count)
+    return Jeffreys(fit, objective, replace(plan, sample_size=0))
 
 
 def _constrained_step(constraints: Array, point: Point, solve: Any) -> Array:
