@@ -44,9 +44,9 @@ class Jeffreys(AddedTerm):
         scales = np.concatenate([np.ones(self.means), priors.scales, added + 1])
         self.free, self.units = free.ravel(), priors.per_entry(scales, 1)
 
-        # If most columns are penalised, it is much quicker to measure only the others.
+        # It is quicker to measure only the free columns, unless the posterior can reuse them all.
         self.max_dense = None
-        if 2 * free.sum() < objective.penalty.movable.sum():
+        if means or 2 * free.sum() < objective.penalty.movable.sum():
             self.max_dense = free.any(axis=1).sum() * priors.outputs
 
     def evaluate(self, vector: Array) -> None:
