@@ -32,7 +32,7 @@ PROHIBITIVE_L1 = 1e75  # keeps every coefficient at 0, and has a finite square
 # Wide tables.
 MAX_KERNEL_LOGITS = 500  # the joint covariance of this many logits costs less than a fit does
 FLAT_PRIOR = 1e6  # times a typical variance, stands in for the prior of an unpenalised coefficient
-PROBE_ACCURACY = 0.05  # of conjugate gradients and of the factor, well within the probe's noise
+PROBE_ACCURACY = 0.05  # of conjugate gradients; the quadratic form's error is its square
 PROBE_SEED = 0x9E3779B9  # an unusual one, since labels drawn from the same seed would equal it
 MAX_LOG_FACTOR = 30  # between a row's prior variance and its variance given the other rows
 
@@ -217,7 +217,7 @@ def _variances_by_probe(posterior: Posterior, rows: Batch, p: Array, fractions: 
     low, high = -MAX_LOG_FACTOR, MAX_LOG_FACTOR
     if not log_ratio(low) < 0 < log_ratio(high):
         return prior
-    return prior * np.exp(brentq(log_ratio, low, high, xtol=PROBE_ACCURACY))
+    return prior * np.exp(brentq(log_ratio, low, high, xtol=PROBE_ACCURACY**2))
 
 
 def _prior_variances(posterior: Posterior, outputs: int) -> Array:
