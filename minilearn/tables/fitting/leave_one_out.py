@@ -32,7 +32,8 @@ PROHIBITIVE_L1 = 1e75  # keeps every coefficient at 0, and has a finite square
 # Wide tables.
 MAX_KERNEL_LOGITS = 500  # the joint covariance of this many logits costs less than a fit does
 FLAT_PRIOR = 1e6  # times a typical variance, stands in for the prior of an unpenalised coefficient
-PROBE_ACCURACY = 0.05  # of conjugate gradients; the quadratic form's error is its square
+# Of conjugate gradients, for a Newton step and for the probe, whose result has the squared error.
+STEP_ACCURACY, PROBE_ACCURACY = 0.2, 0.05
 PROBE_SEED = 0x9E3779B9  # an unusual one, since labels drawn from the same seed would equal it
 MAX_LOG_FACTOR = 30  # between a row's prior variance and its variance given the other rows
 
@@ -61,13 +62,14 @@ class LeaveOneOut:
     def fit(self) -> LeftOut:
         """Fit under the search's current priors, and leave out each row in turn."""
         minimum, rows, priors = self.search.converge(), self.rows, self.search.priors
-        fitted_losses = logistic.log_losses(
-            logistic.logits(rows.x, self.search.coefficients), rows.y
-        )
-        correction = self.search.summed_loss - self.weights @ fitted_losses
-        # The last step helps, but under the lasso it may free terms that the Hessian lacks.
-        vector, posterior = minimum.vector if priors.l1 else minimum.refined, minimum.hessian
-        z = logistic.logits(rows.x, vector.reshape(-1, priors.outputs))
+        z = logistic.logits(rows.x, self.search.coefficients)
+        correction = self.search.summed_loss - self.weights @ logistic.log_losses(z, rows.y)
+        # A wide fit is rough, and its moves magnify any error in g. So take one more Newton step,
+        # unless that could cross the lasso's kinks.
+        vector, posterior = minimum.vector, minimum.hessian
+        if not (posterior.is_formed or priors.l1):
+            vector = vector - posterior.solve(minimum.gradient * posterior.free, STEP_ACCURACY)
+            z = logistic.logits(rows.x, vector.reshape(-1, priors.outputs))
         g = logistic.residuals(logistic.link(z), rows.y)
         # Leverages stay below 1 only if h is taken where Q was measured, which may be a step away.
         p = logistic.probabilities(rows.x, posterior.vector.reshape(-1, priors.outputs))
