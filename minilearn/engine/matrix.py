@@ -242,7 +242,10 @@ class Sparse(Matrix):
         return type(x)((x.data * weights.repeat(np.diff(x.indptr)), x.indices, x.indptr), x.shape)
 
     def squared(self) -> Any:
-        return self.x.multiply(self.x)
+        x = self.x
+        if not x.has_canonical_format:  # entries in one cell must add up before they are squared
+            return x.multiply(x)
+        return type(x)((x.data**2, x.indices, x.indptr), x.shape)
 
     def offsets(self) -> Array:
         """Only a column that is mostly nonzero can have a median other than 0."""
