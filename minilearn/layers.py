@@ -64,7 +64,7 @@ class Sigmoid(Module):
     static_graph = True
 
     def forward(self, z: Any) -> Any:
-        # This is sigmoid(z). It also notes z beside the result, where `logits_of` looks it up.
+        # This returns sigmoid(z), and remembers z so that BCELoss can avoid log(0).
         return apply_link(sigmoid, z)
 
 

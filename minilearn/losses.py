@@ -37,7 +37,7 @@ class Loss:
     takes: ClassVar[str | None] = None  # the output is "probabilities", "scores" or "values"
     labels: ClassVar[str | None] = None  # `forward` gets classes as "one_hot" rows or "indices"
     multilabel: ClassVar[bool] = False  # each output is a label of its own, not one of k classes
-    has_minimum: ClassVar[bool | None] = None  # False if it falls for ever as a score grows
+    has_minimum: ClassVar[bool | None] = None  # False if a larger score can always lower it
     complement: ClassVar[str | None] = None  # the name of 1 - loss, such as "accuracy"
     static_graph: ClassVar[bool] = False  # True lets the trainer compile it, as for a module
 
@@ -93,8 +93,8 @@ class BCELoss(Loss):
         self.pos_weight = refusals.class_weights("pos_weight", pos_weight)
 
     def forward(self, p: Any, y: Array) -> Any:
-        # p rounds to 1 long before the gradient vanishes. So if a Sigmoid made p, and noted its
-        # input z, the same formula is computed as log(1 + exp(z)) - y z. Its derivative is p - y.
+        # p rounds to 1 long before the gradient vanishes. So if a Sigmoid made p, and remembered
+        # its input z, the same loss is computed as log(1 + exp(z)) - y z. Its derivative is p - y.
         if (z := logits_of(p, sigmoid)) is not None:
             return self._from_logits(z, y)
         refusals.check_probabilities(p, y, "Sigmoid")

@@ -8,6 +8,9 @@ The core is six files. Read them in this order:
     objective.py   the loss over the data, and its gradient from autograd
     optimizers.py  how the parameters are updated
     trainer.py     the loop that repeats the update, and calls the callbacks
+
+On a first reading, skip `refusals` and `validation`, which check arguments and return them as
+arrays, and `engine/`, which keeps the books and makes things fast.
 """
 
 from __future__ import annotations
@@ -93,7 +96,7 @@ class Module(Tree):
         raise NotImplementedError(f"{type(self).__name__} must define forward(self, x).")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Run `forward`. The outermost call first turns a list or a frame into a checked array."""
+        """In effect, `return self.forward(x)`. The outermost call first makes x a checked array."""
         running = current.get()  # the forward pass that this thread is in, if any
         if running is None or not running.is_inside_forward:
             return call_on_data(self, args, kwargs)  # starts a pass, and runs forward in it

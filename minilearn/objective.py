@@ -65,7 +65,7 @@ def batch_loss_and_gradient(model: Module, loss: Loss, batch: Batch) -> tuple[An
 class Objective:
     """What an optimizer minimises: the weighted mean loss of a model over rows, plus a penalty.
 
-        sum(w * loss) / sum(w) + l2 / 2 * sum(weight²) + l1 * sum(|weight|) + penalty(parameters)
+        average(loss, sample_weight) + l2 / 2 * sum(weight²) + l1 * sum(|weight|) + penalty(...)
 
     `value` and `gradient` are those of the model as it is. `value_at` and `slope_at` are those of
     any flat vector of parameters, which an optimizer can try before it calls `move_to`.
@@ -77,9 +77,10 @@ class Objective:
     (4.0, {'weight': array([[4.]])})
     """
 
-    mode: Mode | None = None  # set by `in_training`, to the random layers' seeds for one step
+    # A Mode says whether dropout is on, and with which seeds. `in_training` sets one for a step.
+    mode: Mode | None = None
     is_batch = False  # whether the rows are a minibatch of a larger objective's
-    _masks = b"", TRAINING  # the parameters at which `_trial_mode` last drew seeds, and its result
+    _last_trial = b"", TRAINING  # the parameters at which `_trial_mode` last drew seeds, and those
 
     def __init__(
         self,
@@ -160,6 +161,7 @@ class Objective:
         Large data is summed in blocks, on several threads or on a Dask cluster.
         """
         validation.match_columns(self)
+        # of_block(batch) is function(model, loss, batch), with the parameters set to `values`.
         of_block = partial(self.on_block(function), layout, self.loss, values, mode)
         return self.rows.mean(of_block, values, self.loss.class_weights)
 
@@ -178,9 +180,9 @@ class Objective:
     def _trial_mode(self, layout: Layout) -> Mode:
         """Dropout keeps its masks until the model moves, so that trial points can be compared."""
         position = layout.read().tobytes() if layout.random_layers else b""
-        if position != self._masks[0]:
-            self._masks = position, layout.training_mode()
-        return self._masks[1]
+        if position != self._last_trial[0]:
+            self._last_trial = position, layout.training_mode()
+        return self._last_trial[1]
 
     def replace(self, **attributes: Any) -> Self:
         """A copy of this objective with other values for some attributes, such as `rows`."""

@@ -92,11 +92,11 @@ class RandomPerturbation(Optimizer):
     def step(self, objective: Objective) -> float:
         objective, layout = objective.in_training(), objective.layout
         refusals.check_trainable(layout.trainable)
-        width, _ = self.state.of(layout.parameters)  # a variable that is kept for this model
-        if width.read() is None:  # a new model gets the same noise as the first
+        noise_size, _ = self.state.of(layout.parameters)  # a variable that is kept for this model
+        if noise_size.read() is None:  # a new model gets the same noise as the first
             self.rng = np.random.default_rng(self.seed)
-            width.store(0.1)
-        scale = width.read() if self.scale is None else self.scale
+            noise_size.store(0.1)
+        scale = noise_size.read() if self.scale is None else self.scale
 
         best = layout.read()
         best_loss = objective.value_at(best)  # measured afresh, since the batch may be another
@@ -108,12 +108,12 @@ class RandomPerturbation(Optimizer):
 
         if loss < best_loss or (math.isnan(best_loss) and math.isfinite(loss)):
             objective.move_to(candidate)
-            width.store(scale * 1.4)
+            noise_size.store(scale * 1.4)
             return loss
-        if loss == best_loss:  # a plateau, so jump by half the size of the parameters
-            width.store(math.sqrt(np.square(best).sum() / best.size) / 2 or 2 * scale)
+        if loss == best_loss:  # a plateau, so the next noise is half as large as the parameters
+            noise_size.store(math.sqrt(np.square(best).sum() / best.size) / 2 or 2 * scale)
         else:
-            width.store(scale * 1.4**-0.25)  # four failures undo one success
+            noise_size.store(scale * 1.4**-0.25)  # four failures undo one success
         return best_loss
 
 
@@ -181,7 +181,7 @@ class GradientOptimizer(Optimizer, HasLiveRate):
 
     def rate(self, step: int) -> float:
         """The learning rate of this step."""
-        return self.lr_factor * named(learning_rate(self, step), "lr")
+        return self.lr_factor * named(learning_rate(self, step), "lr")  # its name in jit's source
 
     def decayed(self, parameter: Parameter, lr: float) -> Array:
         """The value that `update` starts from. Only `AdamW` changes it."""
@@ -218,7 +218,7 @@ class SGD(GradientOptimizer):
         return value - lr * direction, {"velocity": velocity}
 
 
-@partial(effect, example=0.5)  # compiled code calls this in each step
+@partial(effect, example=0.5)  # jit calls this at every step, and uses 0.5 while it records
 def learning_rate(optimizer: GradientOptimizer, step: int) -> float:
     rate = lr(step) if callable(lr := optimizer.lr) else lr
     return rate if type(rate) is float and 0 <= rate < math.inf else check_amount("lr", rate)

@@ -25,8 +25,8 @@ from minilearn.saving.checkpoint import Resumption
 class Trainer:
     """Trains `model` on `loss` with any optimizer. `rng` shuffles the batches.
 
-    A callback is an object with any of the methods `on_fit_start`, `on_step_end`, `on_epoch_end`
-    and `on_fit_end`. Each is given the `Run`, which holds the state of the fit.
+    A callback subclasses `Callback`, and defines any of `on_fit_start`, `on_step_end`,
+    `on_epoch_end` and `on_fit_end`. Each is given the `Run`, which holds the state of the fit.
 
     >>> from minilearn import SGD, BCELoss, Linear, Sequential, Sigmoid
     >>> model = Sequential(Linear(1, rng=0), Sigmoid())
@@ -97,14 +97,16 @@ class Trainer:
         """`fit`, given objectives. A checkpoint resumes only a run with the same `setup`."""
         check_metrics(self.metrics.values(), objective)
         refusals.warn_unless_proximal(self.optimizer, objective)
-        # This swaps in compiled versions of the objectives and of training_step. They give the same
-        # results in less time, so the code below does exactly what it says.
-        objective, validation, step = acceleration.of(self, objective, validation, training_step)
+        # For speed, the operations of `training_step` and of the objectives may be recorded once
+        # and then replayed. The results are the same.
+        objective, validation, train = acceleration.of(self, objective, validation, training_step)
         run = Run(self, objective, validation, epochs, batch_size, tol, setup)
-        self._train(run, step, None if resume is None else Resumption(resume, run))
+        self._run_epochs(run, train, None if resume is None else Resumption(resume, run))
         return run
 
-    def _train(self, run: Run, step: Callable[..., float], checkpoint: Resumption | None) -> None:
+    def _run_epochs(
+        self, run: Run, train: Callable[..., float], checkpoint: Resumption | None
+    ) -> None:
         history, started = self.history, []
         history.stop_reason = history.restored_epoch = self.optimizer.stop_reason = None
         try:
@@ -116,10 +118,10 @@ class Trainer:
             if checkpoint:
                 checkpoint.restore(run)
             while run.epoch < run.last_epoch and not history.stop_reason:
-                self._train_epoch(run, step)
+                self._run_epoch(run, train)
                 for callback in run.callbacks:
                     callback.on_epoch_end(run)
-            run.stop("epochs")
+            run.stop("epochs")  # an earlier reason is kept
         except BaseException as error:
             history.stop_reason = "error" if isinstance(error, Exception) else "interrupted"
             raise
@@ -128,13 +130,13 @@ class Trainer:
             for callback in started:
                 callback.on_fit_end(run)
 
-    def _train_epoch(self, run: Run, step: Callable[..., float]) -> None:
+    def _run_epoch(self, run: Run, train: Callable[..., float]) -> None:
         run.epoch += 1
         layout = run.objective.layout
         last_finite = layout.read()
         try:
             for batch in run.objective.batches(run.batch_size, self.rng):
-                run.record_step(step(self.optimizer, batch))  # `training_step`, which is below
+                run.record_step(train(self.optimizer, batch))  # `training_step`, which is below
                 for callback in run.callbacks:
                     callback.on_step_end(run)
                 if self.optimizer.stop_reason:

@@ -158,9 +158,9 @@ class Matrix:
 
     def offsets(self) -> Array:
         """The median of each column that lies far from 0, such as a timestamp, and otherwise 0."""
-        middle = len(self.x) // 2
-        median = np.sort(self.x, axis=0)[middle]
-        deviation = np.sort(np.abs(self.x - median), axis=0)[middle]
+        x = self.x[:: len(self.x) // 100 + 1]  # any typical value will do
+        median = np.sort(x, axis=0)[len(x) // 2]
+        deviation = np.sort(np.abs(x - median), axis=0)[len(x) // 2]
         return np.where(np.abs(median) > MAX_OFFSET * deviation, median, 0)
 
     def minus(self, offsets: Array) -> Any:

@@ -61,7 +61,8 @@ def without_copies(data: TrainingRows, survey: Survey, is_likelihood: bool) -> T
     def are_copies(repeats: Array, chance: float) -> bool:
         """Labels that the cells decide never disagree either, but those rows recur by chance."""
         inflation = design_effect(np.bincount(classes, repeats), np.bincount(classes, repeats**2))
-        is_unlikely = repeats @ (repeats - 1) > CHANCE_FACTOR * chance * repeats.sum() ** 2
+        sizes = np.bincount(_numbered(hashes), repeats)
+        is_unlikely = sizes @ (sizes - 1) > CHANCE_FACTOR * chance * sizes.sum() * (sizes.sum() - 1)
         return inflation > limit and is_unlikely and _never_disagree(hashes, classes, repeats)
 
     sets = _numbered(hashes, classes, clusters, weights > 0)
