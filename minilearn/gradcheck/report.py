@@ -193,7 +193,8 @@ def _repairs(
         worst = max(probes, key=lambda p: p.excess(p.along(g)) * (len(p.entries) == 1))
         is_worst = np.arange(x.size) == worst.entries[0]
         yield "is wrong in a single entry", np.where(is_worst, worst.slope, g)
-    for (kept, part), digits in product(parts, DIGITS):
+    # A single number is always some multiple of the right one, so only a round factor counts.
+    for (kept, part), digits in product(parts, DIGITS if indices.size > 1 else DIGITS[:1]):
         ratio = float(f"{1 / fit(g - kept, kept):.{digits}g}")
         mistake = f"is off by a constant factor: it is {ratio:.7g} times the right value{part}"
         if not tested.counts and ratio.is_integer() and ratio > 2:

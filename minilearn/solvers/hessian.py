@@ -176,7 +176,8 @@ def conjugate_gradients(
 ) -> tuple[Array, Any]:
     """Solve `H x = target` by preconditioned conjugate gradients.
 
-    It stops when the residual has shrunk by the factor `accuracy`, or its square is `negligible`.
+    It stops when `r @ precondition(r)`, for the residual r, is `negligible` or has shrunk by the
+    factor `accuracy**2`.
     Unlike SciPy's `cg`, it also stops at a direction without positive curvature, with an x that
     still leads downhill. It returns x, and that direction or None.
     """

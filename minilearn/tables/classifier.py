@@ -35,7 +35,7 @@ from minilearn.solvers import Newton
 from minilearn.tables import saved
 from minilearn.tables.encoder import TableEncoder, TakesTables
 from minilearn.tables.fitting import logistic
-from minilearn.tables.fitting.copies import without_copies
+from minilearn.tables.fitting.copies import with_copies_merged
 from minilearn.tables.fitting.fit import Fit
 from minilearn.tables.fitting.logistic import held_out_objective, linear_model
 from minilearn.tables.fitting.prior import MIN_STEPS, SHARED
@@ -145,13 +145,14 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         `weight_kind` is "counts" or "sampling". By default the weights and the rows decide, and
         copies of a row bring no extra evidence. `clusters` labels rows that are not independent.
         """
-        data = training_rows(rows_of(X, y, sample_weight, clusters), True, weight_kind)
-        copy = data.copied()
+        rows = rows_of(X, y, sample_weight, clusters)
+        data = training_rows(rows, labelled=True, weight_kind=weight_kind)
+        snapshot = data.copied()
         with single_threaded_blas():
-            found = self._fit(copy or data, weight_kind, validation, resume)
+            found = self._fit(snapshot or data, weight_kind, validation, resume)
             sizes = spreads(found.encoding, found.coefficients[:-1], found.objective.rows)
             # Rows that were not copied may be changed or freed by the user once `fit` returns.
-            inference = found if copy else Inference.of(found)
+            inference = found if snapshot else Inference.of(found)
         # One call sets everything, so that Ctrl-C leaves either the old model or the new one.
         self.__dict__.update(
             encoding_=found.encoding,
@@ -179,15 +180,16 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
             has_pairs=self.interactions is not None,
         )
         survey = take_survey(data)
-        if weight_kind != "counts" and (merged := without_copies(data, survey, is_likelihood)):
+        if weight_kind != "counts" and (merged := with_copies_merged(data, survey, is_likelihood)):
             data, survey = merged, take_survey(merged)
         self._warn_of_leaks(survey, data.count)
         labels = survey.labels
         assert labels is not None
         check_threshold(self.threshold, len(labels.classes))
 
-        training = [self.optimizer, self.batch_size, self.tol, self.callbacks, self.metrics]
-        needs_trainer = any([*training, validation, resume, epochs < MIN_STEPS])
+        settings = self.optimizer, self.batch_size, self.tol, validation, resume
+        needs_trainer = any(setting is not None for setting in settings)
+        needs_trainer |= bool(self.callbacks or self.metrics) or epochs < MIN_STEPS
         train = partial(self._train, labels, validation, resume) if needs_trainer else None
         return Fit(data, survey, self, l2, l1, train)
 

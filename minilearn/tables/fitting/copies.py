@@ -33,16 +33,17 @@ CHANCE_FACTOR = 2
 MAX_DESIGN_EFFECT, MAX_LIKELIHOOD_DESIGN_EFFECT = 1.25, 10
 
 
-def without_copies(data: TrainingRows, survey: Survey, is_likelihood: bool) -> TrainingRows | None:
+def with_copies_merged(
+    data: TrainingRows, survey: Survey, is_likelihood: bool
+) -> TrainingRows | None:
     """The rows under sampling weights if their repeats are copies, and otherwise None.
 
     The test is made of the repeats that integer weights claim, and then of the rows themselves.
     The first of each set of copies gets the weight of them all, and the others 0. Plain maximum
     likelihood takes the rows as they are, so there only the weights are judged.
     """
-    labels = survey.labels
+    labels, has_counts = survey.labels, data.has_counts  # `survey` holds the parsed columns
     assert labels is not None
-    has_counts = data.weight_kind == "counts" and data.total != data.count
     if is_likelihood and not has_counts:
         return None
     # A small sample clears most tables. If each row has a copy, it holds PILOT_ROWS / 2 such pairs.
@@ -68,7 +69,8 @@ def without_copies(data: TrainingRows, survey: Survey, is_likelihood: bool) -> T
     sets = _numbered(hashes, classes, clusters, weights > 0)
     merged = _merged(weights, sets)
     copies = np.count_nonzero(weights) - np.count_nonzero(merged)
-    # A table of counts lists each row once. If rows recur, chance cannot excuse their weights.
+    # A true table of counts lists each distinct row once, with a weight that chance can explain.
+    # If rows also recur, this is no such table, so the weights get no allowance for chance.
     are_sampled = has_counts and are_copies(weights, 0 if copies else chance)
     if is_likelihood or not are_copies(_merged(np.sign(weights), sets), chance):
         return data.as_sampled() if are_sampled else None

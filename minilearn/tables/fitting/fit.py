@@ -45,7 +45,8 @@ class Fit(Search):
         """`settings` is the classifier, which is only read. A penalty of None is to be chosen."""
         assert survey.labels is not None
         self.labels, self.contrasts = survey.labels, survey.labels.contrasts(settings.positive)
-        self.weight_kind, self.copies, encoding = data.weight_kind, data.copies, survey.encoding
+        self.weight_kind, self.has_counts = data.weight_kind, data.has_counts
+        self.copies, encoding = data.copies, survey.encoding
         signs = monotone.signs(settings.monotone, encoding, self.labels, settings.positive)
         _check_has_terms(encoding)
         searched = None
@@ -77,7 +78,7 @@ class Fit(Search):
             np.minimum(priors.strengths, rows.total, out=priors.strengths, where=priors.is_learned)
             self.restart()
             self.history = train(self.objective, encoding)
-            self.last_point = self.coefficients
+            self.last_evaluated = self.coefficients
         else:
             minimum, self.history = self.finish(), History()
             self.history.rows = [{"epoch": i, "loss": v} for i, v in enumerate(minimum.values, 1)]

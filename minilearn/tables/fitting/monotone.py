@@ -91,7 +91,7 @@ class Monotone:
             plan = self.search.plan
             found = minimize(objective, start, plan, method="newton", direction=self._step)
             objective.move_to(found.vector)
-            self.search.last_point = self.search.coefficients
+            self.search.last_evaluated = self.search.coefficients
         self._warn()
         return must_move
 

@@ -153,7 +153,7 @@ class Search:
             objective, start, plan, tol, self.hessian, method=method, max_steps=steps
         )
         objective.move_to(minimum.vector)
-        self.last_point = self.coefficients  # at which the objective remembers its gradient
+        self.last_evaluated = self.coefficients  # at which the objective remembers its gradient
         loss = minimum.value - objective.penalty.value(minimum.vector)
         self.summed_loss, self.hessian = self.priors.total * loss, minimum.hessian
         self._fitted = {key: minimum}

@@ -45,9 +45,9 @@ class Jeffreys(AddedTerm):
         self.free, self.units = free.ravel(), priors.per_entry(scales, 1)
 
         # It is quicker to measure only the free columns, unless the posterior can reuse them all.
-        self.max_dense = None
-        if means or 2 * free.sum() < objective.penalty.movable.sum():
-            self.max_dense = free.any(axis=1).sum() * priors.outputs
+        self.covers_all_columns = not means and 2 * free.sum() >= objective.penalty.movable.sum()
+        free_size = free.any(axis=1).sum() * priors.outputs
+        self.max_dense = None if self.covers_all_columns else free_size
 
     def evaluate(self, vector: Array) -> None:
         """It keeps the `information` too, and the largest `leverage` of any row."""

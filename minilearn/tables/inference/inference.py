@@ -23,7 +23,7 @@ FIRTH, LIKELIHOOD = "Firth", "maximum likelihood"
 AVERAGE_LEVEL = "at a random effect of 0, where model_coef is at its reference level"
 LEFT_OUT = "no estimate: its rows are left out"
 NEW_REFERENCE = "the reference level here, since the usual one has no complete rows"
-NOT_PROFILED = "Wald's test and interval, since its profile was too hard to compute"
+NOT_PROFILED = "Wald's test and interval, since profiling was too slow or failed: fit fewer columns"
 
 
 @dataclass
@@ -58,17 +58,17 @@ class Inference:
 
     @staticmethod
     def of(fit: Fit) -> Inference:
-        indicators = np.zeros(0, int) if fit.priors.l1 else missing_indicators(fit.encoding)
-        counts, reason = count_rows(fit, indicators), ""
+        missing_flags = np.zeros(0, int) if fit.priors.l1 else missing_indicators(fit.encoding)
+        counts, reason = count_rows(fit, missing_flags), ""
         try:
             with np.errstate(all="ignore"):
-                found = _with_estimates(fit, indicators, counts)
+                found = _with_estimates(fit, missing_flags, counts)
         except NoEstimate as error:
             reason = str(error)
         except (NotFiniteError, np.linalg.LinAlgError):  # the model that predicts is still sound
             reason = "the unpenalised fit did not converge"
         if reason:
-            found = replace(_outline(fit, indicators, counts), caveat=f"no test: {reason}")
+            found = replace(_outline(fit, missing_flags, counts), caveat=f"no test: {reason}")
             if fit.priors.is_likelihood and not counts.left_out:  # the classifier is unshrunk
                 contrasts = contrast_matrix(fit.priors.outputs)
                 found.estimates = fit.encoding.to_user_units @ fit.coefficients @ contrasts
@@ -86,7 +86,7 @@ class Inference:
         return found
 
 
-def _outline(fit: Fit, indicators: Array, counts: RowCounts) -> Inference:
+def _outline(fit: Fit, missing_flags: Array, counts: RowCounts) -> Inference:
     """The parts that need no estimates: the rows of the table, and the counts of the heading."""
     encoding, untested = fit.encoding, np.full(len(fit.contrasts.classes), np.nan)
     reported, effects = encoding.reported, encoding.sources[encoding.reported]
@@ -94,7 +94,7 @@ def _outline(fit: Fit, indicators: Array, counts: RowCounts) -> Inference:
     is_curved = (reported < len(encoding.numbers.columns)) & np.isin(effects, effects[is_penalised])
     terms = np.flatnonzero(is_penalised | is_curved)
     first = terms[np.unique(effects[terms], return_index=True)[1]]
-    missing = np.bincount(encoding.sources[indicators], counts.by_indicator)
+    missing = np.bincount(encoding.sources[missing_flags], counts.by_indicator)
     return Inference(
         LIKELIHOOD if fit.priors.is_likelihood else FIRTH,
         hidden=np.setdiff1d(terms, first),
@@ -105,9 +105,12 @@ def _outline(fit: Fit, indicators: Array, counts: RowCounts) -> Inference:
     )
 
 
-def _with_estimates(fit: Fit, indicators: Array, counts: RowCounts) -> Inference:
-    model, aliased = fit_unshrunk(fit, indicators, counts)
-    known, found = Uncertainty(fit, model, counts.by_class.sum()), _outline(fit, indicators, counts)
+def _with_estimates(fit: Fit, missing_flags: Array, counts: RowCounts) -> Inference:
+    model, aliased = fit_unshrunk(fit, missing_flags, counts)
+    known, found = (
+        Uncertainty(fit, model, counts.by_class.sum()),
+        _outline(fit, missing_flags, counts),
+    )
     found.estimates = np.where(model.is_free[known.columns, None], known.estimates, np.nan)
     found.errors, found.profiles = known.errors, known.profiles
     found.degrees_of_freedom, found.widening = known.degrees_of_freedom, known.widening
@@ -119,7 +122,7 @@ def _with_estimates(fit: Fit, indicators: Array, counts: RowCounts) -> Inference
     has_rows[[column for column, parts in aliased.items() if len(parts) > 1]] = True
     found.column_sums, found.distribution = counts.column_sums, JointEstimate.of(known, has_rows)
 
-    _note_terms(found, known, aliased, indicators)
+    _note_terms(found, known, aliased, missing_flags)
     reasons = {}
     for effect in np.unique(fit.encoding.sources).tolist():
         test, reasons[effect] = known.test(effect)
@@ -141,7 +144,7 @@ def _caveat(fit: Fit, clusters: int | None) -> str:
     causes = [f"{clusters:,} clusters"] if clusters else []
     causes += ["sampling weights"] if fit.weight_kind == "sampling" else []
     notes = [f"sandwich error for {' and '.join(causes)}"] if causes else []
-    if fit.weight_kind == "counts" and fit.priors.total > fit.objective.rows.shape[0]:
+    if fit.has_counts:
         notes.append("weights count as repeated rows")
     if fit.copies:
         notes.append(
@@ -152,10 +155,10 @@ def _caveat(fit: Fit, clusters: int | None) -> str:
 
 
 def _note_terms(
-    found: Inference, known: Uncertainty, aliased: Dependencies, indicators: Array
+    found: Inference, known: Uncertainty, aliased: Dependencies, missing_flags: Array
 ) -> None:
     encoding, sizes = known.fit.encoding, found.column_sums.sum(axis=1)
-    is_noted = np.isin(known.columns, [*aliased, *indicators]) | known.is_separating
+    is_noted = np.isin(known.columns, [*aliased, *missing_flags]) | known.is_separating
     for term in np.flatnonzero(is_noted).tolist():
         column, effect = int(known.columns[term]), int(known.effects[term])
         names, reference = encoding.coefficient_names, encoding.references[column]

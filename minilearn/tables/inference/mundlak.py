@@ -73,9 +73,10 @@ class LevelMeans(NamedTuple):
         return LevelMeans(effect, levels, columns[~varies], columns[varies], basis)
 
     def relief(self, posterior: Posterior) -> Array:
-        """The K for which `ridge * (I - K K^T)` is the Hessian of Mundlak's prior.
+        """The directions K of the levels' effects along which Mundlak's prior lifts the ridge.
 
-        Each standardised mean keeps the weakest prior, in case the means separate the classes.
+        That prior's Hessian is `ridge * (I - K K^T)`. Each standardised mean keeps
+        the weakest prior, in case the means separate the classes.
         """
         ridge = posterior.penalty.diagonal[self.effect.span.start * posterior.outputs]
         remaining = min(WEAKEST_PRECISION / (ridge * posterior.total), 1) / len(self.basis)
@@ -178,38 +179,39 @@ class AddedTerm:
 
 @dataclass
 class AddedTerms:
-    """The function of a `Penalty`: the sum of `terms`, less Mundlak's `|root^T v|² / 2`."""
+    """The function of a `Penalty`: the sum of `terms`, less `|mundlak_root^T v|² / 2`."""
 
     terms: list[Any]  # `product` leaves out their curvature, which BFGS updates learn
-    root: Array
+    mundlak_root: Array
 
     def value(self, vector: Array) -> float:
-        relieved = np.sum((vector @ self.root) ** 2) / 2
+        relieved = np.sum((vector @ self.mundlak_root) ** 2) / 2
         return sum(term.at(vector).value for term in self.terms) - relieved
 
     def gradient(self, vector: Array) -> Array:
         return sum(term.at(vector).gradient for term in self.terms) + self.product(vector, vector)
 
     def product(self, vector: Array, directions: Array) -> Array:
-        return -self.root @ (self.root.T @ directions)
+        return -self.mundlak_root @ (self.mundlak_root.T @ directions)
 
 
 class MundlakPosterior(Posterior):
     """The posterior under `AddedTerms`. Woodbury's identity adds `W W^T` to the inverse Hessian."""
 
     @property
-    def root(self) -> Array:
+    def mundlak_root(self) -> Array:
+        """The R for which the prior's precision is the ridge less `R R^T`."""
         if isinstance(self.penalty.function, AddedTerms):
-            return self.penalty.function.root
+            return self.penalty.function.mundlak_root
         return np.zeros((len(self.vector), 0))
 
     @cached_property
     def added(self) -> Array:
         """The matrix W."""
-        if not self.root.size:
-            return self.root
-        solved = super().precondition(self.root)
-        capacitance = np.eye(solved.shape[1]) - self.root.T @ solved
+        if not self.mundlak_root.size:
+            return self.mundlak_root
+        solved = super().precondition(self.mundlak_root)
+        capacitance = np.eye(solved.shape[1]) - self.mundlak_root.T @ solved
         return solved @ np.linalg.inv(np.linalg.cholesky(capacitance)).T
 
     def precondition(self, gradient: Array) -> Array:
@@ -229,5 +231,6 @@ class MundlakPosterior(Posterior):
 
     def without_means(self, combinations: Any, estimate: Array) -> tuple[Array, Array]:
         """The combinations' estimates and variances under the plain ridge, by one Newton step."""
-        estimate = estimate - super().precondition(self.root @ (estimate @ self.root))
+        root = self.mundlak_root
+        estimate = estimate - super().precondition(root @ (estimate @ root))
         return combinations @ estimate, super().variances(combinations)

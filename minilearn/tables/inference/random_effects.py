@@ -22,13 +22,18 @@ from minilearn.objective import Objective
 from minilearn.tables.fitting.logistic import class_probabilities, logits
 from minilearn.tables.inference.mundlak import WEAKEST_PRECISION, AddedTerm
 
-# Levels with d degrees of freedom bias the other effects by a fraction of about d / rows. That is a
-# tenth of a strong effect's standard error once d is this multiple of the square root of the rows.
-BIASING_DF = 0.2
 NODE, NODE_WEIGHT = 3**0.5, 1 / 6  # of the two outer points in the Gauss-Hermite rule of three
 # In log-likelihood. The rounds that find the deviations stop at a tenth of this, which leaves noise
 # in the term's value, so the fit cannot go further.
 VARIATIONAL_TOL, MAX_ROUNDS = 0.01, 20
+
+
+def negligible_df(rows: float) -> float:
+    """The most degrees of freedom whose bias on the other effects can be ignored.
+
+    That bias is a fraction of about df / rows: here, a tenth of a strong effect's standard error.
+    """
+    return 0.2 * rows**0.5
 
 
 class VariationalTerm(AddedTerm):
@@ -52,7 +57,7 @@ class VariationalTerm(AddedTerm):
         posterior = curvatures + self.precisions[:-1, :1]
         deviations = np.where(posterior > 0, posterior, 1) ** -0.5
         df = curvatures * deviations**2
-        self.spans = [span for span in spans if df[span].sum() > BIASING_DF * total**0.5]
+        self.spans = [span for span in spans if df[span].sum() > negligible_df(total)]
         # By column, random effect and direction. Each solution starts from the previous one.
         self.deviations: Array = np.zeros((len(deviations), len(self.spans), len(self.directions)))
         for i, span in enumerate(self.spans):

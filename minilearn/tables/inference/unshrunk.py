@@ -41,7 +41,11 @@ from minilearn.tables.inference.mundlak import (
     with_pool_slopes,
     without_aliased,
 )
-from minilearn.tables.inference.random_effects import BIASING_DF, VARIATIONAL_TOL, VariationalTerm
+from minilearn.tables.inference.random_effects import (
+    VARIATIONAL_TOL,
+    VariationalTerm,
+    negligible_df,
+)
 from minilearn.tables.reading.levels import MANY_LEVELS
 
 # In log-likelihood. A small fit goes on to the last digits, which are compared with other tools'.
@@ -67,25 +71,30 @@ def needs_sandwich(fit: Fit) -> bool:
     return fit.weight_kind == "sampling" or fit.objective.rows.head.groups is not None
 
 
-def fit_unshrunk(fit: Fit, indicators: Array, counts: RowCounts) -> tuple[Likelihood, Dependencies]:
-    """Fit the rows without any of the `indicators`. The aliased columns are returned too."""
+def fit_unshrunk(
+    fit: Fit, missing_flags: Array, counts: RowCounts
+) -> tuple[Likelihood, Dependencies]:
+    """Fit the complete rows, and return the aliased columns too.
+
+    `missing_flags` are the columns of the design matrix that are 1 where a value is missing.
+    """
     encoding, priors, outputs = fit.encoding, fit.priors, fit.priors.outputs
     is_plain = aliasing.unpenalised_terms(encoding, priors)  # the columns to estimate without prior
-    is_plain[indicators] = False
+    is_plain[missing_flags] = False
     if priors.l1:
         raise NoEstimate("L1 chose the terms from these rows")
     if not counts.by_class.all():
         raise NoEstimate("a class has no complete rows")
     if not priors.is_likelihood:
         _check_size(fit, is_plain.sum(), counts)
-    rows = complete_rows(fit.objective.rows, indicators)
+    rows = complete_rows(fit.objective.rows, missing_flags)
 
     # Hold the aliased columns. `start` keeps the classifier's log-odds.
     aliased = _levels_without_rows(fit, is_plain, counts)
     is_plain[list(aliased)] = False
     aliased |= aliasing.find_dependencies(rows, encoding, is_plain)
     is_plain[list(aliased)] = False
-    start = aliasing.move_to_parts(fit.last_point, encoding, aliased)
+    start = aliasing.move_to_parts(fit.last_evaluated, encoding, aliased)
     can_move = (priors.bounds[0] < priors.bounds[1]).any(axis=1)
     precisions = priors.precisions * (priors.groups != SHARED) * can_move
 
@@ -125,7 +134,7 @@ def _check_size(fit: Fit, terms: int, counts: RowCounts) -> None:
     # wide to say anything. Its deviance is below twice its number of parameters.
     rows, parameters = fit.objective.rows, terms * (len(counts.weights) - 1)
     work = rows.shape[0] * parameters**2
-    loss = rows.total * fit.objective.with_penalty(None).value_at(fit.last_point.ravel())
+    loss = rows.total * fit.objective.with_penalty(None).value_at(fit.last_evaluated.ravel())
     has_small_class = work > LONG_WORK and counts.weights.min() < terms
     if has_small_class or (work > budgets.CHEAP_WORK and loss < parameters):
         raise NoEstimate(f"{TOO_MANY}, since they separate a class")
@@ -190,7 +199,7 @@ def _are_matched_sets(
     describe that. `counts` are by level and class, and `fixed_part` has no random effects.
     """
     counts = counts[counts.any(axis=1)]
-    if len(counts) <= max(MANY_LEVELS, BIASING_DF * rows.total**0.5):
+    if len(counts) <= max(MANY_LEVELS, negligible_df(rows.total)):
         return False
     if (counts == counts[0]).all(axis=0).any():
         return True
@@ -236,11 +245,12 @@ class Likelihood:
 
         # Add Mundlak's prior, the variational term and Firth's penalty to the objective.
         self.means = list(without_aliased(means, posterior))
+        # The directions of the levels' effects that their means explain, and the ridge spares.
         reliefs = [of_effect.relief(posterior) for of_effect in self.means]
         self.relief = np.hstack([np.zeros((len(vector), 0)), *reliefs])
         # A few means on many rows add too little bias for Firth's penalty to need them.
         count = sum(of_effect.basis.shape[1] for of_effect in self.means)
-        if self.jeffreys and count > BIASING_DF * self.rows.total**0.5:
+        if self.jeffreys and count > negligible_df(self.rows.total):
             self.jeffreys = Jeffreys(fit, objective, self.plan, self.means)
         spans = [of_effect.effect.span for of_effect in means]
         self.variational = self._variational(spans, start) if means else None
@@ -269,7 +279,7 @@ class Likelihood:
     @cached_property
     def effective_df(self) -> Array:
         """For each coefficient, the fraction that the rows decide, and not its prior."""
-        posterior, root = self.posterior, self.posterior.root
+        posterior, root = self.posterior, self.posterior.mundlak_root
         precisions = posterior.penalty.diagonal * self.rows.total
         df = posterior.free + np.sum(root * posterior.solve(root), axis=1)
         penalised = np.flatnonzero(precisions)
@@ -317,7 +327,7 @@ class Likelihood:
 
     def posterior_at(self, vector: Array) -> MundlakPosterior:
         """The Laplace approximation, without the curvature of Firth's penalty, as in logistf."""
-        if self.jeffreys and self.jeffreys.max_dense is None:
+        if self.jeffreys and self.jeffreys.covers_all_columns:
             # Firth's penalty has already computed the whole information matrix, so reuse that.
             return self.jeffreys.at(vector).information.under(self.objective.penalty)
         return MundlakPosterior(self.plan.sampled(self.objective), vector, self.plan)

@@ -25,6 +25,7 @@ class TrainingRows:
     count: int
     total: float  # of the weights as they were given
     weight_kind: str = "counts"  # or "sampling"
+    has_counts: bool = False  # whether any row stands for several, by a count weight
     copies: int = 0  # the rows that were merged into an equal row
 
     def copied(self) -> TrainingRows | None:
@@ -43,7 +44,7 @@ class TrainingRows:
         rows = self.rows.map(partial(_reweighted, weights, self.count / self.total))
         by_class = pd.concat(rows.reduce(_class_sums)).groupby(level=0, sort=False).sum()
         scaled = rows.map(partial(_reweighted, None, 1 / design_effect(*by_class.to_numpy().T)))
-        return TrainingRows(scaled, self.count, self.total, "sampling", copies)
+        return TrainingRows(scaled, self.count, self.total, "sampling", copies=copies)
 
 
 def design_effect(sums: Array, squares: Array) -> float:
@@ -64,7 +65,7 @@ def training_rows(rows: Rows, labelled: bool, weight_kind: Any = None) -> Traini
         raise ValueError(f"weight_kind must be 'counts' or 'sampling', not {weight_kind!r}.")
     Table(rows.example).check_layout()
     rows = rows.map(partial(checked_batch, labelled))
-    count, total, fractional, clusters = rows.reduce(_totals)
+    count, total, fractional, repeated, clusters = rows.reduce(_totals)
     inputs.check_total(count, total)
     if len(set(clusters)) == 1:
         raise ValueError(
@@ -72,7 +73,7 @@ def training_rows(rows: Rows, labelled: bool, weight_kind: Any = None) -> Traini
             "the label of its own patient, school or site, or leave it out."
         )
     is_sampled = weight_kind == "sampling" or (weight_kind is None and fractional)
-    data = TrainingRows(rows, count, total)
+    data = TrainingRows(rows, count, total, has_counts=bool(repeated))
     return data.as_sampled() if is_sampled else data
 
 
@@ -109,13 +110,13 @@ def _check_clusters(groups: Array, weights: Array | None, first_row: int) -> Non
         )
 
 
-def _totals(batch: Batch) -> tuple[int, float, int, list[Any]]:
-    """The number of rows, their weight, how many weights are fractional, and two clusters."""
+def _totals(batch: Batch) -> tuple[int, float, int, int, list[Any]]:
+    """The rows' count and weight, how many weights are fractional and over 1, and two clusters."""
     count, w, groups = batch.x.shape[0], batch.weights, batch.groups
     clusters = [] if groups is None else list(pd.unique(groups if w is None else groups[w > 0])[:2])
     if w is None:
-        return count, count, 0, clusters
-    return count, w.sum(), np.sum(w % 1 != 0), clusters
+        return count, count, 0, 0, clusters
+    return count, w.sum(), np.sum(w % 1 != 0), np.sum(w > 1), clusters
 
 
 def _class_sums(batch: Batch) -> list[pd.DataFrame]:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from html import escape
 from numbers import Real
+from pathlib import Path
 from textwrap import fill
 from typing import Any
 
@@ -38,7 +39,8 @@ class Results:
     """A fitted classifier, as far as its reports need it.
 
     `estimates`, `errors`, `df` and `widening` are the summary's, with a row for each column of the
-    design matrix and the bias, and a column for each contrast.
+    design matrix and the bias, and a column for each contrast. `widening` multiplies the errors in
+    tests and intervals, since a sandwich of few clusters is too small. NaN withholds an error.
     """
 
     encoding: Encoding
@@ -53,8 +55,10 @@ class Results:
         inference = self.inference
         # This is -1 if the first of two classes is the positive class, which reverses all log-odds.
         self.sign = self.contrasts.matrix[-1, -1]
-        self.columns = np.append(self.encoding.reported, self.encoding.size)  # of each term
-        self.joint = self.columns[list(inference.joint)]  # each stands for a whole effect
+        # The design matrix's column for each row of the summary. The intercept is last.
+        self.columns = np.append(self.encoding.reported, self.encoding.size)
+        # A curve, a smooth pair or a random effect has one row with a joint test, at this column.
+        self.joint_columns = self.columns[list(inference.joint)]
         self.shown = np.delete(self.columns, inference.hidden)
         self.profiles = {self.columns[term]: each for term, each in inference.profiles.items()}
         self.estimates = self.sign * self.by_column(inference.estimates, np.nan) + 0.0  # not -0
@@ -62,14 +66,14 @@ class Results:
         self.df = self.by_column(inference.degrees_of_freedom, np.inf)
         self.widening = self.by_column(inference.widening, 1)
         # If the summary shows an estimate and has no valid error for it, neither has any report.
-        single = np.setdiff1d(self.shown, self.joint)
+        single = np.setdiff1d(self.shown, self.joint_columns)
         is_withheld = np.isfinite(self.estimates[single, 0]) & np.isnan(self.errors[single, 0])
         self.widening[single[is_withheld]] = np.nan
 
-    def by_column(self, by_term: Array | None, default: float) -> Array:
-        """Move each term's row to its column of the design matrix. The rest is `default`."""
+    def by_column(self, by_row: Array | None, default: float) -> Array:
+        """Move each row of the summary to its column of the design matrix, and fill the rest."""
         values = np.full((self.encoding.size + 1, len(self.contrasts.classes)), default, float)
-        values[self.columns] = default if by_term is None else by_term
+        values[self.columns] = default if by_row is None else by_row
         return values
 
     def profile_interval(self, column: int, alpha: float) -> Array:
@@ -111,14 +115,14 @@ class Results:
         names = np.array([*encoding.coefficient_names, "intercept"], object)
         for i in np.flatnonzero(steps != 1):
             names[i] += f" (per {steps[i]:,.10g})"
-        for i in self.joint:
+        for i in self.joint_columns:
             names[i] = self.effect_label(encoding.sources[i])
         return names, steps
 
     def reference_levels(self) -> dict[int, int]:
         """For each category but the random effects, the level that its others are compared with."""
         encoding, references = self.encoding, {}
-        for column in encoding.categories.keys() - set(encoding.sources[self.joint]):
+        for column in encoding.categories.keys() - set(encoding.sources[self.joint_columns]):
             category = encoding.categories[column]
             sizes = self.inference.column_sums[encoding.spans[category]].sum(axis=1)
             references[column] = category.reference if sizes[category.reference] else sizes.argmax()
@@ -171,9 +175,9 @@ class Summary(pd.DataFrame):
         # These two classes keep a notebook from typesetting the text between dollar signs.
         return f'<div class="tex2jax_ignore mathjax_ignore">{parts}</div>'
 
-    def _parts(self) -> tuple[list[str], pd.DataFrame, list[str]]:
+    def _parts(self, rows: int = MAX_ROWS) -> tuple[list[str], pd.DataFrame, list[str]]:
         """The lines above, the rows with numbers in place of their notes, and the lines below."""
-        table, numbers = pd.DataFrame(self.head(MAX_ROWS)), dict[str, int]()
+        table, numbers = pd.DataFrame(self.head(rows)), dict[str, int]()
 
         def marks(note: Any) -> str:
             parts = map(str.strip, NOTE_PARTS.findall(str(note)))
@@ -182,19 +186,31 @@ class Summary(pd.DataFrame):
         if list(table.columns).count("note") == 1:
             table["note"] = [marks(note) for note in table["note"].fillna("")]
         notes = [f"[{number}] {part}" for part, number in numbers.items()]
-        if len(self) > MAX_ROWS:
-            notes.insert(0, f"These are the first {MAX_ROWS} of {len(self):,} rows.")
+        if len(self) > rows:
+            notes.insert(0, f"These are the first {rows} of {len(self):,} rows.")
         return self.attrs.get("heading", "").splitlines(), table, notes
 
     def to_latex(self, buf: Any = None, *, columns: Any = None, **options: Any) -> Any:
-        """As in pandas, but text is escaped, numbers have four digits, and NaN is blank."""
-        table = pd.DataFrame(self if columns is None else self[list(columns)])
+        """As in pandas, but text is escaped, and the heading and the notes follow the table."""
+        chosen = self if columns is None else self[list(columns)]
+        heading, table, notes = chosen._parts(len(self))
         if options.pop("escape", True) is not False:
             table = table.map(_as_latex).rename(index=_as_latex, columns=_as_latex)
             table.index = table.index.set_names([_as_latex(name) for name in table.index.names])
             if isinstance(formatters := options.get("formatters"), dict):
                 options["formatters"] = {_as_latex(name): f for name, f in formatters.items()}
-        return table.to_latex(buf, **CELLS | {"escape": False} | options)
+        latex = table.to_latex(None, **CELLS | {"escape": False} | options)
+        # In a floating table the text goes inside, so that it stays with its rows.
+        body, end, rest = latex.partition("\\end{table}\n")
+        text = " ".join(map(_as_latex, [*heading, *notes]))
+        latex = f"{body}\\par{{\\footnotesize {text}\\par}}\n{end}{rest}" if text else latex
+        if buf is None:
+            return latex
+        if hasattr(buf, "write"):
+            buf.write(latex)
+        else:
+            Path(buf).write_text(latex, options.get("encoding") or "utf-8")
+        return None
 
 
 def _shortened(name: Any) -> Any:

@@ -10,6 +10,8 @@ import pandas as pd
 
 from minilearn.engine import Array, listing
 from minilearn.tables.inference.inference import FIRTH, LIKELIHOOD
+from minilearn.tables.reading.levels import MISSING as BLANK
+from minilearn.tables.reading.levels import OTHER
 from minilearn.tables.reports.results import Results, Summary, check_alpha, term_table, wald
 from minilearn.tables.terms.kinds import MISSING, Indicator
 
@@ -45,12 +47,14 @@ def _statistics(results: Results, alpha: float) -> dict[str, Array]:
     model = results.encoding.to_user_units @ results.coefficients @ results.contrasts.matrix
     model = results.by_column(model, np.nan)
     coef, errors = results.estimates.copy(), results.errors.copy()
-    coef[results.joint] = errors[results.joint] = model[results.joint] = np.nan
+    coef[results.joint_columns] = errors[results.joint_columns] = model[results.joint_columns] = (
+        np.nan
+    )
     p_values, low, high = wald(coef, errors * results.widening, results.df, alpha)
     for column, profiles in results.profiles.items():
         low[column], high[column] = results.profile_interval(column, alpha)
         p_values[column] = [profile.p_value for profile in profiles]
-    for column, joint in zip(results.joint, results.inference.joint.values()):
+    for column, joint in zip(results.joint_columns, results.inference.joint.values()):
         p_values[column] = joint
     with np.errstate(all="ignore"):
         columns = {"coef": coef, "std_err": errors, "z": coef / errors, "p_value": p_values}
@@ -84,7 +88,9 @@ def _number_notes(results: Results) -> defaultdict[int, list[str]]:
             notes[numbers.columns[j]].append(f"{reading.kind}: per day")
     for term in encoding.terms:
         if isinstance(term, Indicator):
-            is_left_out = term.missing is not None and term.column in results.inference.missing
+            is_left_out = (
+                term.missing_index is not None and term.column in results.inference.missing
+            )
             fate = "and those rows are left out" if is_left_out else "with an indicator"
             notes[term.column].append(f"{term.note}, {fate}")
     for j in np.flatnonzero(np.isfinite(numbers.bounds).any(axis=0) & is_straight).tolist():
@@ -118,7 +124,8 @@ def _attributes(results: Results, alpha: float, by: str) -> dict[str, Any]:
         costs = sorted(inference.missing.items(), key=lambda item: -item[1])
         named = ", ".join(f"{encoding.names[i]!r} ({_plain(n):,})" for i, n in costs[:COSTLIEST])
         named += f" and {len(costs) - COSTLIEST:,} more columns" if costs[COSTLIEST:] else ""
-        cases = {t.case for t in encoding.terms if isinstance(t, Indicator) and t.missing == 0}
+        flags = [term for term in encoding.terms if isinstance(term, Indicator)]
+        cases = {term.case for term in flags if term.missing_index is not None}
         cause = "missing or far-off" if cases - {MISSING} else "missing"
         lines.append(f"{left_out:,} more rows are left out for {cause} values, in {named}.")
     lines.append(_method_line(results, check_alpha(alpha), by))
@@ -176,7 +183,7 @@ def report_table(results: Results, units: Any, alpha: float) -> Summary:
         sizes = [f"{_plain(n):,}" for n in (counts[column].sum(), counts[column, event])]
         if column in references:
             lost = _plain(inference.missing.get(encoding.sources[column], 0))
-            note = f"{lost:,} rows with a missing value are left out" if lost else ""
+            note = f"missing in {lost:,} of the rows, which are left out" if lost else ""
             odds, p_value, note = "1 (reference)", "", _joined([note, inference.caveat])
         else:
             found = {key: values[column, contrast] for key, values in statistics.items()}
@@ -214,7 +221,7 @@ def _class_counts(results: Results) -> Array:
     for term, span in encoding.spans.items():
         if len(term.columns) == 1:
             counts[span] = inference.column_sums[span]
-    counts[results.joint] = inference.counts
+    counts[results.joint_columns] = inference.counts
     return counts
 
 
@@ -223,7 +230,7 @@ def _level_order(levels: Any, reference: int) -> list[int]:
     names = pd.Series(levels.names)
     if levels.is_ordered:
         return names.index.tolist()
-    is_pool, values = names.str.fullmatch(r"\(\w+\)"), pd.to_numeric(names, errors="coerce")
+    is_pool, values = names.isin([BLANK, OTHER]), pd.to_numeric(names, errors="coerce")
     if values[~is_pool].notna().all():
         return values.sort_values(kind="stable").index.tolist()
     return sorted(names.index, key=lambda i: (i != reference, is_pool[i], names[i].casefold()))

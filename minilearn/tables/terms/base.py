@@ -58,7 +58,7 @@ class Term:
     The basis has only a few nonzero entries in each row, so a term with thousands of coefficients
     is as quick as a term with a few. The transform is chosen so that the coefficients are
     independent under the prior: each, times `scale`, is normal with mean 0, and its precision is
-    called the strength.
+    called the strength. Plain numbers are not in `Encoding.terms`; a `Line` wraps one if need be.
     """
 
     kind: ClassVar[str]
@@ -70,7 +70,7 @@ class Term:
     scale = INDICATOR_SCALE
     has_own_strength = False  # otherwise the term shares the strength that `l2` sets
     reference: int | None = None  # the coefficient that reports compare the others with
-    missing: int | None = None  # the coefficient that marks missing values
+    missing_index: int | None = None  # the coefficient that marks missing values
     is_exclusive = False  # whether each training row is nonzero in only one of the term's columns
     is_searched = False  # whether a search chose the term, which invalidates tests of it
 
@@ -104,7 +104,7 @@ class Term:
     def grid(self, points: int) -> dict[str, Array]:
         """The values at which to show the term, by their label. Ordinary values have the label "".
 
-        A term without natural values of its own gives about `points` evenly spaced ones.
+        There are none by default. A number's `Line` gives about `points` evenly spaced ones.
         """
         return {}
 

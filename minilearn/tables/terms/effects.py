@@ -93,9 +93,9 @@ def missing_indicators(encoding: Encoding) -> Array:
     varying = np.setdiff1d(encoding.reported, np.flatnonzero(encoding.numbers.std == 0))
     sizes = np.bincount(encoding.sources[varying], minlength=len(encoding.effects))
     indicators = [
-        span.start + term.missing
+        span.start + term.missing_index
         for term, span in encoding.spans.items()
-        if term.missing is not None and sizes[term.column] > 1
+        if term.missing_index is not None and sizes[term.column] > 1
     ]
     return np.array(indicators, int)
 

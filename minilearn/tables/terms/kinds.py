@@ -58,7 +58,7 @@ class Category(Groups):
 
     def __init__(self, column: int, levels: Levels, reference: int = 0) -> None:
         self.levels, self.reference, self.means = levels, reference, levels.fractions
-        self.missing = levels.names.index(BLANK) if BLANK in levels.names else None
+        self.missing_index = levels.names.index(BLANK) if BLANK in levels.names else None
         self.suffixes, count = [f"={name}" for name in levels.names], len(levels.names)
         self.has_own_strength = count > MANY_LEVELS
         # The means as the first row, above an identity matrix.
@@ -184,7 +184,7 @@ class Indicator(Term):
         self.column, self.case, self.share, self.fence = column, case, share, fence
         self.means, self.suffixes = np.array([share], float), [f"=({case})"]
         # A far-off code stands for a missing value, unless most rows have it, as 999 for "never".
-        self.missing = 0 if case == MISSING or share < 0.5 else None
+        self.missing_index = 0 if case == MISSING or share < 0.5 else None
         self.note = f"{100 * share:.3g}% {case}"
         self._beyond = np.nextafter(fence, _DIRECTIONS[case])
 

@@ -207,3 +207,12 @@ def test_rows_too_many_to_merge_are_still_tested(monkeypatch, on_dask):
         fit(tripled[list(X)], tripled["y"])
     data = frame[list(X)], frame["y"], frame["weight"]
     pd.testing.assert_frame_equal(fit(*data).summary(), fit(*data, "sampling").summary())
+
+
+def test_weights_that_average_one_are_judged_like_any_others():
+    X, y = draw(400, 0)
+    weights = np.tile([4, 0, 0, 0], 100)
+    errors = fit(X, y, weights).summary()["std_err"]
+    distinct = fit(X[::4], y[::4], weight_kind="sampling").summary()["std_err"]
+    assert errors.to_numpy() == pytest.approx(distinct.to_numpy(), rel=0.01)
+    assert "repeated rows" in fit(X, y, weights, "counts").summary()["note"].iloc[0]

@@ -58,7 +58,7 @@ def test_an_exported_report_says_which_columns_cost_rows():
     X, y = patients()
     notes = fit(X, y).report()["note"]
     assert notes["x0"] == f"{100 * X['x0'].isna().mean():.3g}% missing, and those rows are left out"
-    assert notes["ward=b"] == f"{X['ward'].isna().sum()} rows with a missing value are left out"
+    assert notes["ward=b"] == f"missing in {X['ward'].isna().sum()} of the rows, which are left out"
 
 
 def test_a_few_blank_rows_cost_only_themselves():

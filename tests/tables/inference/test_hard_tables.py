@@ -135,7 +135,9 @@ def test_caveats_survive_export():
     found = summary(X, y, clusters=np.arange(2000) // 20).round(2)
     notes = pd.read_csv(io.StringIO(found.to_csv()), index_col="term")["note"]
     assert notes.str.contains("100 clusters").all() and "left out" in notes["x1=(missing)"]
-    assert found.to_latex().count("100 clusters") == len(found)
+    latex = found.to_latex(caption="Risks")
+    assert latex.count("{[}1{]}") == len(found) + 1  # on each row, and before the note's text
+    assert latex.index("positive class") < latex.index("100 clusters") < latex.index("end{table}")
 
 
 def test_the_published_table_of_admissions(data_folder):
