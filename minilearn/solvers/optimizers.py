@@ -34,6 +34,11 @@ class SecondOrder(Optimizer):
             solver = self._solver_for(objective)
             solver.iterate()
             vector, value = solver.try_last_step()
+        if value < -(np.finfo(float).max ** 0.5):  # only overflow has ended the line search
+            raise ValueError(
+                "The loss falls without limit, so it has no minimum. Check its sign: an optimizer "
+                "minimises, so a log-likelihood needs a minus."
+            )
         objective.move_to(vector)
         self.stop_reason = solver.reason
         self.progress = solver.to_saved() | {"last": (vector, value)}

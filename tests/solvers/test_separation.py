@@ -57,3 +57,15 @@ def test_the_verdict_is_that_of_linear_programming(optimizer):
         verdicts.append(is_separable(X, y, classes))
         assert history.stop_reason == ("separable" if verdicts[-1] else "converged"), seed
     assert 5 < sum(verdicts) < 25
+
+
+@pytest.mark.parametrize("optimizer", [ml.Newton, ml.LBFGS])
+def test_a_loss_with_the_wrong_sign_is_refused(optimizer):
+    class LogLikelihood(ml.BCEWithLogitsLoss):
+        def forward(self, z, y):
+            return -super().forward(z, y)
+
+    model = ml.Linear(1, rng=0)
+    with pytest.raises(ValueError, match="falls without limit.*sign"):
+        ml.Trainer(model, LogLikelihood(), optimizer()).fit([0, 1, 2, 3], [0, 1, 0, 1])
+    assert np.abs(model.weight.value).max() < 1e200

@@ -192,3 +192,15 @@ def test_if_only_pooled_rows_are_complete_no_level_is_left_for_a_test():
     X["town"] = np.where(X.index < 240, X["town"], X.index)
     table = fit(X.assign(own=X["own"].mask(X.index < 240)), y, categorical=["town"]).summary()
     assert table.attrs["rows"] == 60 and "too few" in table["note"]["shared"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_firths_penalty_covers_the_level_means(seed):
+    """If the levels do not differ, the model is Firth's with the means as plain columns."""
+    rng, town = np.random.default_rng(seed), np.arange(200) % 40
+    X = pd.DataFrame(rng.normal(size=(200, 8))).add_prefix("x")
+    y = rng.random(200) < stats.logistic.cdf(2 * X["x0"])
+    mixed = ml.LogisticClassifier().fit(X.assign(town=pd.Categorical(town)), y).summary()
+    means = X.groupby(town).transform("mean").add_prefix("mean_")
+    plain = ml.LogisticClassifier().fit(X.join(means), y).summary()
+    assert mixed.loc["x0", "coef"] == pytest.approx(plain.loc["x0", "coef"], abs=0.003)
