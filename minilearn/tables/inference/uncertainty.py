@@ -32,6 +32,7 @@ AT_BOUND = "no test: held at its monotone bound"
 NO_SANDWICH = "no test: too few clusters or rows inform it for a sandwich error"
 NO_INFORMATION = "no test: the other terms leave it nothing to explain"
 NO_LEVELS = "no test: it is constant within the levels of a random effect, which are too few"
+FITS_EVERY_ROW = "no test: the terms separate the classes completely, so fit fewer columns"
 TOO_LARGE = f"no test: {NOT_COMPUTED}"
 
 
@@ -67,6 +68,13 @@ class Uncertainty:
         self.needs_profile &= ~np.isin(self.effects, self.effects[model.is_penalised[self.columns]])
         terms = np.flatnonzero(self.needs_profile).tolist()
         self.profiles = profiles_of(model, {t: self.of_contrasts(self.terms[[t]]) for t in terms})
+        # If the terms fit every row, only Firth's penalty sets their sizes, and Wald's test would
+        # call noise significant. The deviance is then below twice the number of parameters.
+        is_wald = self.is_separating & np.isfinite(self.errors[:, 0])
+        is_wald[list(self.profiles)] = False
+        if is_wald.any() and -model.log_likelihood() < model.parameters:
+            self.untested[is_wald], self.errors[is_wald] = FITS_EVERY_ROW, np.nan
+            self.needs_profile &= ~is_wald
 
     def _term_combinations(self) -> Any:
         """A sparse matrix that gives each term from the rows of the model's coefficients."""

@@ -156,3 +156,11 @@ def test_the_published_table_of_admissions(data_folder):
         assert list(found.index) == list(published)
         numbers = found[["coef", "std_err"]].to_numpy()
         assert numbers == pytest.approx(np.array(list(published.values())), **margin)
+
+
+def test_noise_is_not_significant_beside_columns_that_give_the_label_away():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(rng.exponential(size=(3000, 25))).add_prefix("x")
+    found = summary(X, X["x0"] > X["x1"]).drop(["intercept", "x0", "x1"])
+    assert not (found["p_value"] < 0.05).any()
+    assert found["note"].str.contains("separate the classes completely").any()
