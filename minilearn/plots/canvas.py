@@ -80,14 +80,19 @@ def ranked(classifier: LogisticClassifier, names: Any, values: Any) -> pd.Series
     return values.sort_values(key=abs, ascending=False, kind="stable")
 
 
-def write_note(ax: Any, classifier: Any, left_out: dict[str, Any], remark: str = "") -> None:
-    """Under the x label, name the columns that a figure leaves out, by cause."""
+def write_note(
+    ax: Any, classifier: Any, left_out: dict[str, Any], remark: str = "", across: int = 1
+) -> None:
+    """Name the columns that a figure leaves out, under one panel or `across` several."""
     lines = [remark] if remark else []
     for cause, columns in (left_out | {"Not in the model": ignored(classifier)}).items():
         if names := list(dict.fromkeys(columns)):
             more = f" and {len(names) - MOST_NAMED:,} more" * (len(names) > MOST_NAMED)
             lines.append(f"{cause}: {', '.join(map(label, names[:MOST_NAMED]))}{more}.")
-    note = text("\n".join(textwrap.fill(line, PANEL_CHARACTERS) for line in lines))
+    note = text("\n".join(textwrap.fill(line, across * PANEL_CHARACTERS) for line in lines))
+    if across > 1:
+        ax.figure.supxlabel(note, fontsize="small", color="0.4")
+        return
     anchor = {"xycoords": ("axes fraction", ax.xaxis.label), "textcoords": "offset points"}
     style = {"ha": "right", "va": "top", "fontsize": "small", "color": "0.4"}
     ax.annotate(note, (1, 0), (0, -6), annotation_clip=False, **anchor, **style)

@@ -41,8 +41,11 @@ def plot_effects(
     columns = [tuple(column) if isinstance(column, list) else column for column in columns]
     if not (effects := [classifier.effect(column) for column in columns]):
         raise ValueError("There is no effect to draw. See columns_ for what the model uses.")
-    axes = canvas.panels(ax, len(columns), (4, 3.5), columns=min(len(columns), 3))
-    limits, unit = _limits(pd.concat(effects)), canvas.unit(classifier)
+    across = min(len(columns), 3) if ax is None else 1
+    axes = canvas.panels(ax, len(columns), (4, 3.5), columns=across)
+    # A heat map shows no intervals, so they must not widen the limits.
+    drawn = [effect[["effect"]] if "second_value" in effect else effect for effect in effects]
+    limits, unit = _limits(pd.concat(drawn)), canvas.unit(classifier)
     for panel, column, effect in zip(axes, columns, effects):
         size = f" (SD {sizes[column]:.2f})" if column in sizes else ""
         panel.set_title(text(label(column) + size), fontsize="medium")
@@ -52,7 +55,7 @@ def plot_effects(
             _draw_column(panel, effect)
             panel.set(ylim=limits, ylabel=text(unit))
     remark = "95% intervals are of the unshrunk estimates."
-    canvas.write_note(axes[-1], classifier, {"Smaller effects": smaller}, remark)
+    canvas.write_note(axes[-1], classifier, {"Smaller effects": smaller}, remark, across)
     return axes[0] if len(axes) == 1 else axes
 
 
@@ -60,7 +63,7 @@ def _limits(effects: pd.DataFrame) -> tuple[float, float]:
     """The y limits of all panels. A very wide interval is cut off, or it would flatten the rest."""
     low, high = effects["effect"].min(), effects["effect"].max()
     span = high - low or 1
-    shown = effects[["effect", "ci_low", "ci_high"]].clip(low - span / 2, high + span / 2)
+    shown = effects.filter(["effect", "ci_low", "ci_high"]).clip(low - span / 2, high + span / 2)
     return shown.min(axis=None) - span / 20, shown.max(axis=None) + span / 20
 
 
@@ -106,6 +109,10 @@ def _draw_pair(ax: Any, pair: Any, effect: pd.DataFrame, largest: float, unit: s
     ax.set_xlabel(text(f"{label(pair[0])}\n{x_caveat}".strip()))
     ax.set_ylabel(text(f"{label(pair[1])}\n{y_caveat}".strip()))
     mesh = ax.pcolormesh(x, y, grid.iloc[rows, columns], cmap="RdBu_r", vmin=-largest, vmax=largest)
+    if _is_continuous(grid.columns):  # the outer cells would reach past the data
+        ax.set_xlim(x[0], x[-1])
+    if _is_continuous(grid.index):
+        ax.set_ylim(y[0], y[-1])
     ax.figure.colorbar(mesh, ax=ax, label=text(unit))
 
 

@@ -209,7 +209,7 @@ class Summary(pd.DataFrame):
         if hasattr(buf, "write"):
             buf.write(latex)
         else:
-            Path(buf).write_text(latex, options.get("encoding") or "utf-8")
+            Path(buf).expanduser().write_text(latex, options.get("encoding") or "utf-8")
         return None
 
 
