@@ -77,6 +77,13 @@ def _replace(target: Path, data: bytes) -> None:
         os.replace(temporary, target)
     finally:
         temporary.unlink(missing_ok=True)
+    # Syncing the folder makes the rename survive a power cut. Windows, CIFS and FUSE may refuse.
+    with suppress(OSError):
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
 def writable(path: PathLike) -> Path:
