@@ -80,7 +80,7 @@ class Objective:
     # A Mode says whether dropout is on, and with which seeds. `in_training` sets one for a step.
     mode: Mode | None = None
     is_batch = False  # whether the rows are a minibatch of a larger objective's
-    _last_trial = b"", TRAINING  # the parameters at which `_trial_mode` last drew seeds, and those
+    _last_trial = b"", TRAINING  # the parameters that `_trial_mode` last saw, and the Mode it gave
 
     def __init__(
         self,

@@ -107,10 +107,8 @@ def _outline(fit: Fit, missing_flags: Array, counts: RowCounts) -> Inference:
 
 def _with_estimates(fit: Fit, missing_flags: Array, counts: RowCounts) -> Inference:
     model, aliased = fit_unshrunk(fit, missing_flags, counts)
-    known, found = (
-        Uncertainty(fit, model, counts.by_class.sum()),
-        _outline(fit, missing_flags, counts),
-    )
+    known = Uncertainty(fit, model, counts.by_class.sum())
+    found = _outline(fit, missing_flags, counts)
     found.estimates = np.where(model.is_free[known.columns, None], known.estimates, np.nan)
     found.errors, found.profiles = known.errors, known.profiles
     found.degrees_of_freedom, found.widening = known.degrees_of_freedom, known.widening

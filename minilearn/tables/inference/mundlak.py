@@ -75,8 +75,8 @@ class LevelMeans(NamedTuple):
     def relief(self, posterior: Posterior) -> Array:
         """The directions K of the levels' effects along which Mundlak's prior lifts the ridge.
 
-        That prior's Hessian is `ridge * (I - K K^T)`. Each standardised mean keeps
-        the weakest prior, in case the means separate the classes.
+        That prior's Hessian is `ridge * (I - K K^T)`. Each standardised mean keeps the weakest
+        prior, in case the means separate the classes.
         """
         ridge = posterior.penalty.diagonal[self.effect.span.start * posterior.outputs]
         remaining = min(WEAKEST_PRECISION / (ridge * posterior.total), 1) / len(self.basis)

@@ -63,14 +63,13 @@ class Uncertainty:
         self.errors = self._errors()
 
         # A profile takes the variances as known, so a term that needs Student's t keeps that.
-        self.needs_profile = self.is_separating & np.isfinite(self.errors[:, 0])
-        self.needs_profile &= np.isinf(self.degrees_of_freedom[:, 0])
+        is_wald = self.is_separating & np.isfinite(self.errors[:, 0])
+        self.needs_profile = is_wald & np.isinf(self.degrees_of_freedom[:, 0])
         self.needs_profile &= ~np.isin(self.effects, self.effects[model.is_penalised[self.columns]])
         terms = np.flatnonzero(self.needs_profile).tolist()
         self.profiles = profiles_of(model, {t: self.of_contrasts(self.terms[[t]]) for t in terms})
         # If the terms fit every row, only Firth's penalty sets their sizes, and Wald's test would
         # call noise significant. The deviance is then below twice the number of parameters.
-        is_wald = self.is_separating & np.isfinite(self.errors[:, 0])
         is_wald[list(self.profiles)] = False
         if is_wald.any() and -model.log_likelihood() < model.parameters:
             self.untested[is_wald], self.errors[is_wald] = FITS_EVERY_ROW, np.nan

@@ -245,7 +245,7 @@ class Likelihood:
 
         # Add Mundlak's prior, the variational term and Firth's penalty to the objective.
         self.means = list(without_aliased(means, posterior))
-        # The directions of the levels' effects that their means explain, and the ridge spares.
+        # A relief holds the directions of the levels' effects that their means can explain.
         reliefs = [of_effect.relief(posterior) for of_effect in self.means]
         self.relief = np.hstack([np.zeros((len(vector), 0)), *reliefs])
         # A few means on many rows add too little bias for Firth's penalty to need them.
