@@ -19,7 +19,12 @@ from minilearn.tables.fitting.logistic import contrast_matrix
 from minilearn.tables.inference.joint_tests import Test, many_levels_test, penalised_test, wald_test
 from minilearn.tables.inference.profiles import likelihood_ratio_test, profiles_of
 from minilearn.tables.inference.sandwich import Sandwich
-from minilearn.tables.inference.unshrunk import NOT_COMPUTED, Likelihood, needs_sandwich
+from minilearn.tables.inference.unshrunk import (
+    NOT_COMPUTED,
+    Likelihood,
+    check_not_separated,
+    needs_sandwich,
+)
 from minilearn.tables.terms.effects import effect_grid
 
 MAX_JOINT = 200  # the most coefficients of one effect whose covariance is formed as a matrix
@@ -32,7 +37,6 @@ AT_BOUND = "no test: held at its monotone bound"
 NO_SANDWICH = "no test: too few clusters or rows inform it for a sandwich error"
 NO_INFORMATION = "no test: the other terms leave it nothing to explain"
 NO_LEVELS = "no test: it is constant within the levels of a random effect, which are too few"
-FITS_EVERY_ROW = "no test: the terms separate the classes completely, so fit fewer columns"
 TOO_LARGE = f"no test: {NOT_COMPUTED}"
 
 
@@ -63,17 +67,13 @@ class Uncertainty:
         self.errors = self._errors()
 
         # A profile takes the variances as known, so a term that needs Student's t keeps that.
-        is_wald = self.is_separating & np.isfinite(self.errors[:, 0])
-        self.needs_profile = is_wald & np.isinf(self.degrees_of_freedom[:, 0])
+        self.needs_profile = self.is_separating & np.isfinite(self.errors[:, 0])
+        self.needs_profile &= np.isinf(self.degrees_of_freedom[:, 0])
         self.needs_profile &= ~np.isin(self.effects, self.effects[model.is_penalised[self.columns]])
         terms = np.flatnonzero(self.needs_profile).tolist()
         self.profiles = profiles_of(model, {t: self.of_contrasts(self.terms[[t]]) for t in terms})
-        # If the terms fit every row, only Firth's penalty sets their sizes, and Wald's test would
-        # call noise significant. The deviance is then below twice the number of parameters.
-        is_wald[list(self.profiles)] = False
-        if is_wald.any() and -model.log_likelihood() < model.parameters:
-            self.untested[is_wald], self.errors[is_wald] = FITS_EVERY_ROW, np.nan
-            self.needs_profile &= ~is_wald
+        if self.is_separating.sum() > len(self.profiles) and not fit.priors.is_likelihood:
+            check_not_separated(-model.log_likelihood(), model.parameters)
 
     def _term_combinations(self) -> Any:
         """A sparse matrix that gives each term from the rows of the model's coefficients."""

@@ -60,6 +60,7 @@ MAX_LEVERAGE, MAX_MISMATCH = 0.005, 0.03
 LONG_WORK = 2 * 10**8  # multiplications in one Hessian; a hundred of those take several seconds
 MATCHED_Z = -3  # a correlation within levels that is this far below 0 shows matched sets
 TOO_MANY = "more terms than the rows can bear"
+SEPARATED = "the terms separate the classes completely, so fit fewer columns"
 NOT_COMPUTED = "not computed for so many terms"
 
 
@@ -128,18 +129,28 @@ def fit_unshrunk(
 
 def _check_size(fit: Fit, terms: int, counts: RowCounts) -> None:
     """Raise `NoEstimate` if Firth's method cannot give this many terms, or not in good time."""
+    rows, parameters = fit.objective.rows, terms * (len(counts.weights) - 1)
     if aliasing.has_too_many_terms(terms, counts.weights):
         raise NoEstimate(TOO_MANY)
-    # A large model that nearly separates the classes takes dozens of Hessians, for intervals too
-    # wide to say anything. Its deviance is below twice its number of parameters.
-    rows, parameters = fit.objective.rows, terms * (len(counts.weights) - 1)
+    # A large model that separates a class would take dozens of Hessians to show it.
     work = rows.shape[0] * parameters**2
-    loss = rows.total * fit.objective.with_penalty(None).value_at(fit.last_evaluated.ravel())
-    has_small_class = work > LONG_WORK and counts.weights.min() < terms
-    if has_small_class or (work > budgets.CHEAP_WORK and loss < parameters):
+    if work > LONG_WORK and counts.weights.min() < terms:
         raise NoEstimate(f"{TOO_MANY}, since they separate a class")
+    if work > budgets.CHEAP_WORK:
+        loss = fit.objective.with_penalty(None).value_at(fit.last_evaluated.ravel())
+        check_not_separated(rows.total * loss, parameters)
     if parameters > fit.plan.max_dense:
         raise NoEstimate(NOT_COMPUTED)
+
+
+def check_not_separated(summed_loss: float, parameters: float) -> None:
+    """Raise `NoEstimate` if the deviance is below twice the number of parameters.
+
+    The terms then fit nearly every row, so only Firth's penalty sets their sizes and signs, and
+    Wald's test calls noise significant. Nothing but a profile of the likelihood is valid there.
+    """
+    if summed_loss < parameters:
+        raise NoEstimate(SEPARATED)
 
 
 def _levels_without_rows(fit: Fit, is_plain: Array, counts: RowCounts) -> Dependencies:

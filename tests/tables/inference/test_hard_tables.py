@@ -162,5 +162,5 @@ def test_noise_is_not_significant_beside_columns_that_give_the_label_away():
     rng = np.random.default_rng(0)
     X = pd.DataFrame(rng.exponential(size=(3000, 25))).add_prefix("x")
     found = summary(X, X["x0"] > X["x1"]).drop(["intercept", "x0", "x1"])
-    assert not (found["p_value"] < 0.05).any()
-    assert found["note"].str.contains("separate the classes completely").any()
+    assert found[["coef", "odds_ratio", "p_value"]].isna().all(axis=None)
+    assert found["note"].str.contains("separate the classes completely").all()
