@@ -18,7 +18,7 @@ from minilearn.engine.checks import (
 from minilearn.engine.encoded import Deferred, Encoded
 from minilearn.engine.inputs import to_pandas
 from minilearn.engine.links import Output, output_of
-from minilearn.engine.matrix import Matrix, Moments, is_sparse, matrix
+from minilearn.engine.matrix import MAX_OFFSET, Matrix, Moments, is_sparse, matrix
 from minilearn.engine.penalty import Penalty
 from minilearn.engine.rows import Batch, InMemory, Rows, in_pieces
 from minilearn.engine.sources import map_parts, rows_of

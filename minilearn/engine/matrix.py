@@ -31,7 +31,7 @@ SPARSE_PRODUCTS = 2**15  # the products of sparse entries that fit the CPU's cac
 FEW_OUTPUTS = 50  # results up to this width are column-major, which speeds up sums over classes
 
 MIN_REMAINDER = 1e-3  # a difference of two sums that is this fraction of them has 13 correct digits
-MAX_OFFSET = 10  # a column is centred if its median is more median deviations than this from 0
+MAX_OFFSET = 30  # a column is centred, to keep its digits, if it lies this many deviations from 0
 
 
 def is_sparse(x: Any) -> bool:

@@ -182,7 +182,7 @@ class LogisticClassifier(ClassifierMixin, TakesTables):
         survey = take_survey(data)
         if weight_kind != "counts" and (merged := with_copies_merged(data, survey, is_likelihood)):
             data, survey = merged, take_survey(merged)
-        self._warn_of_leaks(survey, data.count)
+        self._warn_of_leaks(survey.encoding)
         labels = survey.labels
         assert labels is not None
         check_threshold(self.threshold, len(labels.classes))

@@ -32,7 +32,6 @@ from minilearn.tables.terms.encoding import Encoding
 from minilearn.tables.terms.survey import Settings, Survey, survey
 
 MOST_DENSE_LEVELS = 1000  # with more in one column, `transform` returns a sparse matrix
-FEWEST_ROWS_TO_WARN = 100  # in a smaller table, a column may give the label away by design
 
 
 class TakesTables(BaseEstimator):
@@ -87,17 +86,19 @@ class TakesTables(BaseEstimator):
         }
         return pd.DataFrame(columns, pd.Index(encoding.names, name="column", tupleize_cols=False))
 
-    def _survey(self, data: TrainingRows, standardize: bool, **more: Any) -> Survey:
+    def _survey(
+        self, data: TrainingRows, standardize: bool, clips: bool = True, **more: Any
+    ) -> Survey:
+        """Unless it `clips`, as for maximum likelihood, even a single row makes a level."""
         most = None if self.max_levels is None else check_count("max_levels", self.max_levels)
-        least = None if self.min_count is None else check_amount("min_count", self.min_count)
-        settings = Settings(self.categorical, self._curves, standardize, least, most, **more)
+        least = 2 * clips if self.min_count is None else check_amount("min_count", self.min_count)
+        settings = Settings(self.categorical, self._curves, standardize, least, most, clips, **more)
         return survey(data, settings)
 
-    def _warn_of_leaks(self, found: Survey, rows: int) -> None:
-        encoding = found.encoding
+    def _warn_of_leaks(self, encoding: Encoding) -> None:
         leaks = [i for i, flag in sorted(encoding.flags.items()) if flags.LEAK in flag]
         leaks = [encoding.names[i] for i in leaks if i in encoding.used]
-        if leaks and encoding.by_name and rows >= FEWEST_ROWS_TO_WARN:
+        if leaks and encoding.by_name:
             warnings.warn(
                 f"{listing(leaks)} alone gives the label away. Drop it unless it will be known "
                 "when you predict.",
@@ -158,7 +159,7 @@ class TableEncoder(TransformerMixin, TakesTables):
         except NotClasses:  # in a pipeline for regression, for example
             data = training_rows(rows_of(X, None, sample_weight), labelled=False)
             found = self._survey(data, bool(self.standardize))
-        self._warn_of_leaks(found, data.count)
+        self._warn_of_leaks(found.encoding)
         self.encoding_ = found.encoding
         return found
 

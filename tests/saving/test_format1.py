@@ -17,7 +17,7 @@ NUMBERS = safetensors.numpy.load_file(FIXTURES / "expected.safetensors")
 WORDS = json.loads((FIXTURES / "expected.json").read_text())
 
 
-@pytest.mark.filterwarnings("ignore:Levels or gaps that training never saw")
+@pytest.mark.filterwarnings("ignore:These rows differ from the training rows")
 @pytest.mark.parametrize("saved_again", [False, True])
 @pytest.mark.parametrize("name", pinned.CLASSIFIERS)
 def test_classifiers(name, saved_again, tmp_path):

@@ -19,7 +19,7 @@ MISSING_NUMBERS |= {"#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"} 
 BOOLEANS = {"true": "1", "false": "0"}
 EXACT = 2**53  # a float holds every whole number below this
 FEW_CELLS = 16  # up to this many, a Python loop is faster than one call to pandas
-PROBED_CELLS = 4000  # of a long column, which show how often its cells repeat
+SAMPLED_CELLS = 4000  # of a long column, which show what kind of column it is
 DISTINCT_FRACTION = 0.9  # cells hardly repeat if they have this many values for each row
 
 
@@ -100,9 +100,14 @@ def factorize(values: Any) -> tuple[Array, Any]:
         ) from None
 
 
+def sample_of(values: Any) -> Any:
+    """At most SAMPLED_CELLS evenly spaced cells."""
+    return values[:: len(values) // SAMPLED_CELLS + 1]
+
+
 def hardly_repeat(values: Any) -> bool:
     """Whether nearly all cells of a sample differ, so that it does not pay to hash them all."""
-    sample = values[:: len(values) // PROBED_CELLS + 1]
+    sample = sample_of(values)
     return len(factorize(sample)[1]) > DISTINCT_FRACTION * len(sample)
 
 

@@ -10,18 +10,17 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from itertools import filterfalse, islice
 from typing import Any
 
 import numpy as np
 
 from minilearn.engine import Array, listing
 from minilearn.tables.reading import cells, dates
-from minilearn.tables.reading.cells import FEW_CELLS, as_text, is_missing_number
+from minilearn.tables.reading.cells import FEW_CELLS, as_text, is_missing_number, sample_of
 from minilearn.tables.reading.levels import Counts
 from minilearn.tables.reading.readings import NUMBER, Reading, likely_readings
 
-SAMPLED_CELLS = 20_000  # choose the reading of a long column whose cells hardly repeat
-JUDGED_CELLS = 500  # distinct values, among which stray cells are counted
 POINT_CURRENCIES = {"$", "£", "¥", "₹"}  # $1,200 is never a dollar and twenty cents
 # A column holds levels if its words exceed both this count and this fraction of its other values.
 FEW_STRAYS, STRAY_FRACTION = 3, 0.25
@@ -40,8 +39,8 @@ def count_texts(values: Any, weights: Array | None) -> Counts:
     If a long column plainly holds many different numbers or dates, those of a sample will do.
     Counting them all would take longer than parsing them, and parsing reports any stray cell.
     """
-    if (step := len(values) // SAMPLED_CELLS) > 1 and cells.hardly_repeat(values):
-        sample = Counts.of(values[::step], None if weights is None else weights[::step])
+    if len(values) > cells.SAMPLED_CELLS and cells.hardly_repeat(values):
+        sample = Counts.of(sample_of(values), None if weights is None else sample_of(weights))
         with suppress(_Unclear):
             if _choose("", sample.values):
                 return sample
@@ -71,9 +70,10 @@ def choose_readings(columns: Iterable[tuple[Any, Array]]) -> list[Reading | None
 
 def _choose(name: Any, distinct: Array) -> Reading | None:
     """Readings are tried on the commonest values first, because nearly every wrong one fails."""
-    if not (tried := _try_readings(_present(distinct[:JUDGED_CELLS])[:FEW_CELLS])):
+    commonest = islice(filterfalse(is_missing_number, distinct), FEW_CELLS)
+    if not (tried := _try_readings(np.fromiter(commonest, object))):
         return None
-    parsed, judged = {}, distinct[:: len(distinct) // JUDGED_CELLS + 1]
+    parsed, judged = {}, sample_of(distinct)
     for reading in (reading for reading in tried if not np.isnan(tried[reading]).any()):
         numbers = reading.parse(distinct)
         if len(unread := _present(distinct[np.isnan(numbers)])):

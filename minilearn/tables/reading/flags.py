@@ -8,63 +8,49 @@ from typing import Any
 import numpy as np
 
 from minilearn.engine import Array
-from minilearn.tables.reading.cells import DISTINCT_FRACTION
 from minilearn.tables.reading.ranges import FEWEST_CELLS
 
 ROW_NUMBERS = "likely row numbers"
 OUTLIERS = "some values lie far out"
 LEAK = "gives the label away"
 
-_ID = r"(?i:(.*[ _.])?id|id[ _].*)|.*[a-z]I[dD]"
-_KEY = re.compile(_ID + r"|(?i:unnamed: [\d.]+|index|level_0|row[ _]?(id|names?|num|number|no)?)")
-_CODE = re.compile(_ID + r"|(?i:(.*[ _.])?(zip5?|(zip|post|postal)[ _]?code|fips|plz))|.*[a-z]Zip")
-
+_CODE = re.compile(
+    r"(?i:(.*[ _.])?(id|zip5?|(zip|post|postal)[ _]?code|fips|plz)|id[ _].*)|.*[a-z](I[dD]|Zip)"
+    r"|(?i:unnamed: [\d.]+|index|level_0|row[ _]?(id|names?|num|number|no)?)"
+)
 MISTAKES = 0.01  # for each minority row, that a column may make and still give the label away
-ROWS_PER_VALUE = 5  # with fewer, the rows of a value often have one class by chance
-
-
-def is_named_like_a_key(name: Any) -> bool:
-    """Such as `id` or `Unnamed: 0`."""
-    return bool(_KEY.fullmatch(str(name)))
 
 
 def is_named_like_a_code(name: Any) -> bool:
-    """Such as `zip` or `store_id`, whose whole numbers have no order."""
+    """Such as `zip`, `store_id` or `Unnamed: 0`, whose whole numbers measure nothing."""
     return bool(_CODE.fullmatch(str(name)))
 
 
-def are_row_numbers(x: Array, names: list[Any], count: int) -> Array:
-    """Which columns hold whole numbers that tell the `count` rows of a table apart.
+def are_row_numbers(x: Array, count: int) -> Array:
+    """Which columns hold distinct whole numbers that fill at least half of their range.
 
-    `x` is a sample of those rows, transposed.
+    `x` is a sample of the table's `count` rows, transposed.
     """
-    found, rows = np.zeros(len(x), bool), x.shape[1]
-    for j in np.flatnonzero((x == np.abs(np.floor(x))).all(axis=1) & (rows > 0)).tolist():
-        distinct = 1 + np.count_nonzero(np.diff(np.sort(x[j])))
-        if is_named_like_a_key(names[j]):
-            found[j] = distinct > max(2, DISTINCT_FRACTION * rows)
-        else:  # row numbers fill at least half of their range
-            found[j] = distinct == rows >= FEWEST_CELLS and count > np.ptp(x[j]) / 2
+    found = (x == np.abs(np.floor(x))).all(axis=1) & (x.shape[1] >= FEWEST_CELLS)
+    steps = np.diff(np.sort(x[found]))
+    found[found] = steps.all(axis=1) & (steps.sum(axis=1) < 2 * count)
     return found
 
 
 def give_label_away(x: Array, classes: Array) -> Array:
-    """Which columns of a sample, numbers or codes, all but determine the class. `x` is transposed.
+    """Which columns all but determine the class: sorted by the column, it hardly ever changes.
 
-    They do if a majority vote among the rows of each value makes next to no mistakes.
+    `x` is a sample of numbers or codes, transposed. A change of class does not count where a common
+    value begins, since that value's own rows show what its class is.
     """
-    found, rows = np.zeros(len(x), bool), len(classes)
-    minority, k = rows - np.bincount(classes).max(initial=0), int(classes.max(initial=0)) + 1
-    if minority < FEWEST_CELLS:
-        return found
+    counts, run = np.bincount(classes, minlength=1), FEWEST_CELLS - 1
+    minority = counts.sum() - counts.max()
+    # Equal cells must come in no order, even if the rows are sorted by their class.
+    shuffled = np.random.default_rng(0).permutation(len(classes))
+    x = np.nan_to_num(x[:, shuffled], nan=np.finfo(float).max)
     order = np.argsort(x, axis=1)
-    x, sorted_classes = np.take_along_axis(x, order, 1), classes[order]
-    is_new = x[:, 1:] > x[:, :-1]
-    has_few_values = np.count_nonzero(is_new, axis=1) < rows / ROWS_PER_VALUE
-    # Many distinct values determine the class only if it hardly ever changes along them.
-    changes = np.count_nonzero(sorted_classes[:, 1:] != sorted_classes[:, :-1], axis=1) - (k - 1)
-    for j in np.flatnonzero(has_few_values | (changes <= 2 * MISTAKES * minority)):
-        groups = np.append(0, np.cumsum(is_new[j])) + np.isnan(x[j])
-        votes = np.bincount(groups * k + sorted_classes[j], minlength=(groups[-1] + 1) * k)
-        found[j] = rows - votes.reshape(-1, k).max(axis=1).sum() <= MISTAKES * minority
-    return found
+    x, changes = np.take_along_axis(x, order, 1), np.diff(classes[shuffled][order]) != 0
+    begins_common = (x[:, 1:-run] == x[:, 1 + run :]) & (x[:, 1:-run] != x[:, : -1 - run])
+    changes[:, :-run] &= ~begins_common
+    mistakes = (changes.sum(axis=1) - (len(counts) - 1)) / 2  # a stray row makes two changes
+    return (mistakes <= MISTAKES * minority) & (minority >= FEWEST_CELLS)

@@ -4,6 +4,8 @@ Four kinds of cell are counted in each column: missing ones, levels that trainin
 saw, numbers outside the training range, and percentages that look like fractions. A count is
 reported if it is far higher than in training, and if that cannot be chance by the exact
 conditional test of two Poisson rates, with Bonferroni's correction for the number of columns.
+A kind that training never had is compared with a single such cell, and needs no test, because the
+model has learned nothing about it.
 """
 
 from __future__ import annotations
@@ -28,7 +30,6 @@ ABSURD = 20  # one such number is reported, however many rows come with it
 
 ODDS_RATIO = 5  # of new rows against training rows, from which a kind of cell is far more common
 ALPHA = 1e-5  # the significance level, which is low because rows are often scored one by one
-ALPHA_IF_NEW = 0.1  # for a kind of cell that training never had, and so learned nothing about
 
 
 class Tally(NamedTuple):
@@ -99,8 +100,8 @@ class Baseline:
         lines = []
         for column, count, expected, kind, is_absurd in sorted(tallies, key=lambda t: -t.cells):
             p_value = betainc(count, expected * self.rows + 1, rows / (rows + self.rows))
-            is_significant = p_value * columns < (ALPHA if expected else ALPHA_IF_NEW)
-            if _is_far_more(count, expected, rows) and (is_significant or is_absurd):
+            is_common = _is_far_more(count, expected or 1 / (self.rows + 1), rows)
+            if is_absurd or (is_common and (p_value * columns < ALPHA or not expected)):
                 usual = f" ({100 * expected:.2g}% were expected)" if expected else ""
                 lines.append(f"\n  {count:,} of {rows:,} rows in {names[column]!r} {kind}{usual}")
         if lines:

@@ -13,8 +13,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from minilearn.engine import Array, Batch, InMemory, Rows, budgets, is_sparse, listing, matrix
+from minilearn.engine import (
+    MAX_OFFSET,
+    Array,
+    Batch,
+    InMemory,
+    Rows,
+    budgets,
+    is_sparse,
+    listing,
+    matrix,
+)
 from minilearn.tables.reading import flags
+from minilearn.tables.reading.cells import SAMPLED_CELLS
 from minilearn.tables.reading.detection import choose_readings, count_texts
 from minilearn.tables.reading.labels import Labels
 from minilearn.tables.reading.levels import MOST_LEVELS, Counts, Levels, learn_levels
@@ -28,14 +39,8 @@ from minilearn.tables.terms.encoding import Encoding, find_column
 from minilearn.tables.terms.kinds import FAR_ABOVE, FAR_BELOW, MISSING, Category, Curve, Indicator
 from minilearn.tables.terms.numbers import Numbers, clipped
 
-KEY = "an identifier, by its name and values; rename it to use it"
-
-# The sample for flags and fences, usually and in a very wide table. Curves take a large sample.
-SAMPLE_ROWS, FEWEST_SAMPLE_ROWS = 4000, 200
 INFLATION = 3  # values beyond the fences are far if they multiply the standard deviation by this
-FAR_CODE_COUNT = 5  # far values get an indicator if this many lie on one side
 RAMPS, FEWEST_RAMPS = 20, 4  # the linear pieces of a curve, with plenty of room and with little
-FAR_OFF = 30  # standard deviations from 0, beyond which a column is centred to keep its digits
 
 
 class Settings(NamedTuple):
@@ -44,10 +49,10 @@ class Settings(NamedTuple):
     categorical: Any
     curves: Any  # True, False, or the columns that get a curve
     standardize: bool
-    min_count: float | None
+    min_count: float
     max_levels: int | None
+    clips: bool  # False for maximum likelihood, which takes numbers as they are
     reference: Any = None
-    clips: bool = True  # False for maximum likelihood, which neither clips nor pools
     has_pairs: bool = False  # curves then leave half of the coefficients to the pairs
 
 
@@ -69,12 +74,11 @@ def survey(data: TrainingRows, settings: Settings) -> Survey:
     rows = data.rows.map(partial(_read_cells, list(numeric), readings, categories))
 
     fits_in_memory = budgets.MEMORY_CELLS / 2 / (1 if is_sparse(table.X) else table.width)
-    wanted = LARGE_SAMPLE_ROWS if curved else SAMPLE_ROWS
-    sample_size = min(wanted, max(FEWEST_SAMPLE_ROWS, fits_in_memory))
-    draw = partial(_draw, labels, sample_size / data.count)
+    wanted = LARGE_SAMPLE_ROWS if curved else SAMPLED_CELLS  # curves need more rows than fences do
+    draw = partial(_draw, labels, min(wanted, fits_in_memory) / data.count)
     numbers = NumberSurvey(rows, {i: names[i] for i in numeric}, reasons, draw)
     numbers.flag_suspects(data.count)
-    far = numbers.far_values(settings.clips)
+    far = numbers.far_values(settings.clips, settings.min_count)
     curves = numbers.curves(curved, _room(settings, labels, categories)) if curved else []
     indicators = numbers.missing_values() + far
     for indicator in indicators:
@@ -146,9 +150,7 @@ def _categories(
     asked = settings.reference or {}
     references = dict(zip(_positions(table, list(asked), "reference"), asked.values()))
     named = set(_positions(table, settings.categorical, "categorical"))
-    default_min_count = 2 if settings.clips else 0
-    min_count = default_min_count if settings.min_count is None else settings.min_count
-    categories = {}
+    categories, min_count = {}, settings.min_count
     for i, counts in counted.items():
         # Levels beyond the limit are pooled. They are refused if the user has asked for them all.
         max_levels = settings.max_levels or (None if i in named or not min_count else MOST_LEVELS)
@@ -231,21 +233,19 @@ class NumberSurvey:
         self.extremes, self.bounds = np.nan_to_num(extremes.values), unbounded(len(names))
 
     def flag_suspects(self, count: int) -> None:
-        """Flag row numbers and copies of the label. Row numbers named like a key are left out."""
+        """Flag the columns that look like row numbers, or that give the label away."""
         if is_sparse(self.values):
             return
         transposed, classes = np.ascontiguousarray(self.values.T), self.sample.y
-        for j in np.flatnonzero(flags.are_row_numbers(transposed, self.names, count)).tolist():
+        for j in np.flatnonzero(flags.are_row_numbers(transposed, count)).tolist():
             _note(self.flags, self.columns[j], flags.ROW_NUMBERS)
-            if flags.is_named_like_a_key(self.names[j]):
-                self.is_useful[j], self.reasons[self.columns[j]] = False, KEY
         if classes is not None:
             codes = self.sample.x.codes
             leaks = flags.give_label_away(np.vstack([transposed, *codes.values()]), classes)
             for column in np.array([*self.columns, *codes], int)[leaks].tolist():
                 _note(self.flags, column, flags.LEAK)
 
-    def far_values(self, clips: bool) -> list[Indicator]:
+    def far_values(self, clips: bool, min_count: float) -> list[Indicator]:
         """Flag far values and clip them to the usual range. Those that recur get an indicator."""
         std = matrix(clipped(self.values, self.usual)).moments(self.sample.weights).std
         is_judged = self.is_useful & np.isfinite(self.usual[0]) & (std > 0)
@@ -264,7 +264,7 @@ class NumberSurvey:
                 self.moments.mean[j], self.moments.squares[j] = moments.mean[k], moments.squares[k]
                 sides = zip((FAR_BELOW, FAR_ABOVE), beyond[:, k], self.fences[:, j])
                 for case, weight, fence in sides:
-                    if weight >= FAR_CODE_COUNT:
+                    if weight and weight >= min_count:
                         indicators.append(Indicator(column, case, weight / self.total, fence))
         self.values = clipped(self.values, self.bounds)
         return indicators
@@ -300,7 +300,8 @@ class NumberSurvey:
     def lines(self, kept: Array, readings: dict[int, Reading], standardize: bool) -> Numbers:
         """The linear terms of the numbers with the indices `kept`."""
         mean, std = self.moments.mean * self.is_useful, self.moments.std * self.is_useful
-        is_centred = (standardize | (np.abs(mean) > FAR_OFF * std)) & (not is_sparse(self.values))
+        is_far_off = np.abs(mean) > MAX_OFFSET * std
+        is_centred = (standardize | is_far_off) & (not is_sparse(self.values))
         factor = 1 / np.where(std > 0, std, 1) if standardize else np.ones(len(std))
         factor[(std == 0) & (self.moments.mean != 0)] = 0  # a constant must not act as an intercept
         ranges = self.extremes.clip(*self.bounds)

@@ -212,7 +212,7 @@ def test_useless_columns_are_reported_and_cost_little():
         "ignored",
         "number",
     ]
-    assert list(table["flag"][-2:]) == ["likely row numbers"] * 2
+    assert table["flag"]["step"] == "likely row numbers" and "identifier" in table["reason"].iloc[4]
     assert "4,999 rare ones pooled" in table["reason"]["rare"]
     assert (encoded.shape[1], peak < 60e6) == (2, True)
 
@@ -287,3 +287,17 @@ def test_a_curve_for_one_column_is_saved_and_leaves_the_others_their_odds_ratios
     loaded = ml.load(tmp_path / "model")
     assert loaded.curves == ["age"]
     assert loaded.summary()["odds_ratio"][["age", "member"]].isna().tolist() == [True, False]
+
+
+@pytest.mark.parametrize("copies", [1, 3])
+def test_sorted_or_copied_rows_give_nothing_away(copies):
+    X, y = mixed()
+    order = np.argsort(y, kind="stable").repeat(copies)
+    encoder = ml.TableEncoder().fit(X.iloc[order], np.asarray(y)[order])
+    assert not encoder.columns_["flag"].any()
+
+
+def test_many_common_levels_may_give_the_label_away():
+    reason = np.random.default_rng(0).integers(40, size=1000)
+    with pytest.warns(UserWarning, match="'reason' alone gives the label away"):
+        ml.TableEncoder().fit(pd.DataFrame({"reason": reason}).map("r{}".format), reason % 2)

@@ -335,6 +335,7 @@ CODES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.* gives the label away")
 @pytest.mark.parametrize("kind", CODES)
 def test_a_level_does_not_depend_on_the_rows_that_come_with_it(kind):
     codes = np.arange(60) % 3
