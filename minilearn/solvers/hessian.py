@@ -13,7 +13,7 @@ from minilearn.engine.autodiff import hvp
 from minilearn.objective import Objective
 from minilearn.solvers.factors import Cholesky, unit_scales
 from minilearn.solvers.plan import Plan
-from minilearn.solvers.structure import BlockLoss, input_scales
+from minilearn.solvers.structure import BlockLoss, Centring, input_scales
 
 ROUNDING = float(np.finfo(float).resolution)  # the relative error of a computed value
 MAX_ITERATIONS = 250  # of conjugate gradients, each of which is a pass over the rows
@@ -99,17 +99,20 @@ class GeneralHessian(Hessian):
     """The Hessian of a model that is not linear. It is formed one column at a time, if at all."""
 
     def _measure(self) -> None:
-        layers = self.plan.input_layers
+        layers, size = self.plan.input_layers, len(self.vector)
         self.centring, self.scales = input_scales(self.objective, self.vector, layers)
+        self.is_network = any(layer.weight.size + layer.weight.shape[1] < size for layer in layers)
         if self.is_formed:
+            if not self.is_network:  # a huge cell moves its column's mean, but not its median
+                self.centring = Centring(size, [(one, one.offsets[:, None]) for one in layers])
             whole = self.under(self.penalty, np.ones_like(self.free))
-            products = whole.product(self.centring.to_parameters(np.eye(len(self.vector))))
+            products = whole.product(self.centring.to_parameters(np.eye(size)))
             self.matrix = self.centring.to_centred(products)
 
     @cached_property
     def factor(self) -> Cholesky:
         matrix = self.matrix[np.ix_(self.free, self.free)]
-        if (self.scales == 1).all():  # only the Hessian itself shows the parameters' units
+        if not self.is_network:  # the Hessian itself shows the parameters' units
             return Cholesky(matrix, unit_scales(matrix.diagonal()))
         # A saturated hidden unit has almost no curvature. Scaled by its own diagonal, it would be
         # given a huge step, so each scale is one common factor times the spread of its input.

@@ -211,6 +211,18 @@ def test_a_sentinel_cell_does_not_hide_its_column(optimizer, l2, sentinel, rows,
     assert flat(model) == pytest.approx(slope, abs=1e-4)
 
 
+@pytest.mark.parametrize("sentinel", [1e9, -1e13, 1e16])
+def test_nor_does_it_under_a_penalty_of_ones_own(optimizer, sentinel):
+    def ridge(parameters):
+        return 1e-3 / 2 * (parameters["0.weight"] ** 2).sum()
+
+    X, y = noisy_rows(300, 3)
+    slope = newton_by_hand(X[1:], y[1:], 1e-3 * 300 / 299)
+    X[0, 0], y[0] = sentinel, slope[0] * sentinel > 0
+    assert fit(optimizer, model := logistic(3), X, y, penalty=ridge).stop_reason == "converged"
+    assert flat(model) == pytest.approx(slope, abs=1e-4)
+
+
 @pytest.mark.filterwarnings("ignore:No step lowers", "ignore:The loss has no minimum")
 @pytest.mark.parametrize("sentinel", [1e20, -1e30, 1e100])
 @pytest.mark.parametrize("seed", range(3))
