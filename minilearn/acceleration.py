@@ -1,7 +1,8 @@
-"""The one place where `jit` and `memoize` are applied to the core. Neither changes a result."""
+"""The one place where the core is compiled by `jit`, or memoised. Neither changes a result."""
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -11,14 +12,14 @@ from minilearn.engine.checks import Array, has_static_graph, is_built_in
 from minilearn.engine.forward import Mode
 from minilearn.engine.jit import Compiled
 from minilearn.engine.layout import Layout, layout_of
-from minilearn.engine.memoize import Memo
 from minilearn.engine.primitives import ones
 from minilearn.engine.rows import Batch, Block, InMemory, Rows
-from minilearn.engine.tracing import CompileError, effect, recording
+from minilearn.engine.tracing import CompileError, recording
 from minilearn.objective import Objective, batch_loss, batch_loss_and_gradient, in_forward_pass
 from minilearn.optimizers import GradientOptimizer
 
 Step = Callable[[Any, Objective], float]
+MEMO_SIZE = 4  # results: a line search's start, its best point and its latest, and one on a sample
 
 
 def of(trainer: Any, objective: Objective, held_out: Any, step: Step) -> tuple[Any, Any, Step]:
@@ -37,7 +38,7 @@ def memoized(objective: Objective) -> Objective:
 
     While it is in use, only the model's trainable parameters may change.
     """
-    return FastObjective.of(objective, memo=Memo())
+    return FastObjective.of(objective, memo=deque(maxlen=MEMO_SIZE))
 
 
 def _compiled(objective: Objective) -> Objective:
@@ -50,7 +51,7 @@ def _compiled(objective: Objective) -> Objective:
 class FastObjective(Objective):
     """An objective whose passes over the rows may be remembered or compiled."""
 
-    memo: Memo | None = None
+    memo: deque[Any] | None = None  # the latest points, each with its loss and perhaps its gradient
     compiled: dict[Any, Any] | None = None  # for each function of a batch, its compiled form
 
     @classmethod
@@ -64,10 +65,10 @@ class FastObjective(Objective):
             return super().mean_over_rows(function, layout, values, mode)
         mode_matters = layout.random_layers or not layout.is_built_in
         point = [v.tobytes() for v in values], self.rows, self.loss, layout, mode_matters and mode
-        result = self.memo.get(point)  # a loss, or a loss and its gradient
+        result = next((result for known, result in self.memo if known == point), None)
         if result is None or (function is not batch_loss and type(result) is not tuple):
             result = super().mean_over_rows(function, layout, values, mode)
-            self.memo.put(point, result)
+        self.memo.appendleft((point, result))
         return result[0] if function is batch_loss and type(result) is tuple else result
 
     def on_block(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -84,8 +85,7 @@ def _compiled_block(function: Callable[..., Any], fitted: Any) -> Callable[..., 
 
     def of_arrays(loss: Any, training: bool, x: Any, y: Any, weights: Any, *more: Any) -> Any:
         layout = layout_of(fitted)
-        if recording.get() and not _is_static(layout, loss):
-            raise CompileError("The trainer compiles only what declares static_graph.")
+        _check_static(layout, loss)
         size = len(layout.trainable)
         values, (first_row, *seeds) = more[:size], more[size:] or [0]
         batch = Batch(x, y, weights, first_row)
@@ -94,8 +94,6 @@ def _compiled_block(function: Callable[..., Any], fitted: Any) -> Callable[..., 
     fast = Compiled(of_arrays, after=30)  # by then, compiling would have paid for itself
 
     def on_block(layout: Layout, loss: Any, values: Any, mode: Mode, block: Batch) -> Any:
-        if recording.get() and not _is_static(layout, loss):
-            return _uncompiled_gradient(layout, loss, values, mode, block)
         if layout.model is not fitted or type(block.x) is not np.ndarray:
             return in_forward_pass(function, layout, loss, values, mode, block)
         for_dropout = (np.int64(block.first_row), *mode.seeds) if mode.seeds else ()
@@ -104,38 +102,26 @@ def _compiled_block(function: Callable[..., Any], fitted: Any) -> Callable[..., 
     return on_block
 
 
-def _is_static(layout: Layout, loss: Any) -> bool:
-    return all(map(has_static_graph, [*layout.modules.values(), loss]))
-
-
-def _uncompiled_gradient(layout: Layout, loss: Any, values: Any, *more: Any) -> Any:
-    """In a compiled step, the loss and the gradient as one call that traces the model afresh."""
-
-    def loss_and_gradient(model: Any, *more: Any) -> list[Any]:
-        value, gradient = in_forward_pass(batch_loss_and_gradient, layout_of(model), *more)
-        return [value, *(np.asarray(array, order="C") for array in gradient.values())]
-
-    example = [0.0, *(np.zeros(value.shape, value.dtype) for value in values)]
-    value, *gradients = effect(loss_and_gradient, example)(layout.model, loss, values, *more)
-    return value, dict(zip(layout.trainable, gradients))
+def _check_static(layout: Layout, loss: Any) -> None:
+    """End a recording of parts that may branch or draw. The plain function then runs instead."""
+    if recording.get() and not all(map(has_static_graph, [*layout.modules.values(), loss])):
+        raise CompileError("The trainer compiles only what declares static_graph.")
 
 
 def _compiled_step(step: Step, optimizer: Any, objective: Objective) -> Step:
     """The whole step, compiled for minibatches: the gradient, the checks and the update."""
 
     def of_arrays(x: Any, y: Any, weights: Any, total: float) -> float:
+        _check_static(objective.layout, objective.loss)
         batch = Batch(x, y, ones(len(y), y.dtype) if weights is None else weights)
         return step(optimizer, objective.replace(rows=Block(batch, total, True), is_batch=True))
 
     fast = Compiled(of_arrays, after=3, ignored=(Rows,))  # an epoch has many minibatches
 
     def fast_step(current: Any, batch: Objective) -> float:
-        rows = batch.rows  # an encoded table has no dtype, and a callback may swap the optimizer
-        if (
-            type(rows) is not Block
-            or not hasattr(rows.batch.x, "dtype")
-            or current is not optimizer
-        ):
+        rows = batch.rows
+        # An encoded table has no dtype, and a callback may swap the optimizer.
+        if not (type(rows) is Block and hasattr(rows.batch.x, "dtype") and current is optimizer):
             return step(current, batch)
         x, y, weights, *_ = rows.batch
         return fast(x, y, weights if rows.is_weighted else None, rows.total)

@@ -171,17 +171,7 @@ def _sparse_dropout(x: Any, p: float, *seed: Any) -> Any:
 # Losses
 
 
-@fused(
-    lambda h, _, g, z, y: h * (sigmoid(z) - y),
-    lambda h, _, g, z, y: h * g * (sigmoid(z) * sigmoid(-z)),
-    is_opaque=False,
-)
-def _times_residual(g: Array, z: Array, y: Array) -> Array:
-    """`g * (p - y)`. As one primitive, it makes the log loss's second derivative quicker."""
-    return g * (sigmoid(z) - y)
-
-
-@fused(lambda g, _, z, y: _times_residual(g, z, y))
+@fused(lambda g, _, z, y: g * (sigmoid(z) - y))
 def log_loss(z: Array, y: Array) -> Array:
     """-y log(p) - (1 - y) log(1 - p) at p = sigmoid(z), with all its digits in both tails."""
     yz = y * z

@@ -206,7 +206,7 @@ def from_format2(kind: str, content: Content) -> Content:
     summary |= {"posterior": content.pop("posterior"), "profiles": {}, "distribution": None}
     if summary["errors"] is not None:
         _note_invalid_methods(summary, encoding["terms"])
-    content["labels"]["last"] = None
+    content["labels"] |= {"fractions": content["labels"].pop("shares"), "last": None}
     if (coefficients := content["coefficients"]).shape[1] > 1:
         # Scores were measured from the first class's, and are now the logits as they stand.
         content["coefficients"] = coefficients - coefficients[:, :1]

@@ -144,11 +144,9 @@ class Posterior(Hessian):
 
     def _roots(self, combinations: Any) -> list[Any]:
         """Matrices R whose products `R R^T` add up to `C H^-1 C^T`."""
-        c = combinations
-        if c.ndim == 1:  # with few parameters, SciPy's overhead would outweigh the arithmetic
-            size, sparse_eye = len(self.vector), partial(scipy.sparse.eye_array, format="csr")
-            c = np.eye(size)[c] if size <= FEW_PARAMETERS else sparse_eye(size)[c]
-        c = self.centring.to_centred(c.T).T
+        if combinations.ndim == 1:
+            combinations = scipy.sparse.eye_array(len(self.vector), format="csr")[combinations]
+        c = self.centring.to_centred(combinations.T).T
         roots = self.factor.roots(c)
         if not self.is_formed:
             roots.append(c @ scipy.sparse.diags_array(np.sqrt(self.diagonal_inverse)))

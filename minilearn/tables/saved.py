@@ -6,6 +6,7 @@ docs/internals/classifier-file.md describes the keys.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -25,12 +26,12 @@ def to_saved(classifier: Any) -> dict[str, Any]:
     return {
         "settings": {name: _plain(getattr(classifier, name)) for name in SETTINGS},
         "encoding": classifier.encoding_.to_saved(),
-        "labels": classifier.labels_.to_saved(),
+        "labels": asdict(classifier.labels_),
         "coefficients": classifier.coefficients_,
         "l2": classifier.l2_,
         "l1": classifier.l1_,
         "spreads": classifier.spreads_,
-        "inference": classifier.inference_.to_saved(),
+        "inference": asdict(classifier.inference_),
         "history": classifier.history_.rows,
         "stop_reason": classifier.history_.stop_reason,
         "restored_epoch": classifier.history_.restored_epoch,
@@ -50,7 +51,7 @@ def fill(classifier: Any, saved: dict[str, Any]) -> None:
     """Make a new classifier the fitted one that `to_saved` described."""
     classifier.set_params(**saved["settings"])
     classifier.encoding_ = encoding = Encoding.from_saved(saved["encoding"])
-    classifier.labels_ = Labels.from_saved(saved["labels"])
+    classifier.labels_ = Labels(**saved["labels"])
     classifier.coefficients_, classifier.spreads_ = saved["coefficients"], saved["spreads"]
     classifier.l2_, classifier.l1_ = saved["l2"], saved["l1"]
     classifier._inference = Inference.from_saved(saved["inference"])

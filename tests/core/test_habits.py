@@ -366,6 +366,7 @@ def test_saving_does_not_replace_a_pipe(tmp_path):
         estimator_checks.check_transformer_get_feature_names_out_pandas,
     ],
 )
+@pytest.mark.filterwarnings("ignore:.* gives the label away")
 def test_scikit_learns_checks_of_feature_names(check):
     check("TableEncoder", ml.TableEncoder())
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -73,9 +73,6 @@ class Inference:
                 contrasts = contrast_matrix(fit.priors.outputs)
                 found.estimates = fit.encoding.to_user_units @ fit.coefficients @ contrasts
         return found if found.distribution else replace(found, posterior=ModelPosterior.of(fit))
-
-    def to_saved(self) -> dict[str, Any]:
-        return asdict(self)
 
     @staticmethod
     def from_saved(saved: dict[str, Any]) -> Inference:

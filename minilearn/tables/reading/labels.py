@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,6 @@ PROPORTIONS = (
     "its failures: fit(pd.concat([X, X]), np.repeat([1, 0], len(X)), "
     "sample_weight=np.concatenate([n * y, n * (1 - y)]))."
 )
-SAVED_KEYS = ("codes", "exact", "classes", "shares", "last")  # for the fields of `Labels`
 AFFIRMATIVE = {"yes", "y", "true", "t", "1", "positive", "pos"}  # these name a positive class
 
 
@@ -120,13 +119,6 @@ class Labels(levels.Spellings):
         is_ordered = exact and dtype.ordered and len(classes) == 2
         last = int(dtype.categories.get_indexer(classes).argmax()) if is_ordered else None
         return Labels(codes, exact, classes, weights[order] / counts.total, last)
-
-    def to_saved(self) -> dict[str, Any]:
-        return {key: getattr(self, field.name) for key, field in zip(SAVED_KEYS, fields(self))}
-
-    @staticmethod
-    def from_saved(saved: dict[str, Any]) -> Labels:
-        return Labels(*(saved[key] for key in SAVED_KEYS))
 
     def number_of(self, positive: Any = None) -> int:
         """The positive class's index in `classes`. Unless one is named, it is the last in order."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -172,13 +172,6 @@ class Levels(Spellings):
         text = as_text(value, self.exact)
         checksum = zlib.crc32(loose_form(text).encode(errors="replace"))
         return f"{text[:1]}{len(text)}{text[-1:]}" in self.outlines or checksum in self.outlines
-
-    def to_saved(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
-
-    @staticmethod
-    def from_saved(saved: dict[str, Any]) -> Levels:
-        return Levels(*(saved[field.name] for field in fields(Levels)))
 
 
 def learn_levels(

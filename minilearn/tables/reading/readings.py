@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from numbers import Real
 from typing import Any
@@ -126,9 +126,6 @@ class Reading:
         unit = f" {self.suffix}" if self.suffix[:1].isalpha() else self.suffix
         shown = (f"{self.prefix}1{THOUSANDS[d][0]}234{d}5{unit}" for d in self.formats)
         return "numbers like " + " or ".join(shown)
-
-    def to_saved(self) -> dict[str, Any]:
-        return asdict(self) | {"formats": list(self.formats)}
 
     @staticmethod
     def from_saved(saved: dict[str, Any]) -> Reading:

@@ -21,7 +21,7 @@ from minilearn.tables.reading.table import Table
 from minilearn.tables.reading.training_rows import checked_batch
 from minilearn.tables.reports.results import Results, Summary, check_alpha, term_table, wald
 from minilearn.tables.terms.base import Cells
-from minilearn.tables.terms.kinds import MISSING, Indicator
+from minilearn.tables.terms.kinds import MISSING
 
 STEP = 1e-5  # of a number's standard deviation, for its derivative by central differences
 
@@ -72,14 +72,13 @@ def _changes(results: Results, has_rows: Array, steps: Array) -> dict[int, Chang
     for column, j in numbers.index_of.items():
         is_indicator = numbers.is_two_valued[j] and steps[j] == 1
         changes[j] = column, numbers.ranges[:, j] if is_indicator else None
-    references = results.reference_levels()
+    for column, reference in results.reference_levels().items():
+        span = encoding.spans[encoding.categories[column]]
+        for level in set(np.flatnonzero(has_rows[span]).tolist()) - {reference}:
+            changes[span.start + level] = column, (reference, level)
     for term, span in encoding.spans.items():
-        for level in np.flatnonzero(has_rows[span]).tolist():
-            if term.kind == "category" and level != references.get(term.column, level):
-                changes[span.start + level] = term.column, (references[term.column], level)
-            elif isinstance(term, Indicator) and term.case == MISSING:  # a tick box of 1 or nothing
-                ticked = numbers.mean[numbers.index_of[term.column]]
-                changes[span.start] = term.column, (ticked, np.nan)
+        if term.case == MISSING and has_rows[span.start]:  # a tick box of 1 or nothing
+            changes[span.start] = term.column, (numbers.mean[numbers.index_of[term.column]], np.nan)
     return {column: changes[column] for column in encoding.reported.tolist() if column in changes}
 
 

@@ -111,7 +111,7 @@ class Results:
             if isinstance(step, bool) or not (isinstance(step, Real) and 0 < float(step) < np.inf):
                 raise ValueError(f"The unit of {name!r} must be a number above 0, not {step!r}.")
             for term, span in terms_reading(encoding, column).items():
-                steps[span] *= float(step) if term.kind in ("line", "product") else 1
+                steps[span] *= float(step) if term.has_units else 1
         names = np.array([*encoding.coefficient_names, "intercept"], object)
         for i in np.flatnonzero(steps != 1):
             names[i] += f" (per {steps[i]:,.10g})"

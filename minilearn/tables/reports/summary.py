@@ -13,7 +13,7 @@ from minilearn.tables.inference.inference import FIRTH, LIKELIHOOD
 from minilearn.tables.reading.levels import MISSING as BLANK
 from minilearn.tables.reading.levels import OTHER
 from minilearn.tables.reports.results import Results, Summary, check_alpha, term_table, wald
-from minilearn.tables.terms.kinds import MISSING, Indicator
+from minilearn.tables.terms.kinds import FAR_ABOVE, FAR_BELOW
 
 METHODS = {FIRTH: "Firth's estimates", LIKELIHOOD: "Maximum likelihood estimates"}
 COSTLIEST = 5  # the columns with missing values that the heading names
@@ -86,13 +86,10 @@ def _number_notes(results: Results) -> defaultdict[int, list[str]]:
     for j, reading in numbers.readings.items():
         if reading.kind != "number" and is_straight[j]:
             notes[numbers.columns[j]].append(f"{reading.kind}: per day")
-    for term in encoding.terms:
-        if isinstance(term, Indicator):
-            is_left_out = (
-                term.missing_index is not None and term.column in results.inference.missing
-            )
-            fate = "and those rows are left out" if is_left_out else "with an indicator"
-            notes[term.column].append(f"{term.note}, {fate}")
+    for term in (term for term in encoding.terms if term.note):
+        is_left_out = term.missing_index is not None and term.column in results.inference.missing
+        fate = "and those rows are left out" if is_left_out else "with an indicator"
+        notes[term.column].append(f"{term.note}, {fate}")
     for j in np.flatnonzero(np.isfinite(numbers.bounds).any(axis=0) & is_straight).tolist():
         low, high = numbers.bounds[:, j]
         notes[numbers.columns[j]].append(f"clipped to between {low:.4g} and {high:.4g}")
@@ -124,9 +121,8 @@ def _attributes(results: Results, alpha: float, by: str) -> dict[str, Any]:
         costs = sorted(inference.missing.items(), key=lambda item: -item[1])
         named = ", ".join(f"{encoding.names[i]!r} ({_plain(n):,})" for i, n in costs[:COSTLIEST])
         named += f" and {len(costs) - COSTLIEST:,} more columns" if costs[COSTLIEST:] else ""
-        flags = [term for term in encoding.terms if isinstance(term, Indicator)]
-        cases = {term.case for term in flags if term.missing_index is not None}
-        cause = "missing or far-off" if cases - {MISSING} else "missing"
+        cases = {term.case for term in encoding.terms if term.missing_index is not None}
+        cause = "missing or far-off" if cases & {FAR_BELOW, FAR_ABOVE} else "missing"
         lines.append(f"{left_out:,} more rows are left out for {cause} values, in {named}.")
     lines.append(_method_line(results, check_alpha(alpha), by))
     if encoding.by_name and (unused := set(range(len(encoding.names))) - set(encoding.used)):

@@ -67,10 +67,13 @@ class Term:
     transform: Any  # a matrix of shape (basis functions, coefficients)
     means: Array  # the training means of the term's columns of the design matrix
     suffixes: list[str]  # each coefficient is named by its column and a suffix, such as "=red"
+    margins: Sequence[Term] = ()  # the two terms that a pair multiplies
     scale = INDICATOR_SCALE
     has_own_strength = False  # otherwise the term shares the strength that `l2` sets
     reference: int | None = None  # the coefficient that reports compare the others with
     missing_index: int | None = None  # the coefficient that marks missing values
+    case = note = ""  # if the term marks unusual values: which ones, and their fraction in words
+    has_units = False  # whether its coefficients are for one unit of each number that it reads
     is_exclusive = False  # whether each training row is nonzero in only one of the term's columns
     is_searched = False  # whether a search chose the term, which invalidates tests of it
 

@@ -10,7 +10,7 @@ from scipy import sparse
 from minilearn.engine import Array, Rows, matrix
 from minilearn.tables.terms.base import LARGE_SAMPLE_ROWS, Term
 from minilearn.tables.terms.encoding import Encoding
-from minilearn.tables.terms.kinds import MISSING, Pair
+from minilearn.tables.terms.kinds import MISSING
 
 GRID_POINTS, PAIR_POINTS = 50, 11  # for each numeric column, in a main effect and in a pair
 MOST_GRID_CELLS = 2**24  # grid points times coefficients: 128 MB
@@ -51,7 +51,7 @@ def effect_grid(encoding: Encoding, columns: tuple[int, ...]) -> tuple[dict[str,
     and has only the effect's own columns.
     """
     terms = [term for term in terms_reading(encoding, columns[0]) if term.columns == columns]
-    if isinstance(terms[0], Pair):
+    if len(columns) > 1:
         return _pair_grid(encoding, terms[0])
     grid = _column_grid(encoding, columns[0], GRID_POINTS)
     x, notes = np.concatenate([*grid.values()]), np.repeat([*grid], [*map(len, grid.values())])
@@ -69,7 +69,7 @@ def _column_grid(encoding: Encoding, column: int, points: int) -> dict[str, Arra
     return grid
 
 
-def _pair_grid(encoding: Encoding, pair: Pair) -> tuple[dict[str, Any], Any]:
+def _pair_grid(encoding: Encoding, pair: Term) -> tuple[dict[str, Any], Any]:
     axes, shown = [], []
     for column, margin in zip(pair.columns, pair.margins):
         grid = _column_grid(encoding, column, PAIR_POINTS) | margin.grid(PAIR_POINTS)
@@ -111,7 +111,7 @@ class MonotoneConstraints:
     def __init__(self, encoding: Encoding, column: int, sign: float) -> None:
         terms = terms_reading(encoding, column)
         x = np.unique(np.concatenate([term.breakpoints(column) for term in terms]))
-        x, sloped = x[np.isfinite(x)], [term for term in terms if term.kind != "indicator"]
+        x, sloped = x[np.isfinite(x)], [term for term in terms if not term.case]
         self.bounds, self.is_involved, self._rises = {}, np.zeros(encoding.size + 1, bool), []
         self._pieces = len(x) - 1
         for term, span in terms.items():

@@ -17,10 +17,9 @@ from minilearn.engine import Array, Deferred, Encoded, inputs, is_sparse, listin
 from minilearn.tables.reading.table import Table, clean_name
 from minilearn.tables.terms.base import Cells, Term, local_basis
 from minilearn.tables.terms.drift import Baseline, check_levels
-from minilearn.tables.terms.kinds import MISSING, Category, Curve, Indicator, Pair, Product
+from minilearn.tables.terms.kinds import FAR_ABOVE, FAR_BELOW, KINDS, Category, Curve, Product
 from minilearn.tables.terms.numbers import Numbers
 
-KINDS: dict[str, Any] = {k.kind: k for k in (Category, Curve, Indicator, Pair, Product)}
 # Rows times pairs, at up to 48 bytes each. With more, the design matrix is built block by block.
 MOST_STORED = 2**22
 
@@ -99,7 +98,7 @@ class Encoding:
         """
         keys = self.sources.copy()
         for term, span in self.spans.items():
-            if isinstance(term, Indicator) and term.case != MISSING and not self.by_name:
+            if term.case in (FAR_BELOW, FAR_ABOVE) and not self.by_name:
                 keys[span] += len(self.effects)
         order = np.argsort(keys, kind="stable")
         return order[self.references[order] != order]
@@ -205,7 +204,7 @@ class Encoding:
         return {
             "names": self.given_names,
             "by_name": self.by_name,
-            "numbers": self.numbers.to_saved(),
+            "numbers": asdict(self.numbers),
             "terms": [{"kind": term.kind} | term.to_saved() for term in self.terms],
             "baseline": asdict(self.baseline),
             "reasons": self.reasons,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import asdict, fields
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -77,11 +78,12 @@ class Category(Groups):
         return f"random effect of {len(self.means):,} levels, standard deviation {deviation:.2f}"
 
     def to_saved(self) -> dict[str, Any]:
-        return {"column": self.column, "reference": self.reference} | self.levels.to_saved()
+        return {"column": self.column, "reference": self.reference} | asdict(self.levels)
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> Self:
-        return cls(saved["column"], Levels.from_saved(saved), saved["reference"])
+        levels = Levels(*(saved[field.name] for field in fields(Levels)))
+        return cls(saved["column"], levels, saved["reference"])
 
 
 class Spline(Term):
@@ -265,10 +267,13 @@ class Product(Pair):
     It shares the strength that `l2` sets. It is fitted centred, and reported multiplied out.
     """
 
-    kind, has_own_strength = "product", False
+    kind, has_own_strength, has_units = "product", False, True
     saved_keys = "margins", "labels", "scale", "means"
 
     def __init__(self, margins: Sequence[Term], labels: Any, scale: float, means: Array) -> None:
         """For each margin, `labels` has what follows the column's name: "" or each "=level"."""
         super().__init__(margins, np.indices([*map(len, labels)]).reshape(2, -1), means)
         self.labels, self.scale = list(labels), scale
+
+
+KINDS: dict[str, Any] = {k.kind: k for k in (Category, Curve, Indicator, Pair, Product)}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -65,10 +65,6 @@ class Numbers:
     def names(self, columns: Any) -> list[str]:
         return [str(columns[i]) for i in self.columns.tolist()]
 
-    def to_saved(self) -> dict[str, Any]:
-        readings = {j: reading.to_saved() for j, reading in self.readings.items()}
-        return asdict(self) | {"readings": readings}
-
     @staticmethod
     def from_saved(saved: dict[str, Any]) -> Numbers:
         readings = {j: Reading.from_saved(reading) for j, reading in saved["readings"].items()}
@@ -78,7 +74,7 @@ class Numbers:
 class Line(Spline):
     """Column j of `Numbers` as a term: a spline with a knot at each end of its range."""
 
-    kind = "line"
+    kind, has_units = "line", True
 
     def __init__(self, numbers: Numbers, j: int) -> None:
         self.numbers, self.j, self.means = numbers, j, numbers.means[[j]]
