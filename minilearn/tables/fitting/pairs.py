@@ -49,7 +49,7 @@ MIN_EVIDENCE, MIN_SCREENED = 2, 1
 # A product is left out if its curvature is below this fraction of the prior's strength, because
 # the prior would shrink its coefficient nearly to 0.
 MIN_CURVATURE = 0.3
-FINER_RAMPS = (64, 192)  # that a curve may get before the search
+FINER_RAMPS = 192  # that a curve may get before the search
 
 
 class Sample(NamedTuple):
@@ -300,16 +300,15 @@ class PairSearch:
             x = sample.cells.number(column).clip(*encoding.numbers.line(column).bounds)
             if len(np.unique(x[~np.isnan(x)])) <= len(curve.knots):
                 continue
-            for ramps in FINER_RAMPS:
-                finer = Curve.learn(column, x, sample.population_weights, curve.fill, ramps)
-                basis = local_basis([finer], sample.cells).T
-                g, h = basis @ scores, basis**2 @ curvatures
-                options.append((evidence(g, h, self.strengths[::-GRID_STEP]).max(), curve, finer))
+            finer = Curve.learn(column, x, sample.population_weights, curve.fill, FINER_RAMPS)
+            basis = local_basis([finer], sample.cells).T
+            g, h = basis @ scores, basis**2 @ curvatures
+            options.append((evidence(g, h, self.strengths[::-GRID_STEP]).max(), curve, finer))
         room = self._spare() // 2 // self.model.priors.outputs
         chosen: dict[Term, Term] = {}
         for value, curve, finer in sorted(options, key=lambda option: -option[0]):
             added = len(finer.means) - len(curve.means)
-            if value > MIN_EVIDENCE and curve not in chosen and 0 < added <= room:
+            if value > MIN_EVIDENCE and 0 < added <= room:
                 chosen[curve], room = finer, room - added
         if chosen:
             self.model = self._model_with([chosen.get(term, term) for term in encoding.terms])
