@@ -128,14 +128,16 @@ def _kinds_of_columns(
     chosen = choose_readings((table.name(i), counts[i].values) for i in texts)
     reasons |= {i: f"text or objects that all read as {r}" for i, r in zip(texts, chosen) if r}
     readings |= dict(zip(texts, chosen))
-    readings |= {i: None for i in codes if _are_codes(readings[i], counts[i])}
+    readings |= {i: None for i in codes if _are_codes(table.name(i), readings[i], counts[i])}
     numbers = {i: reading for i, reading in readings.items() if reading}
     return numbers, {i: counts[i] for i in counts if i not in numbers}, labels
 
 
-def _are_codes(reading: Reading | None, counts: Counts) -> bool:
+def _are_codes(name: Any, reading: Reading | None, counts: Counts) -> bool:
     """Whether a column with a name like `zip` holds whole numbers, and more than two of them."""
     if not reading or reading.kind != "number":
+        return False
+    if str(name).lower() == "index" and counts.rows.max() > 1:  # a measure, such as a price index
         return False
     values = reading.read(counts.values)
     return len(values) > 2 and not (values != np.floor(values))[~np.isnan(values)].any()

@@ -301,3 +301,17 @@ def test_many_common_levels_may_give_the_label_away():
     reason = np.random.default_rng(0).integers(40, size=1000)
     with pytest.warns(UserWarning, match="'reason' alone gives the label away"):
         ml.TableEncoder().fit(pd.DataFrame({"reason": reason}).map("r{}".format), reason % 2)
+
+
+def test_a_column_named_index_is_ignored_only_if_it_numbers_the_rows():
+    numbering = np.random.default_rng(0).permutation(5000)[:200]
+    assert list(encode(numbering)[0].columns_["treatment"]) == ["number"]
+    for values, expected in ((numbering, "ignored"), (numbering % 50, "number")):
+        columns = ml.TableEncoder().fit(pd.DataFrame({"index": values})).columns_
+        assert columns["treatment"]["index"] == expected
+
+
+@pytest.mark.parametrize(("min_count", "terms"), [(None, 2), (4, 1)])
+def test_far_values_get_an_indicator_as_a_value_gets_a_level(min_count, terms):
+    ages = np.append(np.arange(20.0, 80), [-9999] * 3)
+    assert encode(ages, min_count=min_count)[1].shape[1] == terms
