@@ -23,7 +23,7 @@ from minilearn.engine import (
     matrix,
     rows_of,
 )
-from minilearn.tables.reading import flags
+from minilearn.tables.reading.flags import LEAK
 from minilearn.tables.reading.labels import NotClasses
 from minilearn.tables.reading.readings import NUMBER
 from minilearn.tables.reading.table import Table
@@ -89,15 +89,14 @@ class TakesTables(BaseEstimator):
     def _survey(
         self, data: TrainingRows, standardize: bool, clips: bool = True, **more: Any
     ) -> Survey:
-        """Unless it `clips`, as for maximum likelihood, even a single row makes a level."""
         most = None if self.max_levels is None else check_count("max_levels", self.max_levels)
-        least = 2 * clips if self.min_count is None else check_amount("min_count", self.min_count)
+        default = 2 if clips else 0  # plain maximum likelihood neither clips nor pools
+        least = default if self.min_count is None else check_amount("min_count", self.min_count)
         settings = Settings(self.categorical, self._curves, standardize, least, most, clips, **more)
         return survey(data, settings)
 
     def _warn_of_leaks(self, encoding: Encoding) -> None:
-        leaks = [i for i, flag in sorted(encoding.flags.items()) if flags.LEAK in flag]
-        leaks = [encoding.names[i] for i in leaks if i in encoding.used]
+        leaks = [encoding.names[i] for i in sorted(encoding.flags) if LEAK in encoding.flags[i]]
         if leaks and encoding.by_name:
             warnings.warn(
                 f"{listing(leaks)} alone gives the label away. Drop it unless it will be known "

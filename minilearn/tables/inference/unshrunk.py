@@ -132,7 +132,7 @@ def _check_size(fit: Fit, terms: int, counts: RowCounts) -> None:
     rows, parameters = fit.objective.rows, terms * (len(counts.weights) - 1)
     if aliasing.has_too_many_terms(terms, counts.weights):
         raise NoEstimate(TOO_MANY)
-    # A large model that separates a class would take dozens of Hessians to show it.
+    # If the terms separate a class, the fit takes dozens of Hessians. A large model is spared that.
     work = rows.shape[0] * parameters**2
     if work > LONG_WORK and counts.weights.min() < terms:
         raise NoEstimate(f"{TOO_MANY}, since they separate a class")

@@ -209,6 +209,7 @@ def learn_levels(
             f"Column {name!r} has more than {MOST_LEVELS:,} levels, which is the limit. Pool the "
             f"rarer ones with max_levels={MOST_LEVELS} or a higher min_count, or drop the column."
         )
+    kept = heaviest if len(texts) == len(kept) + 1 else kept  # a pool of one would be no gain
     if is_ordered := exact and bool(dtype.ordered):
         ranks = {as_text(value, exact): rank for rank, value in enumerate(dtype.categories)}
         kept = kept[np.argsort([ranks.get(text, len(ranks)) for text in texts[kept]])]
