@@ -14,7 +14,7 @@ from minilearn.engine.jit import Compiled
 from minilearn.engine.layout import Layout, layout_of
 from minilearn.engine.primitives import ones
 from minilearn.engine.rows import Batch, Block, InMemory, Rows
-from minilearn.engine.tracing import CompileError, recording
+from minilearn.engine.tracing import CompileError, effect, recording
 from minilearn.objective import Objective, batch_loss, batch_loss_and_gradient, in_forward_pass
 from minilearn.optimizers import GradientOptimizer
 
@@ -85,7 +85,8 @@ def _compiled_block(function: Callable[..., Any], fitted: Any) -> Callable[..., 
 
     def of_arrays(loss: Any, training: bool, x: Any, y: Any, weights: Any, *more: Any) -> Any:
         layout = layout_of(fitted)
-        _check_static(layout, loss)
+        if recording.get() and not _is_static(layout, loss):
+            raise CompileError("The trainer compiles only what declares static_graph.")
         size = len(layout.trainable)
         values, (first_row, *seeds) = more[:size], more[size:] or [0]
         batch = Batch(x, y, weights, first_row)
@@ -94,6 +95,8 @@ def _compiled_block(function: Callable[..., Any], fitted: Any) -> Callable[..., 
     fast = Compiled(of_arrays, after=30)  # by then, compiling would have paid for itself
 
     def on_block(layout: Layout, loss: Any, values: Any, mode: Mode, block: Batch) -> Any:
+        if recording.get() and not _is_static(layout, loss):
+            return _uncompiled_gradient(layout, loss, values, mode, block)
         if layout.model is not fitted or type(block.x) is not np.ndarray:
             return in_forward_pass(function, layout, loss, values, mode, block)
         for_dropout = (np.int64(block.first_row), *mode.seeds) if mode.seeds else ()
@@ -102,17 +105,26 @@ def _compiled_block(function: Callable[..., Any], fitted: Any) -> Callable[..., 
     return on_block
 
 
-def _check_static(layout: Layout, loss: Any) -> None:
-    """End a recording of parts that may branch or draw. The plain function then runs instead."""
-    if recording.get() and not all(map(has_static_graph, [*layout.modules.values(), loss])):
-        raise CompileError("The trainer compiles only what declares static_graph.")
+def _is_static(layout: Layout, loss: Any) -> bool:
+    return all(map(has_static_graph, [*layout.modules.values(), loss]))
+
+
+def _uncompiled_gradient(layout: Layout, loss: Any, values: Any, *more: Any) -> Any:
+    """In a compiled step, the loss and the gradient as one call that traces the model afresh."""
+
+    def loss_and_gradient(model: Any, *more: Any) -> list[Any]:
+        value, gradient = in_forward_pass(batch_loss_and_gradient, layout_of(model), *more)
+        return [value, *(np.asarray(array, order="C") for array in gradient.values())]
+
+    example = [0.0, *(np.zeros(value.shape, value.dtype) for value in values)]
+    value, *gradients = effect(loss_and_gradient, example)(layout.model, loss, values, *more)
+    return value, dict(zip(layout.trainable, gradients))
 
 
 def _compiled_step(step: Step, optimizer: Any, objective: Objective) -> Step:
     """The whole step, compiled for minibatches: the gradient, the checks and the update."""
 
     def of_arrays(x: Any, y: Any, weights: Any, total: float) -> float:
-        _check_static(objective.layout, objective.loss)
         batch = Batch(x, y, ones(len(y), y.dtype) if weights is None else weights)
         return step(optimizer, objective.replace(rows=Block(batch, total, True), is_batch=True))
 

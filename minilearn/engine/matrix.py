@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import scipy
+from numpy.lib.stride_tricks import as_strided
 
 from minilearn.engine import budgets
 from minilearn.engine.checks import Array
@@ -90,7 +91,9 @@ class Matrix:
 
     def take(self, rows: slice | Array) -> Any:
         """The rows at these positions, in their stored type."""
-        return self.x[rows]
+        # `ndarray.take` is twice as fast as indexing, but copies an x that is not row-major.
+        is_plain = self.x.flags.c_contiguous and self.x.flags.aligned
+        return self.x.take(rows, 0) if is_plain and not isinstance(rows, slice) else self.x[rows]
 
     def columns(self, columns: Array) -> Any:
         """The columns at these positions, which must be in increasing order."""
@@ -202,12 +205,15 @@ class Sparse(Matrix):
     """A CSR matrix."""
 
     def block(self, rows: slice, dtype: Any = float) -> Any:
-        x = self.x  # SciPy's own slicing is much slower
+        x = self.x  # SciPy copies a slice, and a plain view too. It does not copy `as_strided`.
         if rows.start > 0 or rows.stop < x.shape[0]:
             starts = x.indptr[rows.start : rows.stop + 1]
-            cells = (a[starts[0] : starts[-1]] for a in (x.data, x.indices))
+            cells = (as_strided(a[starts[0] : starts[-1]]) for a in (x.data, x.indices))
             x = type(x)((*cells, starts - starts[0]), shape=(len(starts) - 1, x.shape[1]))
         return x.astype(dtype, copy=False)
+
+    def take(self, rows: slice | Array) -> Any:
+        return self.x[rows]
 
     def stack(self, parts: Sequence[Any]) -> Any:
         return scipy.sparse.vstack(parts, format="csr")
