@@ -44,8 +44,10 @@ class Jeffreys(AddedTerm):
         scales = np.concatenate([np.ones(self.means), priors.scales, added + 1])
         self.free, self.units = free.ravel(), priors.per_entry(scales, 1)
 
-        # Without the means, the information covers all columns, so that the posterior can reuse it.
-        self.max_dense = free.any(axis=1).sum() * priors.outputs if self.means else None
+        # It is quicker to measure only the free columns, unless the posterior can reuse them all.
+        self.covers_all_columns = not means and 2 * free.sum() >= objective.penalty.movable.sum()
+        free_size = free.any(axis=1).sum() * priors.outputs
+        self.max_dense = None if self.covers_all_columns else free_size
 
     def evaluate(self, vector: Array) -> None:
         """It keeps the `information` too, and the largest `leverage` of any row."""

@@ -338,7 +338,7 @@ class Likelihood:
 
     def posterior_at(self, vector: Array) -> MundlakPosterior:
         """The Laplace approximation, without the curvature of Firth's penalty, as in logistf."""
-        if self.jeffreys and not self.jeffreys.means:
+        if self.jeffreys and self.jeffreys.covers_all_columns:
             # Firth's penalty has already computed the whole information matrix, so reuse that.
             return self.jeffreys.at(vector).information.under(self.objective.penalty)
         return MundlakPosterior(self.plan.sampled(self.objective), vector, self.plan)
