@@ -12,6 +12,7 @@ from minilearn.engine.checks import Array, has_static_graph, is_built_in
 from minilearn.engine.forward import Mode
 from minilearn.engine.jit import Compiled
 from minilearn.engine.layout import Layout, layout_of
+from minilearn.engine.matrix import matrix
 from minilearn.engine.primitives import ones
 from minilearn.engine.rows import Batch, Block, InMemory, Rows
 from minilearn.engine.tracing import CompileError, effect, recording
@@ -19,6 +20,9 @@ from minilearn.objective import Objective, batch_loss, batch_loss_and_gradient, 
 from minilearn.optimizers import GradientOptimizer
 
 Step = Callable[[Any, Objective], float]
+# Compiling would have paid for itself by this many calls. It also waits for this many passes over
+# the rows, because Newton's method ends sooner.
+COMPILE_CALLS, COMPILE_PASSES = 30, 10
 MEMO_SIZE = 4  # results: a line search's start, its best point and its latest, and one on a sample
 
 
@@ -43,8 +47,10 @@ def memoized(objective: Objective) -> Objective:
 
 def _compiled(objective: Objective) -> Objective:
     """The same objective, which compiles the work on a block of rows once it has repeated."""
-    functions = batch_loss, batch_loss_and_gradient
-    compiled = {f: _compiled_block(f, objective.model) for f in functions}
+    functions, rows = (batch_loss, batch_loss_and_gradient), objective.rows
+    blocks = len(matrix(rows.batch.x).blocks(rows.widest)) if isinstance(rows, InMemory) else 1
+    after = max(COMPILE_CALLS, COMPILE_PASSES * blocks)
+    compiled = {f: _compiled_block(f, objective.model, after) for f in functions}
     return FastObjective.of(objective, compiled=compiled)
 
 
@@ -80,7 +86,7 @@ class FastObjective(Objective):
         return vars(self) | {"memo": None, "compiled": None}
 
 
-def _compiled_block(function: Callable[..., Any], fitted: Any) -> Callable[..., Any]:
+def _compiled_block(function: Callable[..., Any], fitted: Any, after: int) -> Callable[..., Any]:
     """`in_forward_pass` of the function, compiled for dense blocks if all its parts allow that."""
 
     def of_arrays(loss: Any, training: bool, x: Any, y: Any, weights: Any, *more: Any) -> Any:
@@ -92,7 +98,7 @@ def _compiled_block(function: Callable[..., Any], fitted: Any) -> Callable[..., 
         batch = Batch(x, y, weights, first_row)
         return in_forward_pass(function, layout, loss, values, Mode(training, tuple(seeds)), batch)
 
-    fast = Compiled(of_arrays, after=30)  # by then, compiling would have paid for itself
+    fast = Compiled(of_arrays, after)
 
     def on_block(layout: Layout, loss: Any, values: Any, mode: Mode, block: Batch) -> Any:
         if recording.get() and not _is_static(layout, loss):
