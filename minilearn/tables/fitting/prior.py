@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -144,6 +145,8 @@ class Search:
             return self._fitted[key]
         self.apply_priors()
         objective, plan = self.objective, self.plan
+        if plan.has_cheap_hessian and not self.priors.is_likelihood:
+            plan = replace(plan, has_cheap_hessian=False)  # under a prior, an old Hessian serves
         method = "newton" if self.priors.is_likelihood else None
         start, steps = objective.vector(), self.epochs
         minimum = minimize(
