@@ -25,8 +25,8 @@ TOL = 1e-6  # in log-likelihood, for each fit along the profile
 ROOT_STEP, LAST_ROOT, MAX_POINTS = 0.7, 3.3, 15
 # A profile repeats the fit about a dozen times, and a fit that took many steps needs both more and
 # slower repeats. So the cost of all profiles is judged by their number, times the multiplications
-# of a step, times the square of the steps. Within this limit they take a few seconds at most.
-MAX_PROFILE_WORK = 4 * 10**10
+# of a step, times the square of the steps. Within this limit they take up to several seconds.
+MAX_PROFILE_WORK = 10**11
 
 
 @dataclass
@@ -64,13 +64,13 @@ def profiles_of(model: Likelihood, terms: dict[int, Any]) -> dict[int, list[Prof
     """For each term, a profile of each row of its sparse matrix, unless that takes too long."""
     unpenalised = np.sum(model.posterior.free & (model.posterior.penalty.diagonal == 0))
     work = model.rows.shape[0] * unpenalised**2 + model.posterior.dense_size**3
-    # Python's overhead counts too, and a variational step takes several passes.
-    work += budgets.CHEAP_WORK * (4 if model.variational else 1)
+    # Python's overhead counts too, and a step beside a random effect takes several passes.
+    work += budgets.CHEAP_WORK * (4 if model.means else 1)
     work *= len(model.maximum.values) ** 2 * sum(rows.shape[0] for rows in terms.values())
     profiles: dict[int, list[Profile]] = {}
     if work <= MAX_PROFILE_WORK:
-        for term, rows in terms.items():
-            with suppress(NotFiniteError, np.linalg.LinAlgError):
+        with suppress(NotFiniteError, np.linalg.LinAlgError):  # a failure is slow, so stop at one
+            for term, rows in terms.items():
                 profiles[term] = [Profile.of(model, row) for row in rows.toarray()]
     return profiles
 

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import optimize, special, stats
+from sklearn.datasets import load_iris
 
 import minilearn as ml
 from tests.tables.inference.simulated import fit, labels, normal_columns
@@ -98,3 +99,10 @@ def test_an_empty_cell_of_an_interaction():
     by_hand.check(1, table.loc["a"], 0.05)
     by_hand.check(3, table.loc["a:b"], 0.05)
     assert table["note"]["b"] == ""
+
+
+def test_a_small_table_that_separates_completely_is_still_profiled():
+    X, y = load_iris(return_X_y=True)
+    rows = np.random.default_rng(1).permutation(150)[:145]
+    table = fit(X[rows], y[rows]).summary()
+    assert table["p_value"].notna().all() and "separating" in set(table["note"])
