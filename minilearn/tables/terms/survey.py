@@ -25,7 +25,7 @@ from minilearn.engine import (
     matrix,
 )
 from minilearn.tables.reading import flags
-from minilearn.tables.reading.cells import SAMPLED_CELLS
+from minilearn.tables.reading.cells import DISTINCT_FRACTION, SAMPLED_CELLS
 from minilearn.tables.reading.detection import choose_readings, count_texts
 from minilearn.tables.reading.labels import Labels
 from minilearn.tables.reading.levels import MOST_LEVELS, Counts, Levels, learn_levels
@@ -137,7 +137,8 @@ def _are_codes(name: Any, reading: Reading | None, counts: Counts) -> bool:
     """Whether a column with a name like `zip` holds whole numbers, and more than two of them."""
     if not reading or reading.kind != "number":
         return False
-    if str(name).lower() == "index" and counts.rows.max() > 1:  # a measure, such as a price index
+    often_repeats = len(counts.values) <= DISTINCT_FRACTION * counts.rows.sum()
+    if str(name).lower() == "index" and often_repeats:  # a measure, such as a price index
         return False
     values = reading.read(counts.values)
     return len(values) > 2 and not (values != np.floor(values))[~np.isnan(values)].any()

@@ -306,7 +306,12 @@ def test_many_common_levels_may_give_the_label_away():
 def test_a_column_named_index_is_ignored_only_if_it_numbers_the_rows():
     numbering = np.random.default_rng(0).permutation(5000)[:200]
     assert list(encode(numbering)[0].columns_["treatment"]) == ["number"]
-    for values, expected in ((numbering, "ignored"), (numbering % 50, "number")):
+    duplicated = np.append(numbering, numbering[:4])
+    for values, expected in (
+        (numbering, "ignored"),
+        (duplicated, "ignored"),
+        (numbering % 50, "number"),
+    ):
         columns = ml.TableEncoder().fit(pd.DataFrame({"index": values})).columns_
         assert columns["treatment"]["index"] == expected
 
