@@ -24,7 +24,8 @@ def plot_effects(
     """Effects on the log-odds, with 95% intervals. Zero is the average training row.
 
     An effect is the shrunk one that the model predicts with. Its interval is that of the unshrunk
-    estimate, as in `summary()`, so the effect may lie off centre or outside it.
+    estimate, as in `summary()`, so the effect may lie off centre or outside it. If the summary has
+    no estimates, the interval is that of the shrunk effect.
 
     It draws `columns`, which may include pairs, or else the `top` largest effects, or as many as
     `ax` has axes. A note names the others. A title gives the effect's standard deviation over
@@ -54,7 +55,8 @@ def plot_effects(
         else:
             _draw_column(panel, effect)
             panel.set(ylim=limits, ylabel=text(unit))
-    remark = "95% intervals are of the unshrunk estimates."
+    estimates = "shrunk" if classifier.inference_.posterior else "unshrunk"
+    remark = f"95% intervals are of the {estimates} estimates."
     canvas.write_note(axes[-1], classifier, {"Smaller effects": smaller}, remark, across)
     return axes[0] if len(axes) == 1 else axes
 

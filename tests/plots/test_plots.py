@@ -203,3 +203,12 @@ def test_curves_rank_probabilities_that_round_to_one():
     assert labels(ml.plots.plot_precision_recall(model, X, y)) == [
         "class 1: average precision 1.000"
     ]
+
+
+@pytest.mark.parametrize(("l1", "estimates"), [(0, "unshrunk"), (0.01, "shrunk")])
+def test_the_note_says_which_estimates_the_intervals_are_of(l1, estimates):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(200, 1))
+    classifier = ml.LogisticClassifier(l1=l1).fit(X, X[:, 0] + rng.logistic(size=200) > 0)
+    notes = " ".join(text.get_text() for text in ml.plots.plot_effects(classifier).texts)
+    assert f"of the {estimates} estimates" in " ".join(notes.split())
