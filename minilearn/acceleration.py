@@ -20,10 +20,11 @@ from minilearn.objective import Objective, batch_loss, batch_loss_and_gradient, 
 from minilearn.optimizers import GradientOptimizer
 
 Step = Callable[[Any, Objective], float]
-# Compiling would have paid for itself by this many calls. It also waits for this many passes over
-# the rows, because Newton's method ends sooner.
+# The work on a block is compiled after this many calls and this many passes over the rows. A fit
+# that ends sooner, as most of Newton's do, would not win back the time of compiling.
 COMPILE_CALLS, COMPILE_PASSES = 30, 10
-MEMO_SIZE = 4  # results: a line search's start, its best point and its latest, and one on a sample
+# The memo holds a line search's start, its best and its latest point, and one point on a sample.
+MEMO_SIZE = 4
 
 
 def of(trainer: Any, objective: Objective, held_out: Any, step: Step) -> tuple[Any, Any, Step]:

@@ -212,7 +212,7 @@ def test_a_sentinel_cell_does_not_hide_its_column(optimizer, l2, sentinel, rows,
 
 
 @pytest.mark.parametrize("sentinel", [1e9, -1e13, 1e16])
-def test_nor_does_it_under_a_penalty_of_ones_own(optimizer, sentinel):
+def test_a_sentinel_cell_does_not_hide_its_column_under_a_penalty_function(optimizer, sentinel):
     def ridge(parameters):
         return 1e-3 / 2 * (parameters["0.weight"] ** 2).sum()
 

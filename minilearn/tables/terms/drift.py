@@ -4,8 +4,8 @@ Four kinds of cell are counted in each column: missing ones, levels that trainin
 saw, numbers outside the training range, and percentages that look like fractions. A count is
 reported if it is far higher than in training, and if that cannot be chance by the exact
 conditional test of two Poisson rates, with Bonferroni's correction for the number of columns.
-A kind that training never had is compared with a single such cell, and needs no test, because the
-model has learned nothing about it.
+If training had no cell of some kind, the count is compared with one training cell and the test is
+skipped, because the model has learned nothing about such cells.
 """
 
 from __future__ import annotations
